@@ -1,0 +1,1 @@
+"""The command line. Private: scripts use the commands, not these modules."""

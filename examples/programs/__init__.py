@@ -1,0 +1,1 @@
+"""The saved programs that `example:NAME` loads."""

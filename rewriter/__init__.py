@@ -1,0 +1,1 @@
+"""meshpass rewrites saved PaddlePaddle programs."""

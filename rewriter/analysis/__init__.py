@@ -1,0 +1,1 @@
+"""What a program does: its dataflow, its training step, its costs."""

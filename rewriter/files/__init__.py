@@ -1,0 +1,1 @@
+"""Programs and job folders on disk."""

@@ -1,0 +1,72 @@
+"""Attributes of ops and variables."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+from functools import lru_cache
+from typing import Any
+
+PREFIX = "meshpass."
+PASS = PREFIX + "pass"
+REASON = PREFIX + "reason"
+CHANGES = PREFIX + "changes"
+RECOMPUTED = PREFIX + "recomputed"
+GATE = PREFIX + "gate"
+MASTER_OF = PREFIX + "master_of"
+MICRO_STEPS = PREFIX + "micro_steps"
+MESH_SHAPE = PREFIX + "mesh_shape"
+MESH_AXES = PREFIX + "mesh_axes"
+DIMS_MAPPING = PREFIX + "dims_mapping"
+OPERAND_MAPPINGS = PREFIX + "operand_mappings"
+
+
+class AttrKind(IntEnum):
+    INT = 0
+    FLOAT = 1
+    STRING = 2
+    INTS = 3
+    FLOATS = 4
+    STRINGS = 5
+    BOOLEAN = 6
+    BOOLEANS = 7
+    BLOCK = 8
+    LONG = 9
+    BLOCKS = 10
+    LONGS = 11
+    FLOAT64S = 12
+    VAR = 13
+    VARS = 14
+    FLOAT64 = 15
+    SCALAR = 16
+    SCALARS = 17
+
+
+@dataclass(slots=True, unsafe_hash=True)
+class Attr:
+    """A named value. Lists are tuples. Equal attributes are shared between ops, and so are their bytes."""
+
+    name: str
+    kind: int
+    value: Any
+    raw: bytes | None = field(default=None, compare=False, repr=False)  # as read, or cached by the writer
+
+
+_SINGLE = {bool: AttrKind.BOOLEAN, int: AttrKind.INT, float: AttrKind.FLOAT, str: AttrKind.STRING}
+_PLURAL = {bool: AttrKind.BOOLEANS, int: AttrKind.INTS, float: AttrKind.FLOATS, str: AttrKind.STRINGS}
+
+
+def make_attr(name: str, value: Any, kind: int | None = None) -> Attr:
+    """An attribute whose kind, unless given, follows from the value's Python type."""
+    if isinstance(value, Attr):
+        return value
+    if isinstance(value, list):
+        value = tuple(value)
+    elif isinstance(value, int) and not isinstance(value, bool):
+        value = int(value)  # enum members
+    if kind is None:
+        kind = _PLURAL[type(value[0]) if value else int] if isinstance(value, tuple) else _SINGLE[type(value)]
+    return _shared(name, kind, value)
+
+
+@lru_cache(maxsize=4096, typed=True)
+def _shared(name: str, kind: int, value: Any) -> Attr:
+    return Attr(name, kind, value)

@@ -1,0 +1,60 @@
+"""Blocks and programs."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from meshpass.ir.op import Op
+from meshpass.ir.variable import Var
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    index: int
+    parent: int  # -1 for block 0, though some files have 0 there
+    vars: dict[str, Var]
+    ops: tuple[Op, ...]
+    forward: int | None = None  # for a gradient block, the block whose variables it also sees
+    extra: bytes = b""  # unknown fields, as read
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    blocks: tuple[Block, ...]
+    extra: bytes = b""  # the version, the op version map and unknown fields, as read
+    raw: bytes | None = field(default=None, repr=False)  # the file, while nothing has changed
+
+    @staticmethod
+    def empty() -> "Program":
+        return Program((Block(0, -1, {}, ()),))
+
+    @property
+    def ops(self) -> tuple[Op, ...]:
+        """The ops of the top block."""
+        return self.blocks[0].ops
+
+    @property
+    def vars(self) -> dict[str, Var]:
+        """The variables of the top block."""
+        return self.blocks[0].vars
+
+    def all_ops(self) -> Iterator[Op]:
+        for block in self.blocks:
+            yield from block.ops
+
+    def scopes(self, block: int) -> list[Block]:
+        """The blocks in which a name is looked up from `block`, nearest first."""
+        order = [block]
+        for index in order:
+            here = self.blocks[index]
+            outer = (here.forward, here.parent) if index else ()
+            order += [i for i in dict.fromkeys(outer) if i is not None and i >= 0 and i not in order]
+        return [self.blocks[index] for index in sorted(order, key=lambda index: index == 0)]
+
+    def visible(self, block: int) -> dict[str, Var]:
+        """Every variable that ops of `block` can name."""
+        if block == 0:
+            return self.vars
+        found: dict[str, Var] = {}
+        for scope in reversed(self.scopes(block)):
+            found.update(scope.vars)
+        return found

@@ -1,0 +1,1 @@
+"""From one program for the whole mesh to plain Paddle programs for each rank."""

@@ -1,0 +1,92 @@
+"""What one row of the op table says."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any
+
+from meshpass.ir import Op, Shape, Var
+
+GRAD = "@GRAD"
+
+Dims = tuple[int | None, ...]  # a factor for each dimension; None where the dimension must stay whole
+
+
+class Precision(Enum):
+    HALF = "white"  # worth running in half precision
+    FOLLOW = "gray"  # safe in half precision when its inputs already are
+    FULL = "black"  # needs fp32 for range or accuracy, or has no half kernel
+    ANY = "any"  # takes any dtype, and its outputs' dtypes do not depend on it
+
+
+class Effect(Enum):
+    PURE = "pure"  # the same inputs give the same outputs
+    RANDOM = "random"
+    STATEFUL = "stateful"  # must run exactly as often as the file says
+
+
+class Operands:
+    """An op's slots under their forward names, so that one rule serves an op and its gradient.
+
+    For a gradient op, `X` is the slot `X` where it has one, and otherwise `X@GRAD`, which has the same shape.
+    """
+
+    def __init__(self, op: Op, variables: Mapping[str, Var]) -> None:
+        self.op = op
+        self._variables = variables
+
+    def attr(self, name: str, default: Any = None) -> Any:
+        return self.op.attr(name, default)
+
+    def names(self, slot: str) -> tuple[str, ...]:
+        inputs, outputs = self.op.inputs, self.op.outputs
+        return inputs.get(slot) or outputs.get(slot) or inputs.get(slot + GRAD) or outputs.get(slot + GRAD) or ()
+
+    def has(self, slot: str) -> bool:
+        return bool(self.names(slot))
+
+    def variables(self, slot: str) -> list[Var]:
+        return [self._variables[name] for name in self.names(slot)]
+
+    def shapes(self, slot: str) -> list[Shape]:
+        return [var.shape for var in self.variables(slot)]
+
+    def shape(self, slot: str) -> Shape:
+        return self._variables[self.names(slot)[0]].shape
+
+
+@dataclass(frozen=True)
+class Factors:
+    """How an op's dimensions relate, as in an einsum.
+
+    Cut every dimension that carries one factor into n equal contiguous parts, and run the op on the i-th parts:
+    an output that carries the factor is then the i-th part of the whole result. An output that lacks it is a
+    term of the whole result if its slot is in `summed`, and the whole result otherwise.
+    A slot that is not listed is whole. A dimension of size 1 that broadcasts carries no factor.
+    """
+
+    slots: Mapping[str, tuple[Dims, ...]]  # one entry for each argument of the slot
+    summed: frozenset[str] = frozenset()
+    uneven: frozenset[int] = frozenset()  # factors whose dimensions need not be of one size, as in a reshape
+
+
+@dataclass(frozen=True)
+class Row:
+    """The defaults describe an op about which nothing is known."""
+
+    factors: Callable[[Operands], Factors | None] | None = None  # None: every operand must be whole
+    # The attributes that spell out sizes, given operands whose shapes are those of one part.
+    local_attrs: Callable[[Operands], dict[str, Any]] | None = None
+    # Output shapes by slot, from the inputs and attributes alone. Raises ValueError where the inputs do not fit.
+    shapes: Callable[[Operands], dict[str, list[Shape]]] | None = None
+    precision: Precision = Precision.FULL
+    full_slots: frozenset[str] = frozenset()  # stay fp32, with their gradients, when the op runs in half
+    constants: tuple[str, ...] = ()  # attributes whose values enter the arithmetic, and so must fit its dtype
+    effect: Effect = Effect.STATEFUL
+    # Running statistics, input slot to output slot. But for moving them, the op is pure.
+    statistics: Mapping[str, str] = field(default_factory=dict)
+    shape_only: frozenset[str] = frozenset()  # inputs of the op whose values it does not read
+    grad_shape_only: frozenset[str] = frozenset()  # the same for its gradient op
+    flops: Callable[[Operands, int], int] | None = None  # given the batch size that stands for each -1
+    updates_parameter: bool = False  # an optimizer: it has the slots Param, Grad and ParamOut
+    collective: bool = False
