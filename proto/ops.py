@@ -1,0 +1,141 @@
+"""Ops, to and from bytes."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from meshpass.errors import MeshpassError
+from meshpass.ir.attrs import Attr
+from meshpass.ir.op import Op, Slots
+from meshpass.proto import wire
+from meshpass.proto.attrs import ON_OP, OP_ATTR_TAG, decode_attr, encode_op_attr
+from meshpass.proto.validate import checked_op_attr
+from meshpass.proto.wire import FRAMED, Fields, WireError, framed_field, from_text, make_tag, to_text
+
+IN_BLOCK = 4
+_INPUTS, _OUTPUTS, _TYPE = 1, 2, 3
+_SLOT_NAME, _SLOT_ARGUMENTS = 1, 2
+_INPUT_TAG, _OUTPUT_TAG, _TYPE_TAG = (make_tag(number, FRAMED) for number in (_INPUTS, _OUTPUTS, _TYPE))
+_SLOT_NAME_TAG, _ARGUMENT_TAG = make_tag(_SLOT_NAME, FRAMED), make_tag(_SLOT_ARGUMENTS, FRAMED)
+
+_Slot = tuple[str, tuple[str, ...]]
+
+
+class Names(dict[bytes, str]):
+    """Decoded names. One object for each name makes every later look-up of it quick."""
+
+    def __missing__(self, encoded: bytes) -> str:
+        name = self[encoded] = encoded.decode("utf-8", "surrogateescape")
+        return name
+
+
+class _Tail(NamedTuple):
+    """What follows an op's slots. It repeats from layer to layer, call stack and all."""
+
+    type: str
+    attrs: dict[str, Attr]
+    extra: bytes
+    slots: list[tuple[int, _Slot]]  # only from writers that put fields in another order than Paddle does
+
+
+class OpDecoder:
+    """Decodes the ops of one file, and equal parts of them only once."""
+
+    def __init__(self, names: Names) -> None:
+        self._names = names
+        self._tails: dict[bytes, _Tail] = {}
+        self._attrs: dict[bytes, Attr] = {}
+
+    def decode(self, raw: bytes, at: int) -> Op:
+        """The op whose fields start at `at`. The loop is spelled out because most of a read is spent in it."""
+        names = self._names
+        inputs: Slots = {}
+        outputs: Slots = {}
+        last = len(raw) - 4
+        while at < last and ((tag := raw[at]) == _INPUT_TAG or tag == _OUTPUT_TAG):
+            slots = inputs if tag == _INPUT_TAG else outputs
+            size, name_size = raw[at + 1], raw[at + 3]
+            end, name_end = at + 2 + size, at + 4 + name_size
+            short = size < 0x80 and end < last and raw[at + 2] == _SLOT_NAME_TAG
+            if (
+                short
+                and name_end + 1 < end
+                and raw[name_end] == _ARGUMENT_TAG
+                and raw[name_end + 1] == end - name_end - 2
+            ):
+                slots[names[raw[at + 4 : name_end]]] = (names[raw[name_end + 2 : end]],)
+            elif short and name_end == end:
+                slots[names[raw[at + 4 : end]]] = ()
+            else:
+                _, _, value_at, end = next(wire.spans(raw, at))
+                slot, arguments = self._slot(raw[value_at:end])
+                slots[slot] = arguments
+            at = end
+        encoded = raw[at:]
+        tail = self._tails.get(encoded)
+        if tail is None:
+            tail = self._tails[encoded] = self._tail(encoded)
+        op_type, attrs, extra, late_slots = tail
+        for tag, (slot, arguments) in late_slots:
+            (inputs if tag == _INPUT_TAG else outputs)[slot] = arguments
+        return Op(op_type, inputs, outputs, attrs, extra, raw)
+
+    def _slot(self, encoded: bytes) -> _Slot:
+        fields = Fields(encoded)
+        name = self._names[fields.required(_SLOT_NAME, FRAMED, "a slot's name")]
+        return name, tuple([self._names[argument] for argument in fields.values(_SLOT_ARGUMENTS)])
+
+    def _tail(self, encoded: bytes) -> _Tail:
+        op_type, attrs, extra, slots = "", {}, [], []
+        for tag, start, at, end in wire.spans(encoded):
+            if tag == OP_ATTR_TAG:
+                raw = encoded[start:end]
+                attr = self._attrs.get(raw)
+                if attr is None:
+                    attr = self._attrs[raw] = checked_op_attr(decode_attr(raw, ON_OP))
+                attrs[attr.name] = attr  # Paddle writes some twice, and takes the last
+            elif tag == _TYPE_TAG:
+                op_type = self._names[encoded[at:end]]
+            elif tag in (_INPUT_TAG, _OUTPUT_TAG):
+                slots.append((tag, self._slot(encoded[at:end])))
+            else:
+                extra.append(encoded[start:end])
+        if not op_type:
+            raise WireError("an op's type is missing")
+        return _Tail(op_type, attrs, b"".join(extra), slots)
+
+
+def type_of(raw: bytes) -> str:
+    """For messages about an op that could not be decoded."""
+    return to_text(Fields(wire.unframed(raw)).required(_TYPE, FRAMED, "an op's type"))
+
+
+def encode_op(op: Op) -> bytes:
+    """Encodes the op, with slots and attributes sorted by name, and keeps the bytes in `op.raw`."""
+    parts = []
+    for number, slots in ((_INPUTS, op.inputs), (_OUTPUTS, op.outputs)):
+        for slot in sorted(slots):
+            parts.append(_encode_slot(number, slot, slots[slot]))
+    parts.append(_encode_name(_TYPE, op.type))
+    attrs = op.attrs
+    try:
+        for name in sorted(attrs):
+            raw = attrs[name].raw
+            parts.append(raw if raw and raw[0] == OP_ATTR_TAG else encode_op_attr(attrs[name]))
+    except MeshpassError as error:
+        raise MeshpassError(f"cannot write {op}: {error}") from None
+    parts.append(op.extra)
+    op.raw = framed_field(IN_BLOCK, b"".join(parts))
+    return op.raw
+
+
+@lru_cache(maxsize=1 << 16)
+def _encode_slot(number: int, slot: str, arguments: tuple[str, ...]) -> bytes:
+    parts = [_encode_name(_SLOT_NAME, slot)]
+    for argument in arguments:
+        parts.append(_encode_name(_SLOT_ARGUMENTS, argument))
+    return framed_field(number, b"".join(parts))
+
+
+@lru_cache(maxsize=1 << 16)
+def _encode_name(number: int, name: str) -> bytes:
+    return framed_field(number, from_text(name))

@@ -1,0 +1,90 @@
+"""What a file must get right before the rest of meshpass can rely on it."""
+
+from collections.abc import Sequence
+from graphlib import CycleError, TopologicalSorter
+
+from meshpass.errors import MeshpassError
+from meshpass.ir import attrs as names
+from meshpass.ir.attrs import Attr, AttrKind
+from meshpass.ir.op import BLOCK_ATTRS
+from meshpass.ir.program import Block
+from meshpass.proto.attrs import kind_name
+
+# Variables hold only INT, INTS and STRING, so some of these have a second kind.
+_KINDS: dict[str, tuple[AttrKind, ...]] = {
+    "op_role": (AttrKind.INT,),
+    "op_role_var": (AttrKind.STRINGS,),
+    "op_namescope": (AttrKind.STRING,),
+    "sub_block": (AttrKind.BLOCK,),
+    names.PASS: (AttrKind.STRING,),
+    names.REASON: (AttrKind.STRING,),
+    names.CHANGES: (AttrKind.STRINGS, AttrKind.STRING),
+    names.RECOMPUTED: (AttrKind.BOOLEAN, AttrKind.INT),
+    names.GATE: (AttrKind.BOOLEAN, AttrKind.INT, AttrKind.STRING),
+    names.MASTER_OF: (AttrKind.STRING,),
+    names.MICRO_STEPS: (AttrKind.INT,),
+    names.MESH_SHAPE: (AttrKind.INTS,),
+    names.MESH_AXES: (AttrKind.STRING,),
+    names.DIMS_MAPPING: (AttrKind.INTS,),
+    names.OPERAND_MAPPINGS: (AttrKind.STRINGS, AttrKind.STRING),
+}
+_LISTS = (AttrKind.INTS, AttrKind.STRINGS)
+
+
+def checked_var_attr(attr: Attr) -> Attr:
+    allowed = _KINDS.get(attr.name)
+    if allowed is None or attr.kind in allowed:
+        return attr
+    if attr.value == () and allowed[0] in _LISTS:  # Paddle guesses the kind of an empty list
+        return Attr(attr.name, allowed[0], (), attr.raw)
+    raise MeshpassError(f"attribute {attr.name!r} is {kind_name(attr.kind)}, but must be {allowed[0].name}")
+
+
+def checked_op_attr(attr: Attr) -> Attr:
+    if attr.kind in (AttrKind.BLOCK, AttrKind.BLOCKS) and attr.name not in BLOCK_ATTRS:
+        known = ", ".join(sorted(BLOCK_ATTRS))
+        raise MeshpassError(f"attribute {attr.name!r} names a block, and meshpass follows only these: {known}")
+    return checked_var_attr(attr)
+
+
+def check_blocks(blocks: Sequence[Block]) -> None:
+    for position, block in enumerate(blocks):
+        if block.index != position:
+            raise MeshpassError(f"blocks are out of order: the one at position {position} has index {block.index}")
+    if blocks[0].parent not in (-1, 0):
+        raise MeshpassError(f"block 0 is the top block, but names block {blocks[0].parent} as its parent")
+    count = len(blocks)
+    scopes = {block.index: _outer_scopes(block, count) for block in blocks}
+    _refuse_cycle(scopes, "parent and forward blocks")
+    _refuse_cycle({block.index: _sub_blocks(block, count) for block in blocks}, "sub-blocks")
+
+
+def _outer_scopes(block: Block, count: int) -> list[int]:
+    found = []
+    for what, index in (("parent", block.parent if block.index else -1), ("forward block", block.forward)):
+        if index is not None and index != -1:
+            if not 0 <= index < count:
+                raise MeshpassError(f"block {block.index} names block {index} as its {what}, which does not exist")
+            found.append(index)
+    return found
+
+
+def _sub_blocks(block: Block, count: int) -> list[int]:
+    found = []
+    for op in block.ops:
+        if not BLOCK_ATTRS.isdisjoint(op.attrs):
+            for index in op.blocks:
+                if not 0 <= index < count:
+                    raise MeshpassError(
+                        f"op {op.type!r} in block {block.index} runs block {index}, which does not exist"
+                    )
+                found.append(index)
+    return found
+
+
+def _refuse_cycle(edges: dict[int, list[int]], what: str) -> None:
+    try:
+        TopologicalSorter(edges).prepare()
+    except CycleError as error:
+        cycle = " -> ".join(map(str, reversed(error.args[1])))
+        raise MeshpassError(f"{what} form a cycle: {cycle}") from None
