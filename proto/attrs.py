@@ -163,7 +163,12 @@ def _encode(name: str, kind: int, value: Any, owner: int) -> bytes:
         encoded = place.encode(value) if place else value
     except (AttributeError, OverflowError, TypeError, UnicodeError, struct.error):
         raise MeshpassError(f"attribute {name!r} is {kind_name(kind)} and cannot hold {value!r}") from None
-    return framed_field(owner, framed_field(_NAME, wire.from_text(name)) + integer_field(_KIND, kind) + encoded)
+    return framed_field(owner, _head(name, kind) + encoded)
+
+
+@lru_cache(maxsize=4096)
+def _head(name: str, kind: int) -> bytes:
+    return framed_field(_NAME, wire.from_text(name)) + integer_field(_KIND, kind)
 
 
 # Only for what variables can hold: equal floats, such as 0.0 and -0.0, may differ in their bytes.

@@ -128,14 +128,21 @@ def encode_op(op: Op) -> bytes:
     return op.raw
 
 
-@lru_cache(maxsize=1 << 16)
 def _encode_slot(number: int, slot: str, arguments: tuple[str, ...]) -> bytes:
-    parts = [_encode_name(_SLOT_NAME, slot)]
-    for argument in arguments:
-        parts.append(_encode_name(_SLOT_ARGUMENTS, argument))
-    return framed_field(number, b"".join(parts))
+    if len(arguments) == 1:
+        name = from_text(arguments[0])
+        return _slot_head(number, slot, len(name)) + name
+    names = [framed_field(_SLOT_ARGUMENTS, from_text(argument)) for argument in arguments]
+    return framed_field(number, _encode_name(_SLOT_NAME, slot) + b"".join(names))
 
 
-@lru_cache(maxsize=1 << 16)
+@lru_cache(maxsize=1 << 14)
+def _slot_head(number: int, slot: str, size: int) -> bytes:
+    """All that comes before a slot's only argument. It depends on the argument's size alone."""
+    whole = framed_field(number, _encode_name(_SLOT_NAME, slot) + framed_field(_SLOT_ARGUMENTS, bytes(size)))
+    return whole[: len(whole) - size]
+
+
+@lru_cache(maxsize=4096)
 def _encode_name(number: int, name: str) -> bytes:
     return framed_field(number, from_text(name))

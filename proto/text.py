@@ -66,8 +66,9 @@ def _renamed(text: str, names: dict[str, str]) -> str:
 
 
 def _first_missing(message: Message) -> str | None:
-    missing: list[str] = [] if message.IsInitialized() else message.FindInitializationErrors()
-    return missing[0] if missing else None
+    if message.IsInitialized():
+        return None
+    return str(message.FindInitializationErrors()[0])  # type: ignore[attr-defined]
 
 
 def _detail(error: Exception) -> str:
