@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
-from meshpass.ir import Op, Shape, Var
+from meshpass.ir import AttrKind, Op, Shape, Var
 
 GRAD = "@GRAD"
 
@@ -25,6 +25,10 @@ class Effect(Enum):
     STATEFUL = "stateful"  # must run exactly as often as the file says
 
 
+class UnsureError(Exception):
+    """A rule met a form of its op that it does not cover."""
+
+
 class Operands:
     """An op's slots under their forward names, so that one rule serves an op and its gradient.
 
@@ -37,6 +41,19 @@ class Operands:
 
     def attr(self, name: str, default: Any = None) -> Any:
         return self.op.attr(name, default)
+
+    def static(self, name: str, default: Any = None) -> Any:
+        """An attribute whose value is in the file, not in a tensor. Without a default it must be present."""
+        value = self.attr(name, default)
+        found = self.op.attrs.get(name)
+        if value is None or (found is not None and found.kind in (AttrKind.VAR, AttrKind.VARS)):
+            raise UnsureError(name)
+        return value
+
+    def without(self, *slots: str) -> None:
+        """Gives up on an op that has any of these slots."""
+        if any(self.has(slot) for slot in slots):
+            raise UnsureError(slots)
 
     def names(self, slot: str) -> tuple[str, ...]:
         inputs, outputs = self.op.inputs, self.op.outputs

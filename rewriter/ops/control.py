@@ -1,0 +1,46 @@
+"""Control flow, input and output, ordering, and collectives."""
+
+from functools import partial
+
+from meshpass.ops.row import Effect, Operands, Precision
+from meshpass.ops.rules import FOLLOW, Shapes, like, no_flops, pure
+
+
+def _same_as_input(o: Operands) -> Shapes:
+    # A rank that only receives a broadcast may name no input.
+    return {output: o.shapes(slot) for slot, output in (("x", "out"), ("X", "Out")) if o.has(slot)}
+
+
+def _gathered(o: Operands) -> Shapes:
+    ranks = o.static("nranks")
+    return {
+        slot: [(max(shape[0] * ranks, -1), *shape[1:]) for shape in shapes]
+        for slot, shapes in _same_as_input(o).items()
+    }
+
+
+_acting = partial(pure, effect=Effect.STATEFUL, flops=no_flops)
+_collective = partial(pure, precision=FOLLOW, collective=True, flops=no_flops)
+
+ROWS = {
+    "conditional_block conditional_block_infer recurrent select_input select_output while": _acting(),
+    "lod_array_length read_from_array tensor_array_to_tensor write_to_array": _acting(),
+    "assert feed fetch fetch_v2 load load_combine print py_func read save save_combine": _acting(),
+    "coalesce_tensor memcpy share_buffer share_data": _acting(),
+    "increment": _acting(shapes=like("X")),
+    "nop": _acting(precision=Precision.ANY),
+    # Paddle asks no buffer for X either, but Out is X, so its value lives on.
+    "depend": _acting(precision=Precision.ANY, shape_only="Dep"),
+    "c_sync_calc_stream c_sync_comm_stream c_wait_comm c_wait_compute": _acting(precision=Precision.ANY),
+    "c_comm_init c_comm_init_all c_gen_nccl_id gen_nccl_id": _acting(),
+    "all_reduce c_allreduce_max c_allreduce_min c_allreduce_prod c_allreduce_sum mp_allreduce_sum": _collective(
+        shapes=_same_as_input
+    ),
+    "all_gather c_allgather": _collective(shapes=_gathered),
+    "broadcast c_broadcast c_reduce_max c_reduce_min c_reduce_prod c_reduce_sum reduce": _collective(
+        shapes=_same_as_input, effect=Effect.STATEFUL
+    ),
+    "alltoall barrier c_concat c_identity c_reducescatter c_split recv_v2 reduce_scatter send_v2": _acting(
+        collective=True
+    ),
+}

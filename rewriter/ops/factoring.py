@@ -1,0 +1,98 @@
+"""The factors of one op of a program, in its own slot names."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from meshpass.ir import Op, Shape, Var, VarKind
+from meshpass.ir.op import NO_VARIABLE
+from meshpass.ops.row import GRAD, Dims, Factors, Operands
+from meshpass.ops.rules import UNCOVERED, FactorRule
+from meshpass.ops.table import is_gradient, row
+
+_DENSE = int(VarKind.DENSE)
+_MOST_FORMS = 50_000
+
+# Layers repeat, so most ops have a form seen before: the same type, slots, shapes and attributes that matter.
+_by_form: dict[tuple[Any, ...], Factors | None] = {}
+_attrs_that_matter: dict[str, tuple[str, ...]] = {}
+
+
+class _WatchedOperands(Operands):
+    """Notes each attribute that a rule reads, so that no row has to list them."""
+
+    def attr(self, name: str, default: Any = None) -> Any:
+        known = _attrs_that_matter.get(self.op.type, ())
+        if name not in known:
+            _attrs_that_matter[self.op.type] = (*known, name)
+        return super().attr(name, default)
+
+
+def factors(op: Op, variables: Mapping[str, Var]) -> Factors | None:
+    """How the op's dimensions relate, or None where every operand must be whole. The result is shared."""
+    rule = row(op.type).factors
+    form = None if rule is None else _form(op, variables)
+    if rule is None or form is None:
+        return None
+    try:
+        return _by_form[form]
+    except KeyError:
+        found = _derive(rule, op, variables)
+    if len(_by_form) >= _MOST_FORMS:
+        _by_form.clear()
+    _by_form[_form(op, variables) or form] = found  # the rule may have read attributes that no op before it needed
+    return found
+
+
+def _form(op: Op, variables: Mapping[str, Var]) -> tuple[Any, ...] | None:
+    """All that the op's factors depend on. None unless every operand is a declared dense tensor."""
+    form: list[Any] = [op.type]
+    for slots in (op.inputs, op.outputs):
+        for slot, names in slots.items():
+            form.append(slot)
+            for name in names:
+                var = variables.get(name)
+                if var is not None and var.kind == _DENSE:
+                    form.append(var.shape)
+                elif name == NO_VARIABLE:
+                    form.append(-1)
+                else:
+                    return None
+        form.append(None)
+    attrs = op.attrs
+    for name in _attrs_that_matter.get(op.type, ()):
+        form.append(attrs[name].value if name in attrs else None)
+    return tuple(form)
+
+
+def _derive(rule: FactorRule, op: Op, variables: Mapping[str, Var]) -> Factors | None:
+    try:
+        forward = rule(_WatchedOperands(op, variables))
+        return None if forward is None else _in_own_slots(forward, op, variables)
+    except (*UNCOVERED, ValueError):
+        return None
+
+
+def _in_own_slots(forward: Factors, op: Op, variables: Mapping[str, Var]) -> Factors:
+    slots: dict[str, tuple[Dims, ...]] = {}
+    sizes: dict[int, int] = {}
+    for slot, names in (*op.inputs.items(), *op.outputs.items()):
+        entries = forward.slots.get(slot.removesuffix(GRAD))
+        if entries is None or not names:
+            continue
+        slots[slot] = tuple(
+            dims if name == NO_VARIABLE else _fitted(dims, variables[name].shape, sizes, forward.uneven)
+            for name, dims in zip(names, entries, strict=True)
+        )
+    summed = [slot for slot in op.outputs if (slot.endswith(GRAD) if is_gradient(op.type) else slot in forward.summed)]
+    return Factors(slots, frozenset(summed), forward.uneven)
+
+
+def _fitted(dims: Dims, shape: Shape, sizes: dict[int, int], uneven: frozenset[int]) -> Dims:
+    """`dims` without factors on sizes of 1. Raises ValueError where the declared shape contradicts them."""
+    if len(shape) <= 1 and len(dims) <= 1 and 1 in shape:  # older files give scalars the shape [1]
+        return (None,)
+    fitted = tuple(None if size == 1 else factor for factor, size in zip(dims, shape, strict=True))
+    for factor, size in zip(fitted, shape):
+        if factor is not None and factor not in uneven and size >= 0 and sizes.setdefault(factor, size) != size:
+            raise ValueError("one factor has two sizes")
+    return fitted

@@ -1,0 +1,108 @@
+"""Ops that pick or set elements by position."""
+
+from functools import partial
+
+from meshpass.ops.row import Factors, Operands
+from meshpass.ops.rules import (
+    FOLLOW,
+    Shapes,
+    alike,
+    along,
+    like,
+    no_flops,
+    own_dims,
+    position,
+    positions,
+    pure,
+    relate,
+    replaced,
+)
+
+_BOUND_TENSORS = [bound + kind for bound in ("Starts", "Ends", "Strides") for kind in ("Tensor", "TensorList")]
+
+
+def _kept(o: Operands) -> list[int]:
+    """The dimensions of Input that a slice does not drop."""
+    rank = len(o.shape("Input"))
+    dropped = positions(o.static("decrease_axis", ()), rank)
+    return [i for i in range(rank) if i not in dropped]
+
+
+def _slice(o: Operands) -> Factors:
+    shape = o.shape("Input")
+    dims = own_dims(shape, positions(o.static("axes"), len(shape)))
+    return relate(o, Input=dims, Out=tuple(dims[i] for i in _kept(o)))
+
+
+def _slice_shapes(o: Operands) -> Shapes:
+    sizes = list(o.shape("Input"))
+    axes = positions(o.static("axes"), len(sizes))
+    strides = o.static("strides", (1,) * len(axes))
+    bounds_unknown = any(o.has(slot) for slot in _BOUND_TENSORS)
+    for i, axis in enumerate(axes):
+        # Paddle's bounds differ from Python's when a slice runs backwards.
+        if bounds_unknown or sizes[axis] < 0 or strides[i] < 0:
+            sizes[axis] = -1
+        else:
+            sizes[axis] = len(range(sizes[axis])[o.static("starts")[i] : o.static("ends")[i] : strides[i]])
+    return {"Out": [tuple(sizes[i] for i in _kept(o))]}
+
+
+def _picked_axis(o: Operands) -> int:
+    o.without("Axis")
+    return position(o.static("axis", o.static("dim", 0)), len(o.shape("X")))
+
+
+def _gather(o: Operands) -> Factors:
+    x, axis = o.shape("X"), _picked_axis(o)
+    dims, index = own_dims(x, whole=(axis,)), (axis, None)[: len(o.shape("Index"))]
+    return relate(o, X=dims, Index=index, Out=(*dims[:axis], *index[:1], *dims[axis + 1 :]))
+
+
+def _gather_shapes(o: Operands) -> Shapes:
+    return {"Out": [replaced(o.shape("X"), _picked_axis(o), *o.shape("Index")[:1])]}
+
+
+def _gather_nd(o: Operands) -> Factors | None:
+    x, index = o.shape("X"), o.shape("Index")
+    if index[-1] < 0:
+        return None
+    dims = own_dims(x, whole=range(index[-1]))
+    picks = tuple(range(len(x), len(x) + len(index) - 1))
+    return relate(o, X=dims, Index=(*picks, None), Out=(*picks, *dims[index[-1] :]))
+
+
+def _gather_nd_shapes(o: Operands) -> Shapes:
+    *picks, depth = o.shape("Index")
+    return {"Out": [(*picks, *o.shape("X")[depth:])]} if depth >= 0 else {}
+
+
+def _one_hot(o: Operands) -> Factors:
+    dims = own_dims(o.shape("X"))
+    return relate(o, X=dims, Out=(*dims, None))
+
+
+def _one_hot_shapes(o: Operands) -> Shapes:
+    return {"Out": [(*o.shape("X"), -1 if o.has("depth_tensor") else o.static("depth"))]}
+
+
+def _top_k_shapes(o: Operands) -> Shapes:
+    x = o.shape("X")
+    count = -1 if o.has("K") else o.static("k", 1)
+    out = replaced(x, position(o.static("axis", -1), len(x)), count) if x else x
+    return {"Out": [out], "Indices": [out]}
+
+
+_picking = partial(pure, flops=no_flops)
+
+ROWS = {
+    "slice strided_slice": _picking(_slice, _slice_shapes, FOLLOW, grad_shape_only="Input"),
+    "gather index_select": _picking(_gather, _gather_shapes, FOLLOW, grad_shape_only="X"),
+    "gather_nd": _picking(_gather_nd, _gather_nd_shapes, FOLLOW, grad_shape_only="X"),
+    "take_along_axis": _picking(shapes=like("Index", "Result")),
+    "scatter": _picking(shapes=like("X"), grad_shape_only="Updates"),
+    "set_value": _picking(shapes=like("Input")),
+    "one_hot_v2": _picking(_one_hot, _one_hot_shapes),
+    "top_k top_k_v2": pure(alike("X Out Indices", along()), _top_k_shapes),
+    "argsort": pure(alike("X Out Indices", along()), like("X", "Out Indices"), grad_shape_only="X"),
+}

@@ -1,0 +1,188 @@
+"""Ops that move, join, part, repeat or pad elements."""
+
+from collections.abc import Collection
+from functools import partial
+from typing import Any
+
+from meshpass.ir import Shape
+from meshpass.ops.reshapes import source_shape
+from meshpass.ops.row import Factors, Operands, UnsureError
+from meshpass.ops.rules import (
+    FOLLOW,
+    Shapes,
+    alike,
+    broadcast,
+    like,
+    no_flops,
+    own_dims,
+    position,
+    positions,
+    pure,
+    relate,
+    replaced,
+    same_shape,
+    same_size,
+    trailing_dims,
+)
+
+
+def _order(o: Operands) -> list[int]:
+    rank = len(source_shape(o))
+    order = positions(o.static("axis"), rank)
+    if sorted(order) != list(range(rank)):
+        raise ValueError(f"{order} is no order of {rank} dimensions")
+    return order
+
+
+def _transpose(o: Operands) -> Factors:
+    dims = own_dims(source_shape(o))
+    return relate(o, X=dims, XShape=(None, *dims), Out=tuple(_order(o)))
+
+
+def _transpose_shapes(o: Operands) -> Shapes:
+    x = source_shape(o)
+    return {"Out": [tuple(x[i] for i in _order(o))], "XShape": [(0, *x)]}
+
+
+def _seam(o: Operands, rank: int) -> tuple[int]:
+    """The dimension along which tensors are joined or parted."""
+    o.without("AxisTensor")
+    return (position(o.static("axis", 0), rank),)
+
+
+def _concat_shapes(o: Operands) -> Shapes:
+    shapes = o.shapes("X")
+    (axis,) = _seam(o, len(shapes[0]))
+    sizes = [shape[axis] for shape in shapes]
+    rest = same_shape([replaced(shape, axis, -1) for shape in shapes])
+    return {"Out": [replaced(rest, axis, -1 if min(sizes) < 0 else sum(sizes))]}
+
+
+def _split_shapes(o: Operands) -> Shapes:
+    o.without("SectionsTensorList")
+    x = o.shape("X")
+    (axis,) = _seam(o, len(x))
+    count = o.static("num", 0)
+    sizes = [x[axis] // count] * count if count else list(o.static("sections"))
+    if x[axis] >= 0:
+        sizes = [x[axis] - sum(sizes) - 1 if size == -1 else size for size in sizes]
+        same_size(x[axis], sum(sizes))
+    return {"Out": [replaced(x, axis, size) for size in sizes]}
+
+
+def _stack(o: Operands) -> Factors:
+    dims = own_dims(o.shape("X"))
+    (axis,) = _seam(o, len(dims) + 1)
+    return relate(o, X=dims, Y=(*dims[:axis], None, *dims[axis:]))
+
+
+def _stack_shapes(o: Operands) -> Shapes:
+    shapes = o.shapes("X")
+    x = same_shape(shapes)
+    (axis,) = _seam(o, len(x) + 1)
+    return {"Y": [(*x[:axis], len(shapes), *x[axis:])]}
+
+
+def _unstack(o: Operands) -> Factors:
+    x = o.shape("X")
+    dims = own_dims(x, _seam(o, len(x)))
+    kept = tuple(factor for factor in dims if factor is not None)
+    return relate(o, X=dims, Y=kept, Out=kept)
+
+
+def _unstack_shapes(o: Operands) -> Shapes:
+    x = o.shape("X")
+    (axis,) = _seam(o, len(x))
+    return {slot: [replaced(x, axis)] * len(o.names(slot)) for slot in ("Y", "Out")}
+
+
+def _expanded(o: Operands) -> Shape:
+    o.without("Shape", "expand_shapes_tensor")
+    x, target = o.shape("X"), o.static("shape")
+    if len(target) < len(x):
+        raise ValueError(f"{list(x)} cannot be expanded to {list(target)}")
+    return broadcast(x, tuple(1 if size == -1 else size for size in target))
+
+
+def _expand(o: Operands) -> Factors:
+    out = _expanded(o)
+    return relate(o, X=trailing_dims(o.shape("X"), len(out)), Out=own_dims(out))
+
+
+def _expand_as(o: Operands) -> Factors | None:
+    out = o.static("target_shape")
+    if -1 in out:  # the gradient op has no Y to tell it the sizes
+        return None
+    return relate(o, X=trailing_dims(o.shape("X"), len(out)), Y=own_dims(out), Out=own_dims(out))
+
+
+def _local_target(attr: str, o: Operands) -> dict[str, Any]:
+    entries = zip(o.static(attr), o.shape("Out"), strict=True)
+    return {attr: tuple(entry if min(entry, size) < 0 else size for entry, size in entries)}
+
+
+def _repeats(o: Operands) -> Shape:
+    """How often each dimension of Out repeats X."""
+    o.without("RepeatTimes", "repeat_times_tensor", "ExpandTimes", "expand_times_tensor")
+    repeats: Shape = o.static("repeat_times", ()) or o.static("expand_times")
+    return (1,) * (len(o.shape("X")) - len(repeats)) + repeats
+
+
+def _tile(o: Operands) -> Factors:
+    out = tuple(i if times == 1 else None for i, times in enumerate(_repeats(o)))
+    return relate(o, X=out[len(out) - len(o.shape("X")) :], Out=out)
+
+
+def _tile_shapes(o: Operands) -> Shapes:
+    x, repeats = o.shape("X"), _repeats(o)
+    padded = (1,) * (len(repeats) - len(x)) + x
+    return {"Out": [tuple(max(size * times, -1) for size, times in zip(padded, repeats))]}
+
+
+def _padded(o: Operands, rank: int) -> list[int]:
+    paddings = o.static("paddings")
+    return [i for i in range(rank) if paddings[2 * i] or paddings[2 * i + 1]]
+
+
+def _pad_shapes(o: Operands) -> Shapes:
+    paddings = o.static("paddings")
+    each = zip(o.shape("X"), paddings[::2], paddings[1::2], strict=True)
+    return {"Out": [tuple(-1 if size < 0 else before + size + after for size, before, after in each)]}
+
+
+def _moved(o: Operands, rank: int) -> Collection[int]:
+    axes = positions(o.static("axis", ()), rank)
+    if not axes:  # the op works on the flattened tensor
+        raise UnsureError("axis")
+    return axes
+
+
+_moving = partial(pure, flops=no_flops)
+
+ROWS = {
+    "transpose2": _moving(_transpose, _transpose_shapes, FOLLOW),
+    "transpose": _moving(_transpose, _transpose_shapes),
+    "concat": _moving(alike("X Out", _seam), _concat_shapes, FOLLOW, grad_shape_only="X"),
+    "split": _moving(alike("X Out", _seam), _split_shapes, FOLLOW),
+    "stack": _moving(_stack, _stack_shapes, FOLLOW, grad_shape_only="X"),
+    "unbind unstack": _moving(_unstack, _unstack_shapes, FOLLOW),
+    "expand_v2": _moving(
+        _expand,
+        lambda o: {"Out": [_expanded(o)]},
+        FOLLOW,
+        local_attrs=partial(_local_target, "shape"),
+        grad_shape_only="X",
+    ),
+    "expand_as_v2": _moving(
+        _expand_as,
+        lambda o: {"Out": [o.static("target_shape")]},
+        local_attrs=partial(_local_target, "target_shape"),
+        grad_shape_only="X",
+    ),
+    "tile": _moving(_tile, _tile_shapes, FOLLOW, grad_shape_only="X"),
+    "expand": _moving(_tile, _tile_shapes, grad_shape_only="X"),
+    "pad": _moving(alike("X Out", _padded), _pad_shapes, FOLLOW, constants="pad_value"),
+    "flip": _moving(alike("X Out", _moved), like("X"), FOLLOW),
+    "roll": _moving(alike("X Out", _moved), like("X"), FOLLOW, grad_shape_only="X"),
+    "tril_triu": _moving(alike("X Out", lambda o, rank: (rank - 2, rank - 1)), like("X"), FOLLOW),
+}

@@ -1,0 +1,171 @@
+"""Matrix products and embeddings."""
+
+import math
+from collections.abc import Sequence
+from typing import TypeVar
+
+from meshpass.ir import Shape
+from meshpass.ops.row import Dims, Effect, Factors, Operands, UnsureError
+from meshpass.ops.rules import (
+    FOLLOW,
+    HALF,
+    Shapes,
+    broadcast,
+    elements,
+    leading,
+    no_flops,
+    own_dims,
+    product,
+    pure,
+    relate,
+    same_size,
+    trailing_dims,
+)
+
+T = TypeVar("T")
+
+
+def _transposes(o: Operands) -> tuple[bool, bool]:
+    if o.static("head_number", 1) != 1:
+        raise UnsureError("head_number")
+    return (
+        bool(o.static("trans_x", False) or o.static("transpose_X", False)),
+        bool(o.static("trans_y", False) or o.static("transpose_Y", False)),
+    )
+
+
+def _swapped(items: Sequence[T], swap: bool) -> tuple[T, ...]:
+    return (*items[:-2], items[-1], items[-2]) if swap and len(items) > 1 else tuple(items)
+
+
+def _matrices(o: Operands) -> tuple[Shape, Shape]:
+    """The shapes of X and Y after the transposes."""
+    swap_x, swap_y = _transposes(o)
+    x, y = o.shape("X"), o.shape("Y")
+    if (swap_x and len(x) == 1) or (swap_y and len(y) == 1):  # Paddle's versions disagree on what that means
+        raise UnsureError("a transposed vector")
+    return _swapped(x, swap_x), _swapped(y, swap_y)
+
+
+def _matmul(o: Operands) -> Factors:
+    x, y = _matrices(o)
+    swap_x, swap_y = _transposes(o)
+    stacked = max(len(x), len(y), 2) - 2
+    rows = (stacked,) if len(x) > 1 else ()
+    columns = (stacked + 1,) if len(y) > 1 else ()
+    inner = stacked + 2
+    return relate(
+        o,
+        X=_swapped((*trailing_dims(x[:-2], stacked), *rows, inner), swap_x),
+        Y=_swapped((*trailing_dims(y[:-2], stacked), inner, *columns), swap_y),
+        Out=(*range(stacked), *rows, *columns),
+        summed=["Out"],
+    )
+
+
+def _matmul_shapes(o: Operands) -> Shapes:
+    x, y = _matrices(o)
+    same_size(x[-1], y[-2:][0])
+    return {"Out": [broadcast(x[:-2], y[:-2]) + x[-2:-1] + y[-2:][1:]]}
+
+
+def _matmul_flops(o: Operands, batch: int) -> int:
+    return 2 * elements((*o.shape("Out"), _matrices(o)[0][-1]), batch)
+
+
+def _mul_cuts(o: Operands) -> tuple[int, int]:
+    """`mul` flattens each operand to a matrix. These are the counts of dimensions that make up the rows."""
+    return o.static("x_num_col_dims", 1), o.static("y_num_col_dims", 1)
+
+
+def _mul(o: Operands) -> Factors:
+    x, y = o.shape("X"), o.shape("Y")
+    x_cut, y_cut = _mul_cuts(o)
+    inner = len(x) + len(y)
+    x_inner, y_inner = leading(x, range(x_cut, len(x))), leading(y, range(y_cut))
+    rows, columns = own_dims(x[:x_cut]), tuple(range(len(x) + y_cut, inner))
+    return relate(
+        o,
+        X=(*rows, *(inner if i == x_inner else None for i in range(x_cut, len(x)))),
+        Y=(*(inner if i == y_inner else None for i in range(y_cut)), *columns),
+        Out=(*rows, *columns),
+        summed=["Out"],
+        uneven=[] if x[x_cut:] == y[:y_cut] else [inner],
+    )
+
+
+def _mul_shapes(o: Operands) -> Shapes:
+    x, y = o.shape("X"), o.shape("Y")
+    x_cut, y_cut = _mul_cuts(o)
+    same_size(product(x[x_cut:]), product(y[:y_cut]))
+    return {"Out": [x[:x_cut] + y[y_cut:]]}
+
+
+def _mul_flops(o: Operands, batch: int) -> int:
+    return 2 * elements(o.shape("X")[: _mul_cuts(o)[0]] + o.shape("Y"), batch)
+
+
+def _addmm(o: Operands) -> Factors:
+    # The inner dimension stays whole, or each term would hold Input.
+    return relate(o, Input=trailing_dims(o.shape("Input"), 2), X=(0, None), Y=(None, 1), Out=(0, 1))
+
+
+def _dot(o: Operands) -> Factors:
+    dims = own_dims(o.shape("X"))
+    return relate(o, X=dims, Y=dims, Out=dims[:-1], summed=["Out"])
+
+
+def _einsum_flops(o: Operands, batch: int) -> int:
+    sizes: dict[str | int, int] = {}
+    for term, shape in zip(o.static("equation").partition("->")[0].split(","), o.shapes("Operands"), strict=True):
+        before, _, after = term.partition("...")
+        unnamed = range(len(before) + len(after) - len(shape), 0)
+        for label, size in zip((*before, *unnamed, *after), shape, strict=True):
+            sizes[label] = max(sizes.get(label, 1), batch if size < 0 else size)
+    return 2 * math.prod(sizes.values())
+
+
+def _ids(o: Operands) -> Shape:
+    """Paddle 1.x ends the ids in a dimension of size 1, which the result lacks."""
+    return o.shape("Ids")[:-1] if o.op.type in ("lookup_table", "lookup_table_grad") else o.shape("Ids")
+
+
+def _embedding(o: Operands, *, by_rows: bool = False) -> Factors | None:
+    if o.static("is_sparse", False):
+        return None
+    ids: Dims = own_dims(_ids(o))
+    columns, rows = len(ids), len(ids) + 1
+    table = (rows if by_rows else None, columns)
+    return relate(o, Ids=own_dims(o.shape("Ids")), W=table, Out=(*ids, columns), summed=["Out"])
+
+
+def _embedding_v2(o: Operands) -> Factors | None:
+    """A part of the rows has to run as `c_embedding`, which knows no padding row."""
+    return _embedding(o, by_rows=o.static("padding_idx", -1) == -1)
+
+
+def _embedding_shapes(o: Operands) -> Shapes:
+    return {"Out": [(*_ids(o), o.shape("W")[1])]}
+
+
+def _rnn_shapes(o: Operands) -> Shapes:
+    width = o.static("hidden_size") * (2 if o.static("is_bidirec", False) else 1)
+    return {"Out": [(*o.shape("Input")[:2], width)], "State": o.shapes("PreState")}
+
+
+def _rnn_flops(o: Operands, batch: int) -> int:
+    return 2 * elements(o.shape("Input")[:2], batch) * sum(weight.elements() for weight in o.variables("WeightList"))
+
+
+ROWS = {
+    "bmm matmul_v2": pure(_matmul, _matmul_shapes, HALF, flops=_matmul_flops),
+    "matmul": pure(_matmul, _matmul_shapes, HALF, flops=_matmul_flops, constants="alpha"),
+    "mul": pure(_mul, _mul_shapes, HALF, flops=_mul_flops),
+    "addmm": pure(_addmm, _matmul_shapes, HALF, flops=_matmul_flops, constants="Alpha Beta"),
+    "dot": pure(_dot, lambda o: {"Out": [o.shape("X")[:-1]]}),
+    "einsum": pure(precision=HALF, flops=_einsum_flops),
+    "lookup_table_v2": pure(_embedding_v2, _embedding_shapes, FOLLOW, grad_shape_only="W", flops=no_flops),
+    "c_embedding": pure(_embedding, _embedding_shapes, FOLLOW, grad_shape_only="W", flops=no_flops),
+    "lookup_table": pure(_embedding, _embedding_shapes, grad_shape_only="W", flops=no_flops),
+    "rnn": pure(shapes=_rnn_shapes, effect=Effect.STATEFUL, flops=_rnn_flops),  # it keeps the state of its dropout
+}

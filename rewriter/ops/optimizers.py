@@ -1,0 +1,65 @@
+"""Optimizers, and the ops that scale a loss."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from meshpass.ops.row import Effect, Operands, Row
+from meshpass.ops.rules import FOLLOW, Shapes, like, pairwise, pure, same_shape
+
+# State with the shape of its parameter: the input slot, and the output slot that updates it.
+_STATE = {
+    slot: slot + "Out"
+    for slot in (
+        "Param",
+        "MasterParam",
+        "AvgSquaredGrad",
+        "AvgSquaredUpdate",
+        "InfNorm",
+        "MeanGrad",
+        "MeanSquare",
+        "Moment",
+        "Moment1",
+        "Moment2",
+        "Moment2Max",
+        "Velocity",
+    )
+} | {"LinearAccumulator": "LinearAccumOut", "SquaredAccumulator": "SquaredAccumOut"}
+
+
+def _update_shapes(o: Operands) -> Shapes:
+    for slot in ("Grad", *_STATE):
+        for pair in zip(o.shapes("Param"), o.shapes(slot)):
+            same_shape(pair)
+    return {output: o.shapes(slot) for slot, output in _STATE.items() if o.has(slot)}
+
+
+def _per_element(count: int) -> Callable[[Operands, int], int]:
+    return lambda o, batch: count * sum(parameter.elements() for parameter in o.variables("Param"))
+
+
+def _optimizer(flops_per_element: int) -> Row:
+    return Row(
+        factors=pairwise(" ".join((*_STATE, *_STATE.values(), "Grad"))),
+        shapes=_update_shapes,
+        flops=_per_element(flops_per_element),
+        updates_parameter=True,
+    )
+
+
+def _unscale_shapes(o: Operands) -> Shapes:
+    return {"Out": o.shapes("X"), "FoundInfinite": [(1,)]}
+
+
+ROWS = {
+    "sgd": _optimizer(2),
+    "merged_momentum momentum": _optimizer(4),
+    "adagrad adamax decayed_adagrad rmsprop": _optimizer(8),
+    "adadelta adam adamw ftrl merged_adam": _optimizer(12),
+    # These take the norm of a whole tensor.
+    "dpsgd lamb lars_momentum": replace(_optimizer(16), factors=None),
+    # Each part gets a flag of its own, which tells of that part alone.
+    "check_finite_and_unscale": pure(pairwise("X Out"), _unscale_shapes, FOLLOW, full_slots="Scale"),
+    "update_loss_scaling": pure(
+        pairwise("X Out"), like("X"), FOLLOW, effect=Effect.STATEFUL, full_slots="PrevLossScaling LossScaling"
+    ),
+}
