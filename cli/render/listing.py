@@ -1,0 +1,65 @@
+"""One program, as code or as JSON."""
+
+from typing import Any
+
+from meshpass.cli.render.lines import Page
+from meshpass.diffing import op_text, printable, variable_text
+from meshpass.diffing.attributes import role_name
+from meshpass.diffing.op_text import op_pieces
+from meshpass.diffing.outline import walk
+from meshpass.diffing.variable_text import mapping_text
+from meshpass.ir import Block, Op, Program, Role
+
+_NO_MARK = ("plain", " ")
+
+
+def print_program(title: str, program: Program, variables: bool) -> None:
+    page = Page()
+    nodes = walk(program)
+    declared = [var for block in program.blocks for var in block.vars.values()]
+    sizes = (_count(len(nodes), "op"), _count(len(declared), "variable"), _count(len(program.blocks), "block"))
+    page.line(f"{printable(title)}: {', '.join(sizes)}", "title")
+    scopes = [program.scopes(block) for block in range(len(program.blocks))]
+    heading = ""
+    for node in nodes:
+        role = role_name(node.op.role & ~Role.LOSS)
+        if node.block and node.position == 0 and (node.branch or not node.owner):
+            page.code(_NO_MARK, node.depth, [("heading", f"# block {node.block}")])
+        if role != heading:
+            page.code(_NO_MARK, node.depth, [("heading", f"# {role}")])
+            heading = role
+        page.code(_NO_MARK, node.depth, op_pieces(node.op), _note(node.op, scopes[node.block]))
+    if variables:
+        for block in program.blocks:
+            if block.vars:
+                page.code(_NO_MARK, 0, [("heading", f"# variables of block {block.index}")])
+            for var in block.vars.values():
+                page.code(_NO_MARK, 0, [("plain", variable_text(var))])
+
+
+def program_json(program: Program) -> dict[str, Any]:
+    ops = []
+    for node in walk(program):
+        op = node.op
+        entry = {"type": printable(op.type), "block": node.block, "role": role_name(op.role), "op": op_text(op)}
+        if op.origin:
+            entry["pass"], entry["reason"] = map(printable, op.origin)
+        ops.append(entry)
+    variables = [
+        {"name": printable(var.name), "block": block.index, "variable": variable_text(var)}
+        for block in program.blocks
+        for var in block.vars.values()
+    ]
+    return {"ops": ops, "variables": variables}
+
+
+def _note(op: Op, scopes: list[Block]) -> str:
+    """The mapping of the op's result, and the pass that inserted the op."""
+    result = op.output("Out") or op.output("Y") or op.output("Loss") or next(iter(op.writes), "")
+    mapping = next((mapping_text(scope.vars[result]) for scope in scopes if result in scope.vars), "")
+    maker = printable(op.origin.pass_name) if op.origin else ""
+    return f"{mapping} {maker}".strip()
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -1,0 +1,114 @@
+"""Compares two jobs' programs, op by op."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+
+from meshpass.diffing.align import align
+from meshpass.diffing.edits import find_edits
+from meshpass.diffing.outline import Node, Outline
+from meshpass.diffing.result import Cause, Change, Diff, Kind, VariableChange
+from meshpass.diffing.variables import new_names, variable_changes
+from meshpass.ir import Op, Origin, Program
+
+PROGRAMS = ("main", "startup")
+
+
+def compare(
+    before: Mapping[str, Program],
+    after: Mapping[str, Program],
+    explain_removed: Callable[[Op], Origin | None] = lambda op: None,
+) -> Diff:
+    """The programs are keyed "main" and "startup"; one that is missing counts as empty."""
+    ops: list[Change] = []
+    variables: list[VariableChange] = []
+    for program in PROGRAMS:
+        old, new = (Outline(side.get(program) or Program.empty()) for side in (before, after))
+        alignment = align(old, new)
+        partners = alignment.partners
+        names = new_names(old, new, alignment)
+        steady = _steady(new, partners)
+        for node, is_new in _reading_order(old, new, partners, steady):
+            where = (program, node.block, node.position, node.depth, node.op)
+            if node in partners:
+                was = partners[node].op
+                edits = find_edits(was, node.op, names)
+                causes = _causes(node, partners, moved=node not in steady, changed=bool(edits))
+                ops.append(Change(causes[0].kind if causes else "same", *where, was, edits, causes))
+            else:
+                cause = Cause("inserted", node.op.origin) if is_new else Cause("removed", explain_removed(node.op))
+                ops.append(Change(cause.kind, *where, causes=(cause,)))
+        variables += variable_changes(program, old, new, names)
+    return Diff(tuple(ops), tuple(variables))
+
+
+def _steady(new: Outline, partners: dict[Node, Node]) -> set[Node]:
+    """The new ops that did not move: in each block, the most that kept both their block and their order."""
+    stayed: dict[int, list[Node]] = defaultdict(list)
+    for node in new.nodes:
+        was = partners.get(node)
+        if was and was.branch == node.branch and (was.owner and partners.get(was.owner, was)) is node.owner:
+            stayed[node.block].append(node)
+    return {
+        nodes[index]
+        for nodes in stayed.values()
+        for index in _longest_rise([partners[node].position for node in nodes])
+    }
+
+
+def _longest_rise(values: list[int]) -> Iterator[int]:
+    """The indices of a longest increasing subsequence, last first."""
+    ends: list[int] = []  # for each length, the least value that ends a rise so long
+    lengths = []
+    for value in values:
+        length = bisect_left(ends, value)
+        ends[length : length + 1] = [value]
+        lengths.append(length)
+    wanted = len(ends) - 1
+    for index in reversed(range(len(values))):
+        if lengths[index] == wanted:
+            yield index
+            wanted -= 1
+
+
+def _reading_order(
+    old: Outline, new: Outline, partners: dict[Node, Node], steady: set[Node]
+) -> Iterator[tuple[Node, bool]]:
+    """The new ops (True), with each removed op (False) after the op that it followed."""
+    removed: dict[Node | None, list[Node]] = defaultdict(list)
+    anchor = None
+    for node in old.nodes:
+        if node not in partners:
+            removed[anchor].append(node)
+        elif partners[node] in steady:
+            anchor = partners[node]
+    waiting = removed[None][::-1]
+    for node in new.nodes:
+        while waiting and waiting[-1].depth >= node.depth:  # an outer op waits for the end of a sub-block
+            yield waiting.pop(), False
+        yield node, True
+        waiting += reversed(removed.get(node, ()))
+    yield from ((node, False) for node in reversed(waiting))
+
+
+def _causes(node: Node, partners: dict[Node, Node], moved: bool, changed: bool) -> tuple[Cause, ...]:
+    if not (moved or changed):
+        return ()
+    earlier, now = partners[node].op.changes, node.op.changes
+    editors = list(now[len(earlier) :] if now[: len(earlier)] == earlier else now)
+    causes = _blame("moved", _wrappers(node, partners) or editors) if moved else ()
+    return causes + _blame("changed", editors) if changed else causes
+
+
+def _wrappers(node: Node, partners: dict[Node, Node]) -> list[Origin]:
+    """The origins of the inserted ops around this one, nearest first."""
+    origins = []
+    owner = node.owner
+    while owner and owner not in partners and (origin := owner.op.origin):
+        origins.append(origin)
+        owner = owner.owner
+    return origins
+
+
+def _blame(kind: Kind, origins: list[Origin]) -> tuple[Cause, ...]:
+    return tuple(Cause(kind, origin) for origin in origins) or (Cause(kind, None),)

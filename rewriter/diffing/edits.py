@@ -1,0 +1,49 @@
+"""How two ops that were paired differ."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from meshpass.diffing.attributes import counts
+from meshpass.diffing.op_text import Edit, Part
+from meshpass.ir import Op
+from meshpass.ir.op import Slots
+
+
+def find_edits(before: Op, after: Op, names: Mapping[str, str]) -> tuple[Edit, ...]:
+    """`names` gives the new name of each old variable."""
+    edits = [Edit("type")] if before.type != after.type else []
+    edits += _slot_edits("output", before.outputs, after.outputs, names)
+    edits += _slot_edits("input", before.inputs, after.inputs, names)
+    for name, attr in (before.attrs | after.attrs).items():
+        was, now = before.attrs.get(name), after.attrs.get(name)
+        if was is now or not counts(attr):
+            continue
+        if was is None or now is None:
+            edits.append(Edit("attribute", name))
+        elif not _same_value(was.value, now.value, names):
+            lists = isinstance(was.value, Sequence) and isinstance(now.value, Sequence)
+            edits.append(Edit("attribute", name, _first_difference(was.value, now.value) if lists else 0))
+    return tuple(edits)
+
+
+def _slot_edits(part: Part, before: Slots, after: Slots, names: Mapping[str, str]) -> list[Edit]:
+    edits = []
+    for slot in before | after:
+        expected, found = tuple(map(names.get, before.get(slot, ()))), after.get(slot, ())
+        if expected != found:
+            edits.append(Edit(part, slot, _first_difference(expected, found)))
+    return edits
+
+
+def _same_value(was: Any, now: Any, names: Mapping[str, str]) -> bool:
+    if was == now:
+        return True
+    if isinstance(was, tuple) and isinstance(now, tuple):
+        return len(was) == len(now) and all(_same_value(a, b, names) for a, b in zip(was, now))
+    if isinstance(was, str):  # some attributes name variables
+        return bool(names.get(was) == now)
+    return repr(was) == repr(now)  # NaN
+
+
+def _first_difference(a: Sequence[Any], b: Sequence[Any]) -> int:
+    return next((position for position, (x, y) in enumerate(zip(a, b)) if x != y), min(len(a), len(b)))

@@ -1,0 +1,98 @@
+"""The outcome of a comparison."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from meshpass.diffing.op_text import Edit, op_text
+from meshpass.diffing.text import printable
+from meshpass.diffing.variable_text import variable_text
+from meshpass.ir import Op, Origin, Var
+
+Kind = Literal["inserted", "removed", "changed", "moved", "same"]
+
+
+class Cause(NamedTuple):
+    """One thing that happened to an op, and the pass that did it, where that is known."""
+
+    kind: Kind
+    origin: Origin | None
+
+
+class Change(NamedTuple):
+    """What became of one op. A removed op is described as it was; any other as it is now."""
+
+    kind: Kind  # an op that is both moved and changed is "moved", and has edits
+    program: str
+    block: int
+    position: int  # within the block
+    depth: int  # how many ops enclose it
+    op: Op
+    before: Op | None = None  # for an op that both programs have
+    edits: tuple[Edit, ...] = ()
+    causes: tuple[Cause, ...] = ()
+
+    @property
+    def origins(self) -> list[Origin]:
+        return list(dict.fromkeys(cause.origin for cause in self.causes if cause.origin))
+
+    def to_json(self) -> dict[str, Any]:
+        entry = {
+            "kind": self.kind,
+            "type": printable(self.op.type),
+            "program": self.program,
+            "block": self.block,
+            "op": op_text(self.op),
+        }
+        if origins := self.origins:
+            entry["pass"], entry["reason"] = map(printable, origins[0])
+        return entry
+
+
+class VariableChange(NamedTuple):
+    kind: Kind
+    program: str
+    var: Var
+    before: Var | None = None  # for a changed variable
+    edits: tuple[str, ...] = ()  # the fields of its `Facts` that differ
+
+    def to_json(self) -> dict[str, Any]:
+        name, text = printable(self.var.name), variable_text(self.var)
+        return {"kind": self.kind, "name": name, "program": self.program, "variable": text}
+
+
+@dataclass
+class Tally:
+    """What one pass did."""
+
+    kinds: Counter[Kind] = field(default_factory=Counter)
+    inserted_types: Counter[str] = field(default_factory=Counter)
+
+
+@dataclass(frozen=True)
+class Diff:
+    ops: tuple[Change, ...]  # every op of both sides once, in reading order: a sub-block follows the op that runs it
+    variables: tuple[VariableChange, ...]
+
+    @property
+    def changes(self) -> list[Change]:
+        return [change for change in self.ops if change.kind != "same"]
+
+    def __bool__(self) -> bool:
+        return bool(self.variables) or any(change.kind != "same" for change in self.ops)
+
+    def by_pass(self) -> dict[str | None, Tally]:
+        """An op counts for each pass that touched it. Under None is what no pass answers for."""
+        tallies: dict[str | None, Tally] = defaultdict(Tally)
+        for change in self.changes:
+            for kind, name in dict.fromkeys((kind, origin and origin.pass_name) for kind, origin in change.causes):
+                tallies[name].kinds[kind] += 1
+                if kind == "inserted":
+                    tallies[name].inserted_types[change.op.type] += 1
+        return dict(tallies)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "changes": [change.to_json() for change in self.changes],
+            "variables": [change.to_json() for change in self.variables],
+        }

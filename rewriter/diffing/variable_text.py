@@ -1,0 +1,61 @@
+"""A variable as `name: float32[-1, 16] {dp, -}`."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from meshpass.diffing.text import printable
+from meshpass.ir import Mapping, Shape, Var, VarKind
+from meshpass.ir.attrs import DIMS_MAPPING, MESH_AXES, MESH_SHAPE
+from meshpass.ir.variable import dtype_name
+
+_KIND_NAMES = {kind.value: kind.name.lower() for kind in VarKind}
+
+
+class Facts(NamedTuple):
+    """What a report says of a variable. An empty string is a fact that does not apply."""
+
+    kind: str
+    dtype: str
+    shape: str
+    mapping: str
+    mesh: str
+    persistable: str
+
+
+def facts(var: Var) -> Facts:
+    layout = _layout(var.mapping, var.attr(DIMS_MAPPING), var.attr(MESH_AXES), var.attr(MESH_SHAPE))
+    return _facts(var.kind, var.dtype, var.shape, var.persistable, layout)
+
+
+def variable_text(var: Var) -> str:
+    known = facts(var)
+    words = (known.kind, known.dtype + known.shape, known.mapping, known.persistable)
+    return f"{printable(var.name)}: {' '.join(filter(None, words))}"
+
+
+def mapping_text(var: Var) -> str:
+    """The mesh axis that splits each dimension, or nothing for a variable that is not annotated."""
+    return facts(var).mapping
+
+
+@lru_cache(maxsize=1024)
+def _facts(kind: int, dtype: int | None, shape: Shape, persistable: bool, layout: tuple[str, str]) -> Facts:
+    return Facts(
+        "" if kind == VarKind.DENSE else _KIND_NAMES.get(kind, f"kind {kind}"),
+        "" if dtype is None else dtype_name(dtype),
+        "" if dtype is None else str(list(shape)),
+        *layout,
+        "persistable" if persistable else "",
+    )
+
+
+@lru_cache(maxsize=1024)
+def _layout(mapping: Mapping | None, positions: object, joined_axes: object, sizes: object) -> tuple[str, str]:
+    """The mapping and the mesh. The attributes come from a file, so they may be of any kind."""
+    axes = joined_axes.split(",") if isinstance(joined_axes, str) and joined_axes else []
+    if mapping is None and isinstance(positions, tuple):
+        names = {-1: "-", **dict(enumerate(axes))}
+        mapping = tuple(names.get(position, str(position)) for position in positions)
+    splits = "" if mapping is None else "{" + ", ".join(axis or "-" for axis in mapping) + "}"
+    mesh = ",".join(f"{axis}={size}" for axis, size in zip(axes, sizes)) if isinstance(sizes, tuple) else ""
+    return printable(splits), printable(mesh)
