@@ -62,9 +62,7 @@ ROWS = {
     "gaussian_random randint truncated_gaussian_random uniform_random": _drawing(
         shapes=_given_shapes, local_attrs=_local_shape
     ),
-    "bernoulli exponential poisson": _drawing(shapes=like("X")),
-    "dropout_nd": _drawing(shapes=like("X")),
-    "gumbel_softmax": _drawing(shapes=like("X")),
+    "bernoulli dropout_nd exponential gumbel_softmax poisson": _drawing(shapes=like("X")),
     "multinomial randperm": _drawing(),
     "seed": _drawing(shapes=lambda o: {"Out": [(1,)]}),
 }

@@ -1,5 +1,6 @@
 """The factors of one op of a program, in its own slot names."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -72,27 +73,40 @@ def _derive(rule: FactorRule, op: Op, variables: Mapping[str, Var]) -> Factors |
         return None
 
 
-def _in_own_slots(forward: Factors, op: Op, variables: Mapping[str, Var]) -> Factors:
+def _in_own_slots(forward: Factors, op: Op, variables: Mapping[str, Var]) -> Factors | None:
+    """None where the declared shapes contradict the factors, as they do after a few of Paddle's inferences."""
+    gradient = is_gradient(op.type)
+    results = [slot for slot in op.inputs if slot.endswith(GRAD)] if gradient else list(op.outputs)
     slots: dict[str, tuple[Dims, ...]] = {}
-    sizes: dict[int, int] = {}
+    sizes: defaultdict[int, set[int]] = defaultdict(set)
     for slot, names in (*op.inputs.items(), *op.outputs.items()):
         entries = forward.slots.get(slot.removesuffix(GRAD))
         if entries is None or not names:
             continue
-        slots[slot] = tuple(
-            dims if name == NO_VARIABLE else _fitted(dims, variables[name].shape, sizes, forward.uneven)
-            for name, dims in zip(names, entries, strict=True)
-        )
-    summed = [slot for slot in op.outputs if (slot.endswith(GRAD) if is_gradient(op.type) else slot in forward.summed)]
+        fitted = []
+        for name, dims in zip(names, entries, strict=True):
+            if name == NO_VARIABLE:
+                fitted.append(dims)
+                continue
+            shape = variables[name].shape
+            fitted.append(_without_ones(dims, shape))
+            for factor, size in zip(dims, shape):
+                if factor is not None and (size != 1 or slot in results):  # a result does not broadcast
+                    sizes[factor].add(size)
+        slots[slot] = tuple(fitted)
+    if not all(_can_be_equal(found) for factor, found in sizes.items() if factor not in forward.uneven):
+        return None
+    summed = [slot for slot in op.outputs if (slot.endswith(GRAD) if gradient else slot in forward.summed)]
     return Factors(slots, frozenset(summed), forward.uneven)
 
 
-def _fitted(dims: Dims, shape: Shape, sizes: dict[int, int], uneven: frozenset[int]) -> Dims:
-    """`dims` without factors on sizes of 1. Raises ValueError where the declared shape contradicts them."""
-    if len(shape) <= 1 and len(dims) <= 1 and 1 in shape:  # older files give scalars the shape [1]
+def _without_ones(dims: Dims, shape: Shape) -> Dims:
+    """Raises ValueError where the ranks differ."""
+    if len(dims) <= 1 and shape == (1,):  # older files give scalars this shape
         return (None,)
-    fitted = tuple(None if size == 1 else factor for factor, size in zip(dims, shape, strict=True))
-    for factor, size in zip(fitted, shape):
-        if factor is not None and factor not in uneven and size >= 0 and sizes.setdefault(factor, size) != size:
-            raise ValueError("one factor has two sizes")
-    return fitted
+    return tuple(None if size == 1 else factor for factor, size in zip(dims, shape, strict=True))
+
+
+def _can_be_equal(sizes: set[int]) -> bool:
+    """A size of 1 has lost its factor, so it does not go with an unknown size that keeps it."""
+    return len(sizes if 1 in sizes else {size for size in sizes if size >= 0}) <= 1

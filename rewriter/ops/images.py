@@ -157,5 +157,6 @@ ROWS = {
     "pad3d": pure(_each_channel, _pad3d_shapes, FOLLOW, constants="value", grad_shape_only="X", flops=no_flops),
     "pixel_shuffle": pure(_each_image, _pixel_shuffle_shapes, FOLLOW, flops=no_flops),
     "channel_shuffle": pure(_each_image, like("X"), FOLLOW, flops=no_flops),
+    "fold maxout unfold": pure(),
     "lrn": pure(_each_image, like("X", "Out MidOut")),
 }

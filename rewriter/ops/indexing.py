@@ -53,10 +53,16 @@ def _picked_axis(o: Operands) -> int:
     return position(o.static("axis", o.static("dim", 0)), len(o.shape("X")))
 
 
-def _gather(o: Operands) -> Factors:
+def _select(o: Operands, *, outer_whole: bool = False) -> Factors:
     x, axis = o.shape("X"), _picked_axis(o)
-    dims, index = own_dims(x, whole=(axis,)), (axis, None)[: len(o.shape("Index"))]
+    dims = own_dims(x, whole=range(axis + 1) if outer_whole else (axis,))
+    index = (axis, None)[: len(o.shape("Index"))]
     return relate(o, X=dims, Index=index, Out=(*dims[:axis], *index[:1], *dims[axis + 1 :]))
+
+
+def _gather(o: Operands) -> Factors:
+    """On a CPU, Paddle 2.6's gradient does not keep the dimensions before the axis apart."""
+    return _select(o, outer_whole=True)
 
 
 def _gather_shapes(o: Operands) -> Shapes:
@@ -88,7 +94,7 @@ def _one_hot_shapes(o: Operands) -> Shapes:
 
 def _top_k_shapes(o: Operands) -> Shapes:
     x = o.shape("X")
-    count = -1 if o.has("K") else o.static("k", 1)
+    count = -1 if o.has("K") else o.static("k")
     out = replaced(x, position(o.static("axis", -1), len(x)), count) if x else x
     return {"Out": [out], "Indices": [out]}
 
@@ -97,11 +103,13 @@ _picking = partial(pure, flops=no_flops)
 
 ROWS = {
     "slice strided_slice": _picking(_slice, _slice_shapes, FOLLOW, grad_shape_only="Input"),
-    "gather index_select": _picking(_gather, _gather_shapes, FOLLOW, grad_shape_only="X"),
+    "gather": _picking(_gather, _gather_shapes, FOLLOW, grad_shape_only="X"),
+    "index_select": _picking(_select, _gather_shapes, FOLLOW, grad_shape_only="X"),
     "gather_nd": _picking(_gather_nd, _gather_nd_shapes, FOLLOW, grad_shape_only="X"),
     "take_along_axis": _picking(shapes=like("Index", "Result")),
     "scatter": _picking(shapes=like("X"), grad_shape_only="Updates"),
     "set_value": _picking(shapes=like("Input")),
+    "masked_select repeat_interleave": _picking(),
     "one_hot_v2": _picking(_one_hot, _one_hot_shapes),
     "top_k top_k_v2": pure(alike("X Out Indices", along()), _top_k_shapes),
     "argsort": pure(alike("X Out Indices", along()), like("X", "Out Indices"), grad_shape_only="X"),

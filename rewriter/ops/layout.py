@@ -101,11 +101,15 @@ def _expanded(o: Operands) -> Shape:
     x, target = o.shape("X"), o.static("shape")
     if len(target) < len(x):
         raise ValueError(f"{list(x)} cannot be expanded to {list(target)}")
+    if len(target) > len(x) and -1 in x + target:
+        raise UnsureError("Paddle declares unknown sizes at the wrong positions")
     return broadcast(x, tuple(1 if size == -1 else size for size in target))
 
 
-def _expand(o: Operands) -> Factors:
+def _expand(o: Operands) -> Factors | None:
     out = _expanded(o)
+    if out != o.shape("Out"):  # `shape` is made local from the declared sizes
+        return None
     return relate(o, X=trailing_dims(o.shape("X"), len(out)), Out=own_dims(out))
 
 

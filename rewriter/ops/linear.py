@@ -19,6 +19,7 @@ from meshpass.ops.rules import (
     pure,
     relate,
     same_size,
+    shapes_agree,
     trailing_dims,
 )
 
@@ -66,7 +67,10 @@ def _matmul(o: Operands) -> Factors:
 def _matmul_shapes(o: Operands) -> Shapes:
     x, y = _matrices(o)
     same_size(x[-1], y[-2:][0])
-    return {"Out": [broadcast(x[:-2], y[:-2]) + x[-2:-1] + y[-2:][1:]]}
+    stack = broadcast(x[:-2], y[:-2])
+    if len(x) != len(y) and not shapes_agree(stack, max(x, y, key=len)[:-2]):
+        raise UnsureError("Paddle declares the stack of the longer operand, though it computes another")
+    return {"Out": [stack + x[-2:-1] + y[-2:][1:]]}
 
 
 def _matmul_flops(o: Operands, batch: int) -> int:
@@ -117,7 +121,8 @@ def _dot(o: Operands) -> Factors:
 
 def _einsum_flops(o: Operands, batch: int) -> int:
     sizes: dict[str | int, int] = {}
-    for term, shape in zip(o.static("equation").partition("->")[0].split(","), o.shapes("Operands"), strict=True):
+    shapes = o.shapes("x_shape") or o.shapes("Operands")  # the gradient op has them under another name
+    for term, shape in zip(o.static("equation").partition("->")[0].split(","), shapes, strict=True):
         before, _, after = term.partition("...")
         unnamed = range(len(before) + len(after) - len(shape), 0)
         for label, size in zip((*before, *unnamed, *after), shape, strict=True):
@@ -163,6 +168,10 @@ ROWS = {
     "mul": pure(_mul, _mul_shapes, HALF, flops=_mul_flops),
     "addmm": pure(_addmm, _matmul_shapes, HALF, flops=_matmul_flops, constants="Alpha Beta"),
     "dot": pure(_dot, lambda o: {"Out": [o.shape("X")[:-1]]}),
+    "bilinear_tensor_product": pure(
+        shapes=lambda o: {"Out": [(o.shape("X")[0], o.shape("Weight")[0])]},
+        flops=lambda o, batch: 2 * elements(o.shape("X")[:1] + o.shape("Weight"), batch),
+    ),
     "einsum": pure(precision=HALF, flops=_einsum_flops),
     "lookup_table_v2": pure(_embedding_v2, _embedding_shapes, FOLLOW, grad_shape_only="W", flops=no_flops),
     "c_embedding": pure(_embedding, _embedding_shapes, FOLLOW, grad_shape_only="W", flops=no_flops),

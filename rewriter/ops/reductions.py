@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
 from meshpass.ops.row import Factors, Operands, Row
-from meshpass.ops.rules import Shapes, alike, own_dims, positions, product, pure, relate
+from meshpass.ops.rules import Shapes, alike, along, like, own_dims, positions, product, pure, relate
 
 T = TypeVar("T")
 Axes = Callable[[Operands, int], Collection[int]]
@@ -66,4 +66,6 @@ ROWS = {
     "arg_max arg_min": _reduction(_AXIS),
     "squared_l2_norm": pure(_squared_norm, lambda o: {"Out": [(1,)]}),
     "cumsum": pure(alike("X Out", _AXIS), _cumsum_shapes),
+    "cumprod": pure(alike("X Out", along("dim")), like("X")),
+    "dist": pure(shapes=lambda o: {"Out": [()]}),
 }

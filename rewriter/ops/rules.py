@@ -12,7 +12,7 @@ FactorRule = Callable[[Operands], Factors | None]
 ShapeRule = Callable[[Operands], Shapes]
 
 # What a rule raises on an op with missing slots, undeclared variables or attributes of another type.
-UNCOVERED = (UnsureError, LookupError, TypeError, ArithmeticError)
+UNCOVERED = (UnsureError, LookupError, TypeError, AttributeError, ArithmeticError)
 
 FOLLOW, FULL, HALF = Precision.FOLLOW, Precision.FULL, Precision.HALF
 

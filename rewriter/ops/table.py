@@ -16,7 +16,7 @@ from meshpass.ops import (
 )
 from meshpass.ops.row import Row
 
-_FAMILIES = (
+FAMILIES = (
     control,
     creation,
     elementwise,
@@ -35,7 +35,7 @@ _UNKNOWN = Row()
 
 # A family's key lists, with spaces between them, the op types that share a row.
 ROWS: dict[str, Row] = {
-    op_type: shared for family in _FAMILIES for op_types, shared in family.ROWS.items() for op_type in op_types.split()
+    op_type: shared for family in FAMILIES for op_types, shared in family.ROWS.items() for op_type in op_types.split()
 }
 _WITH_GRADIENTS = ROWS | {op_type + _GRADIENT: forward for op_type, forward in ROWS.items()}
 
