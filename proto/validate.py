@@ -18,15 +18,15 @@ _KINDS: dict[str, tuple[AttrKind, ...]] = {
     "sub_block": (AttrKind.BLOCK,),
     names.PASS: (AttrKind.STRING,),
     names.REASON: (AttrKind.STRING,),
-    names.CHANGES: (AttrKind.STRINGS, AttrKind.STRING),
-    names.RECOMPUTED: (AttrKind.BOOLEAN, AttrKind.INT),
-    names.GATE: (AttrKind.BOOLEAN, AttrKind.INT, AttrKind.STRING),
+    names.CHANGES: (AttrKind.STRINGS,),
+    names.RECOMPUTED: (AttrKind.BOOLEAN,),
+    names.GATE: (AttrKind.BOOLEAN,),
     names.MASTER_OF: (AttrKind.STRING,),
     names.MICRO_STEPS: (AttrKind.INT,),
     names.MESH_SHAPE: (AttrKind.INTS,),
     names.MESH_AXES: (AttrKind.STRING,),
     names.DIMS_MAPPING: (AttrKind.INTS,),
-    names.OPERAND_MAPPINGS: (AttrKind.STRINGS, AttrKind.STRING),
+    names.OPERAND_MAPPINGS: (AttrKind.STRINGS,),
 }
 _LISTS = (AttrKind.INTS, AttrKind.STRINGS)
 

@@ -52,6 +52,7 @@ class Attr:
 
 _SINGLE = {bool: AttrKind.BOOLEAN, int: AttrKind.INT, float: AttrKind.FLOAT, str: AttrKind.STRING}
 _PLURAL = {bool: AttrKind.BOOLEANS, int: AttrKind.INTS, float: AttrKind.FLOATS, str: AttrKind.STRINGS}
+_INEXACT = frozenset(AttrKind[name] for name in ("FLOAT", "FLOATS", "FLOAT64", "FLOAT64S", "SCALAR", "SCALARS"))
 
 
 def make_attr(name: str, value: Any, kind: int | None = None) -> Attr:
@@ -64,7 +65,12 @@ def make_attr(name: str, value: Any, kind: int | None = None) -> Attr:
         value = int(value)  # enum members
     if kind is None:
         kind = _PLURAL[type(value[0]) if value else int] if isinstance(value, tuple) else _SINGLE[type(value)]
-    return _shared(name, kind, value)
+    # 0.0 equals -0.0 and True equals 1, so these kinds cannot be shared by value.
+    return (
+        Attr(name, kind, value)
+        if kind in _INEXACT and not (isinstance(value, float) and value)
+        else _shared(name, kind, value)
+    )
 
 
 @lru_cache(maxsize=4096, typed=True)

@@ -1,0 +1,107 @@
+"""What passes demand of a training step. Each refusal names the op and the way out."""
+
+from meshpass import ops as table
+from meshpass.analysis.phases import Phase
+from meshpass.analysis.step import Step
+from meshpass.errors import MeshpassError
+from meshpass.ir import Op, VarKind
+
+
+def demand_gradients(step: Step) -> None:
+    if step.nested_optimizer is not None:
+        raise MeshpassError(
+            f"{step.nested_optimizer} runs inside a sub-block that meshpass did not make. "
+            "Save the program with a plain optimizer, and let the passes add the rest"
+        )
+    if not step.gradients:
+        raise MeshpassError(
+            "the program has no op with the backward role (op_role) that writes a parameter's gradient. "
+            "Give the training program, saved after optimizer.minimize"
+        )
+
+
+def demand_dense(step: Step, but: frozenset[str] = frozenset()) -> None:
+    for gradient in step.gradients:
+        var = step.vars[gradient.name]
+        if gradient.parameter in but:
+            continue
+        if var.kind != VarKind.DENSE:
+            raise MeshpassError(
+                f"{gradient.writer} makes a sparse (SELECTED_ROWS) gradient for {gradient.parameter}. "
+                "Save the model with sparse=False"
+            )
+        if min(step.vars[gradient.parameter].shape, default=0) < 0:
+            raise MeshpassError(f"the parameter {gradient.parameter} has no fixed shape. Declare its sizes")
+
+
+def demand_one_update(step: Step) -> None:
+    """One backward pass, and after it one update by optimizer ops."""
+    demand_gradients(step)
+    if not step.optimizers:
+        raise MeshpassError("the program has gradients but no optimizer op. Save it after optimizer.minimize")
+    position = step.flow.position
+    if len(step.seeds) > 1 or position[step.backward[-1]] > position[step.update[0]]:
+        raise MeshpassError(
+            f"{step.update[0]} runs before the backward pass ends at {step.backward[-1]}, or there are several losses. "
+            "Save one program for each optimizer.minimize"
+        )
+
+
+def demand_update_from_gradients(step: Step) -> None:
+    """The update must see the batch through the gradients alone, since only they are summed."""
+    gradients = {gradient.name for gradient in step.gradients}
+    derived: set[str] = set()
+    for op in step.schedule + step.update:
+        for name in step.flow.reads[op]:
+            if name not in gradients and name not in derived and _depends_on_batch(step, name, op):
+                raise MeshpassError(
+                    f"{op} is part of the update but reads {name}, which differs from one part of the batch to "
+                    "another and is not a parameter's gradient. Compute that outside the program"
+                )
+        if step.phase[op] is Phase.UPDATE:
+            derived.update(step.flow.writes[op])
+
+
+def _depends_on_batch(step: Step, name: str, reader: Op) -> bool:
+    writer = step.flow.producer(name, reader)
+    if writer is None:
+        return False  # state, or a setting that is fed, such as a learning rate
+    if step.phase[writer] is Phase.SCHEDULE:
+        return table.row(writer.type).effect is table.Effect.RANDOM
+    return name in step.from_batch or step.phase[writer] is Phase.BACKWARD
+
+
+def demand_replicable(step: Step, but: frozenset[str]) -> None:
+    """Replicas that are handed equal gradients must make equal updates."""
+    demand_gradients(step)
+    demand_dense(step, but)
+    demand_update_from_gradients(step)
+    for op in step.update:
+        if table.row(op.type).effect is table.Effect.RANDOM or op.type == "dpsgd":
+            raise MeshpassError(f"{op} draws random numbers in the update, so replicas would drift apart. Leave it out")
+    shared = {gradient.name for gradient in step.gradients if gradient.parameter not in but}
+    fused = {
+        name for op in step.flow.ops if op.type == "coalesce_tensor" and shared & {*op.writes} for name in op.writes
+    }
+    shared |= fused
+    for op in step.flow.ops:
+        if "ring_id" in op.attrs and table.row(op.type).collective and shared & {*op.reads, *op.writes}:
+            raise MeshpassError(f"{op} already reduces a gradient across ranks. Start from the serial program")
+
+
+def batch_caveats(step: Step) -> list[str]:
+    """Why the step on parts of a batch, averaged, will not equal the step on the whole batch."""
+    caveats = []
+    if statistics := step.statistics():
+        norm = next(iter(statistics.values()))
+        caveats.append(
+            f"{norm.type} sees one micro-batch at a time, so the job cannot equal the serial program on the whole batch"
+        )
+    op = step.loss_ops[0] if step.loss_ops else None
+    while op is not None and op.type in ("scale", "cast", "assign", "elementwise_add", "sum") and op.reads:
+        op = step.flow.producer(op.reads[0], op)
+    if op is not None and op.type == "reduce_sum":
+        caveats.append(
+            f"the loss is a sum over the batch, by {op}: an average over n parts is 1/n of the serial gradient"
+        )
+    return caveats

@@ -1,0 +1,85 @@
+"""Which part of a training step each op belongs to. `op_role` says most of it, and dataflow the rest."""
+
+from enum import Enum
+
+from meshpass import ops as table
+from meshpass.analysis.dataflow import Flow
+from meshpass.ir import Op, Program, Role
+from meshpass.ir.attrs import PASS
+
+_UPDATE_SCOPES = ("/gradient_clip", "/regularization")
+_LINEAR = frozenset({"sum", "assign", "cast"})
+_DATA_SOURCES = frozenset({"feed", "read", "data"})
+
+
+class Phase(Enum):
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    SCHEDULE = "schedule"  # prepares the update, and depends on no batch
+    UPDATE = "update"  # everything from the finished gradients on: clip, decay, optimizer
+
+
+def phases(program: Program, flow: Flow) -> tuple[dict[Op, Phase], set[str]]:
+    """Each op's phase, and the variables of the forward pass and schedule that differ from batch to batch."""
+    finished = {
+        name + table.GRAD
+        for op in flow.ops
+        if table.row(op.type).updates_parameter
+        for name in op.inputs.get("Param", ())
+    }
+    from_batch = {name for name, var in program.vars.items() if not var.persistable and not flow.writers(name)}
+    updated: set[str] = set()
+    found: dict[Op, Phase] = {}
+    for op in flow.ops:
+        reads = flow.reads[op]
+        phase = found[op] = _phase(op, reads, finished, updated, from_batch)
+        if phase is Phase.UPDATE:
+            updated.update(flow.writes[op])
+        elif phase is not Phase.BACKWARD and (
+            not from_batch.isdisjoint(reads)
+            or op.type in _DATA_SOURCES
+            or table.row(op.type).effect is table.Effect.RANDOM
+        ):
+            from_batch.update(flow.writes[op])
+    _find_unmarked_schedule(flow, found, from_batch)
+    return found, from_batch
+
+
+def _phase(op: Op, reads: tuple[str, ...], finished: set[str], updated: set[str], from_batch: set[str]) -> Phase:
+    role = op.role
+    if role & Role.OPTIMIZE:
+        return Phase.UPDATE
+    if role & Role.SCHEDULE:
+        return Phase.SCHEDULE
+    marked = Phase.BACKWARD if role & Role.BACKWARD else Phase.FORWARD
+    if PASS in op.attrs or op.type.endswith("_grad"):
+        return marked
+    # Older versions and hand-written updates give other roles to ops that work on finished gradients.
+    if not finished.isdisjoint(reads) and not (marked is Phase.BACKWARD and op.type in _LINEAR):
+        return Phase.UPDATE
+    if updated and not updated.isdisjoint(reads) and from_batch.isdisjoint(reads):
+        return Phase.UPDATE
+    if table.row(op.type).updates_parameter or op.attr("op_namescope", "").startswith(_UPDATE_SCOPES):
+        return Phase.UPDATE
+    return marked
+
+
+def _find_unmarked_schedule(flow: Flow, found: dict[Op, Phase], from_batch: set[str]) -> None:
+    """Forward ops that serve the update alone, such as a hand-written learning rate."""
+    later = (Phase.SCHEDULE, Phase.UPDATE)
+    candidates: set[Op] = set()
+    pending = [op for op, phase in found.items() if phase in later]
+    while pending:
+        for name in flow.reads[pending.pop()]:
+            for op in flow.writers(name):
+                if found[op] is Phase.FORWARD and op not in candidates and name not in from_batch:
+                    candidates.add(op)
+                    pending.append(op)
+    while shared := {
+        op
+        for op in candidates
+        for name in flow.writes[op]
+        if any(found[reader] not in later and reader not in candidates for reader in flow.readers(name))
+    }:
+        candidates -= shared
+    found.update(dict.fromkeys(candidates, Phase.SCHEDULE))

@@ -1,0 +1,137 @@
+"""The training step, recovered from a file. With `phases`, the only code that knows Paddle's naming habits."""
+
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+from meshpass import ops as table
+from meshpass.analysis.dataflow import flow_of
+from meshpass.analysis.phases import Phase, phases
+from meshpass.errors import MeshpassError
+from meshpass.ir import Op, Program, Role
+from meshpass.ir.attrs import MASTER_OF
+
+UNSCALE = "check_finite_and_unscale"
+
+
+@dataclass(frozen=True, eq=False)
+class Gradient:
+    """A parameter's gradient at the hand-over from the backward pass to the update.
+
+    Whatever is before this point is linear in the batch, so replicas and micro-steps are summed here.
+    """
+
+    parameter: str  # what the model reads
+    master: str  # what the optimizer updates: the parameter itself, or its fp32 master
+    name: str
+    writer: Op
+    reader: Op | None  # the first op of the update that reads it
+    optimizer: Op | None
+    accumulated: bool  # it is state that sums several micro-steps
+
+
+def forward_name(gradient: str) -> str:
+    """The variable of which this is the gradient, or a piece or a copy of the gradient."""
+    return gradient.partition(table.GRAD)[0]
+
+
+def role_pairs(op: Op) -> list[tuple[str, str]]:
+    names = op.attr("op_role_var", ())
+    return list(zip(names[::2], names[1::2]))
+
+
+class Step:
+    def __init__(self, program: Program) -> None:
+        self.vars = program.vars
+        self.flow = flow_of(program)
+        self.phase, self.from_batch = phases(program, self.flow)
+        by_phase: dict[Phase, list[Op]] = {phase: [] for phase in Phase}
+        for op, phase in self.phase.items():
+            by_phase[phase].append(op)
+        self.forward, self.backward, self.schedule, self.update = by_phase.values()
+        self.optimizers = [op for op in self.update if table.row(op.type).updates_parameter]
+        self.nested_optimizer = next(
+            (op for block in program.blocks[1:] for op in block.ops if table.row(op.type).updates_parameter), None
+        )
+        self.loss_ops = [op for op in self.forward if op.role & Role.LOSS and op.writes]
+        self.seeds = [op for op in self.backward if op.role & Role.LOSS]  # they fill the loss's own gradient
+        self._gradients: list[Gradient] | None = None
+
+    @property
+    def loss(self) -> str | None:
+        """The unscaled loss."""
+        names = self.loss_ops[0].writes if self.loss_ops else [forward_name(n) for op in self.seeds for n in op.writes]
+        return next((name for name in names if name + table.GRAD in self.vars), names[0] if names else None)
+
+    @property
+    def gradients(self) -> list[Gradient]:
+        """In the order in which the backward pass finishes them."""
+        if self._gradients is None:
+            found = self._updated_gradients() if self.optimizers else self._listed_gradients()
+            self._gradients = sorted(found, key=lambda gradient: self.flow.position[gradient.writer])
+        return self._gradients
+
+    def statistics(self) -> dict[str, Op]:
+        """State that the forward pass moves by what it sees in the batch, such as batch norm's."""
+        return {
+            name: op
+            for op in self.forward
+            for name in self.flow.writes[op]
+            if name in self.from_batch and name in self.vars and self.vars[name].persistable
+            if op.type != "fetch" and not (op.attr("is_test") or op.attr("use_global_stats"))
+        }
+
+    def _listed_gradients(self) -> list[Gradient]:
+        """A program whose gradients are applied elsewhere still names them."""
+        pairs = dict.fromkeys(pair for op in self.backward for pair in role_pairs(op))
+        found = []
+        for parameter, name in pairs:
+            writers = [op for op in self.flow.writers(name) if self.phase[op] is Phase.BACKWARD]
+            if writers and parameter in self.vars and name in self.vars:
+                found.append(self._gradient(parameter, name, writers[-1], None))
+        return found
+
+    def _updated_gradients(self) -> list[Gradient]:
+        carrying = {name for op in self.backward for name in self.flow.writes[op]}
+        for op in self.update:
+            if not carrying.isdisjoint(self.flow.reads[op]):
+                carrying.update(self.flow.writes[op])
+        found: dict[tuple[str, Op], Gradient] = {}
+        for optimizer in self.optimizers:
+            for master, applied in zip(optimizer.inputs.get("Param", ()), optimizer.inputs.get("Grad", ())):
+                value = self._trace(optimizer, applied, carrying)
+                if value is None or value in found or master not in self.vars:
+                    raise MeshpassError(
+                        f"cannot tell which gradient of the backward pass reaches {optimizer} as {applied}. "
+                        "Save the program as optimizer.minimize builds it"
+                    )
+                found[value] = self._gradient(master, *value, optimizer)
+        return list(found.values())
+
+    def _trace(self, reader: Op, name: str, carrying: set[str]) -> tuple[str, Op] | None:
+        """Follow a gradient back from the optimizer, through decay and clip, to the backward pass."""
+        while name in self.vars and (writer := self.flow.producer(name, reader)) is not None:
+            if self.phase[writer] is Phase.BACKWARD:
+                return name, writer
+            in_place = writer.type == UNSCALE and writer.inputs.get("X") == writer.outputs.get("Out")
+            sources = [name] if in_place else [n for n in self.flow.reads[writer] if n in carrying and n in self.vars]
+            if not sources:
+                return None
+            shape = self.vars[name].shape
+            reader, name = writer, next((n for n in sources if self.vars[n].shape == shape), sources[0])
+        return None
+
+    def _gradient(self, master: str, name: str, writer: Op, optimizer: Op | None) -> Gradient:
+        readers = (op for op in self.flow.readers(name) if self.phase[op] is Phase.UPDATE)
+        reader = next((op for op in readers if self.flow.producer(name, op) is writer), None)
+        parameter = self.vars[master].attr(MASTER_OF, master)
+        accumulated = self.vars[name].persistable and name in writer.reads
+        return Gradient(parameter, master, name, writer, reader, optimizer, accumulated)
+
+
+_steps: "WeakKeyDictionary[Program, Step]" = WeakKeyDictionary()
+
+
+def step_of(program: Program) -> Step:
+    if program not in _steps:
+        _steps[program] = Step(program)
+    return _steps[program]

@@ -1,0 +1,100 @@
+"""The structure that every pass must keep: variables are declared, and reads follow writes."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from meshpass.errors import MeshpassError
+from meshpass.ir import Guard, Op, Program, VarKind
+from meshpass.ir.job import Job
+
+UNDECLARED = "which is not declared"
+UNWRITTEN = "which nothing has written by then"
+UNINITIALISED = "which startup does not initialise"
+
+
+class Flaw(NamedTuple):
+    program: str
+    variable: str
+    problem: str
+
+
+def check_structure(before: Job, after: Job) -> None:
+    """Refuse a flaw that a rewrite added. Those it came with pass: a feed in an old file looks unwritten."""
+    if after.main is before.main and after.startup is before.startup:
+        return
+    found = flaws(after)
+    known = flaws(before) if found else {}
+    for flaw, op in found.items():
+        if flaw not in known:
+            raise MeshpassError(
+                f"the rewrite broke the {flaw.program} program: {op} uses {flaw.variable}, {flaw.problem}. "
+                "Nothing was written. This is a fault in the pass; please report it"
+            )
+
+
+def flaws(job: Job) -> dict[Flaw, Op]:
+    """Each flaw, with the first op that shows it."""
+    found: dict[Flaw, Op] = {}
+    for title, program in (("main", job.main), ("startup", job.startup)):
+        for op, name, problem in _block_flaws(program, 0, set()):
+            found.setdefault(Flaw(title, name, problem), op)
+    initialised = {name for op in job.startup.ops for name in op.writes}
+    missing = {n for n, var in job.main.vars.items() if var.persistable and var.inserted and n not in initialised}
+    for op in job.main.ops if missing and job.has_startup else ():
+        for name in missing.intersection(op.reads):
+            found.setdefault(Flaw("main", name, UNINITIALISED), op)
+    return found
+
+
+def _block_flaws(program: Program, index: int, written: set[str]) -> Iterator[tuple[Op, str, str]]:
+    """Adds to `written` what the block writes on every rank and under no condition."""
+    variables = program.visible(index)
+    sometimes: dict[str, list[Op]] = {}
+    for op in program.blocks[index].ops:
+        gates, guard = op.place.gates, op.place.guard
+        # An op that runs a block may list, as inputs, variables that only the block itself fills.
+        blocks = op.blocks
+        for name in op.reads + gates:
+            var = variables.get(name)
+            if var is None:
+                yield op, name, UNDECLARED
+            elif not (name in written or var.persistable or var.is_feed or var.kind != VarKind.DENSE or blocks):
+                # An op's gates are tested from the outside in.
+                held = gates[: gates.index(name)] if name in gates else gates
+                if not _covered(sometimes.get(name, []), held, guard):
+                    yield op, name, UNWRITTEN
+        for inner in blocks:
+            added = sometimes.keys() - written if gates or guard else set()
+            written |= added
+            yield from _block_flaws(program, inner, written)
+            written -= added
+        for name in op.writes:
+            if name not in variables:
+                yield op, name, UNDECLARED
+        if op.type == "nop":
+            continue
+        if gates or guard:
+            for name in op.writes:
+                sometimes.setdefault(name, []).append(op)
+        else:
+            written.update(op.writes)
+
+
+def _covered(writers: list[Op], gates: tuple[str, ...], guard: Guard | None) -> bool:
+    """Whether some of the writers ran, on every rank and under every condition that the reader runs."""
+    guards: list[Guard] = []
+    for writer in writers:
+        place = writer.place
+        if place.gates == gates[: len(place.gates)]:
+            if place.guard is None or place.guard == guard:
+                return True
+            guards.append(place.guard)
+    if not guards:
+        return False
+    span = guards[0].span
+    needed = _positions(guard) if guard is not None and guard.span == span else set(range(span.size))
+    return needed <= set().union(*(_positions(other) for other in guards if other.span == span))
+
+
+def _positions(guard: Guard) -> set[int]:
+    return set(range(guard.span.size)) - {guard.position} if guard.others else {guard.position}

@@ -1,0 +1,194 @@
+"""Batches of edits, anchored on ops and applied in one sweep."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from meshpass.ir.attrs import CHANGES, PASS, REASON, make_attr
+from meshpass.ir.build import fill
+from meshpass.ir.job import Job
+from meshpass.ir.op import Op, Origin, Role
+from meshpass.ir.program import Block, Program
+from meshpass.ir.variable import Var
+
+Gates = tuple[str, ...]
+
+
+class Names:
+    """The one authority for fresh names. It knows every block of both programs."""
+
+    def __init__(self, *programs: Program) -> None:
+        self._taken = {name for program in programs for block in program.blocks for name in block.vars}
+        self._tried: dict[str, int] = {}
+
+    def fresh(self, hint: str) -> str:
+        name = hint
+        while name in self._taken:
+            self._tried[hint] = self._tried.get(hint, 0) + 1
+            name = f"{hint}.{self._tried[hint]}"
+        self._taken.add(name)
+        return name
+
+
+class ProgramEdit:
+    """Edits of one program. Anchors are its ops as they were before the batch.
+
+    An op inserted beside an anchor runs under the anchor's conditions, unless `gates` says otherwise.
+    """
+
+    def __init__(self, program: Program, pass_name: str, names: Names) -> None:
+        self.program = program
+        self.pass_name = pass_name
+        self.removed: dict[Op, Origin] = {}
+        self._names = names
+        self._before: defaultdict[Op, list[Op]] = defaultdict(list)
+        self._after: defaultdict[Op, list[Op]] = defaultdict(list)
+        self._appended: list[Op] = []
+        self._changed: dict[Op, Op] = {}
+        self._moved: set[Op] = set()
+        self._vars = [dict(block.vars) for block in program.blocks]
+        self._declared = False
+
+    @property
+    def vars(self) -> dict[str, Var]:
+        """The top block's variables, with this batch's declarations."""
+        return self._vars[0]
+
+    def before(self, anchor: Op, ops: Iterable[Op], reason: str, gates: Gates | None = None) -> None:
+        self._before[anchor] += self._signed(ops, reason, anchor.place.gates if gates is None else gates)
+
+    def after(self, anchor: Op, ops: Iterable[Op], reason: str, gates: Gates | None = None) -> None:
+        self._after[anchor] += self._signed(ops, reason, anchor.place.gates if gates is None else gates)
+
+    def append(self, ops: Iterable[Op], reason: str) -> None:
+        self._appended += self._signed(ops, reason, ())
+
+    def remove(self, op: Op, reason: str) -> None:
+        self.removed[op] = Origin(self.pass_name, reason)
+
+    def current(self, op: Op) -> Op:
+        """The op with this batch's changes so far."""
+        return self._changed.get(op, op)
+
+    def change(self, op: Op, new: Op, reason: str | None) -> None:
+        """Put `new` in the place of `op`. Bookkeeping that a reader need not see has no reason."""
+        if reason is not None and PASS not in new.attrs:
+            earlier, entry = new.attr(CHANGES, ()), f"{self.pass_name}: {reason}"
+            if entry not in earlier:
+                new = new.replace(attrs={**new.attrs, CHANGES: make_attr(CHANGES, (*earlier, entry))})
+        self._changed[op] = new
+
+    def place(self, op: Op, **placement: Any) -> None:
+        self._changed[op] = self.current(op).placed(**placement)
+
+    def move(self, op: Op, anchor: Op, *, after: bool = False) -> None:
+        self._moved.add(op)
+        (self._after if after else self._before)[anchor].append(op)
+
+    def declare(self, var: Var, block: int = 0) -> None:
+        """Add a variable, or replace the one of that name."""
+        self._vars[block][var.name] = var
+        self._declared = True
+
+    def temporary(self, hint: str, like: Var, block: int = 0, **changes: Any) -> Var:
+        """Declare a variable with a fresh name, and the dtype, shape and mapping of `like` but for `changes`."""
+        var = Var(
+            self._names.fresh(hint),
+            like.dtype,
+            like.shape,
+            kind=like.kind,
+            lod_level=like.lod_level,
+            attrs={PASS: make_attr(PASS, self.pass_name)},
+            mapping=like.mapping,
+        )
+        for name, value in changes.items():
+            setattr(var, name, value)
+        self.declare(var, block)
+        return var
+
+    def _signed(self, ops: Iterable[Op], reason: str, gates: Gates) -> list[Op]:
+        marks = {PASS: make_attr(PASS, self.pass_name), REASON: make_attr(REASON, reason)}
+        signed = []
+        for op in ops:
+            attrs = op.attrs | marks
+            attrs.pop(CHANGES, None)
+            place = op.place if op.place.gates == gates else op.place._replace(gates=gates)
+            signed.append(Op(op.type, op.inputs, op.outputs, attrs, op.extra, place=place))
+        return signed
+
+    def apply(self) -> Program:
+        if not (self._before or self._after or self._appended or self._changed or self.removed or self._declared):
+            return self.program
+        sequences = [self._sweep(block.ops) for block in self.program.blocks]
+        sequences[0] += self._appended
+        orphans = self._orphans(sequences)
+        blocks: list[Block] = []
+        for block, ops, variables in zip(self.program.blocks, sequences, self._vars):
+            if orphans:
+                variables = {n: v for n, v in variables.items() if n not in orphans or v.persistable or v.is_feed}
+            blocks.append(dataclasses.replace(block, vars=variables, ops=tuple(ops)))
+        return Program(tuple(blocks), self.program.extra)
+
+    def _sweep(self, ops: Sequence[Op]) -> list[Op]:
+        result: list[Op] = []
+        for op in ops:
+            if op in self._before:
+                result += self._before[op]
+            if op not in self.removed and op not in self._moved:
+                result.append(op)
+            if op in self._after:
+                result += self._after[op]
+        return [self._changed.get(op, op) for op in result]
+
+    def _orphans(self, sequences: list[list[Op]]) -> set[str]:
+        """Variables that this batch left without any op."""
+        names = {name for op in self.removed for name in op.reads + op.writes}
+        for op, new in self._changed.items():
+            if new.outputs is not op.outputs:
+                names.update(op.writes)
+        for op in (op for ops in sequences for op in ops) if names else ():
+            names.difference_update(op.reads, op.writes)
+        return names
+
+
+class Edit:
+    """What a pass returns: edits of main and startup together. The job itself is never touched."""
+
+    def __init__(self, job: Job, pass_name: str) -> None:
+        names = Names(job.main, job.startup)
+        self.job = job
+        self.main = ProgramEdit(job.main, pass_name, names)
+        self.startup = ProgramEdit(job.startup, pass_name, names)
+        self._notes: list[str] = []
+        self._facts: dict[str, Any] = {}
+
+    def note(self, text: str) -> None:
+        """Tell the user something about this rewrite."""
+        self._notes.append(f"{self.main.pass_name}: {text}")
+
+    def on_behalf_of(self, pass_name: str) -> None:
+        """Sign the edits from here on with another pass's name."""
+        self.main.pass_name = self.startup.pass_name = pass_name
+
+    def record(self, **facts: Any) -> None:
+        """Set fields of the job."""
+        self._facts.update(facts)
+
+    def state(self, hint: str, like: Var, value: float, reason: str, *, on_cpu: bool = False, **changes: Any) -> Var:
+        """Declare a persistable variable in both programs, and have startup fill it with `value`."""
+        var = self.main.temporary(hint, like, persistable=True, **changes)
+        self.startup.declare(var)
+        self.startup.append([fill(var, value, Role.FORWARD, on_cpu=on_cpu)], reason)
+        return var
+
+    def apply(self) -> Job:
+        removed = {op.source or op: origin for op, origin in (self.main.removed | self.startup.removed).items()}
+        return dataclasses.replace(
+            self.job,
+            main=self.main.apply(),
+            startup=self.startup.apply(),
+            notes=tuple(dict.fromkeys([*self.job.notes, *self._notes])),
+            removed=self.job.removed | removed,
+            **self._facts,
+        )
