@@ -1,0 +1,102 @@
+"""The mesh and the mappings, as attributes in the files."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+
+from meshpass.analysis.batch import batch_dimensions
+from meshpass.errors import MeshpassError
+from meshpass.ir import Attr, AttrKind, Mapping, Mesh, Op, Program, Var
+from meshpass.ir.attrs import DIMS_MAPPING, MESH_AXES, MESH_SHAPE, OPERAND_MAPPINGS, PASS, make_attr
+from meshpass.ir.job import Job
+from meshpass.ir.mesh import BATCH_AXIS
+
+
+def write_annotations(job: Job) -> Job:
+    """Annotate what passes inserted, or everything if the job is annotated."""
+    batch = batch_dimensions(job.main) if BATCH_AXIS in job.mesh.axes else {}
+    return replace(job, main=_annotated(job.main, job, batch), startup=_annotated(job.startup, job, {}))
+
+
+def _annotated(program: Program, job: Job, batch: dict[str, int]) -> Program:
+    mesh = job.mesh
+    number = {axis: index for index, axis in enumerate(mesh.axes)}
+    shared = {
+        MESH_SHAPE: make_attr(MESH_SHAPE, mesh.shape),
+        MESH_AXES: make_attr(MESH_AXES, ",".join(mesh.axes)),
+    }
+
+    @cache
+    def numbered(mapping: Mapping | None, rank: int, batch_dim: int | None) -> tuple[Attr, str]:
+        axes = list(mapping or [None] * rank)
+        if batch_dim is not None and batch_dim < len(axes) and BATCH_AXIS not in axes and axes[batch_dim] is None:
+            axes[batch_dim] = BATCH_AXIS
+        numbers = tuple(-1 if axis is None else number[axis] for axis in axes)
+        return make_attr(DIMS_MAPPING, numbers), ",".join(map(str, numbers))
+
+    def of(var: Var) -> tuple[Attr, str]:
+        return numbered(var.mapping, len(var.shape), batch.get(var.name))
+
+    blocks = []
+    for block in program.blocks:
+        variables = {
+            name: var.replace(attrs={**var.attrs, **shared, DIMS_MAPPING: of(var)[0]})
+            if job.annotated or PASS in var.attrs
+            else var
+            for name, var in block.vars.items()
+        }
+        spelled = {name: of(var)[1] for name, var in program.visible(block.index).items()}
+        ops = tuple(
+            _with_operands(op, shared, spelled.get) if job.annotated or PASS in op.attrs else op for op in block.ops
+        )
+        blocks.append(replace(block, vars=variables, ops=ops))
+    return Program(tuple(blocks), program.extra)
+
+
+def _with_operands(op: Op, shared: dict[str, Attr], spelled: Callable[[str, str], str]) -> Op:
+    slots = (*sorted(op.inputs.items()), *sorted(op.outputs.items()))
+    entries = tuple([f"{slot}={spelled(name, '')}" for slot, names in slots for name in names])
+    operands = make_attr(OPERAND_MAPPINGS, entries, AttrKind.STRINGS)
+    return op.replace(attrs={**op.attrs, **shared, OPERAND_MAPPINGS: operands})
+
+
+def read_annotations(job: Job) -> Job:
+    """Take the mesh and the mappings from the variables. Those on ops follow from them."""
+    marked = [var for block in job.main.blocks for var in block.vars.values() if MESH_SHAPE in var.attrs]
+    meshes = {_mesh_of(var): var for var in marked}
+    if len(meshes) > 1:
+        first, second, *_ = meshes.values()
+        raise MeshpassError(f"{first.name} and {second.name} are annotated with different meshes")
+    mesh = next(iter(meshes), Mesh())
+    if not mesh.axes:
+        return job
+    main, startup = (_with_mappings(program, mesh) for program in (job.main, job.startup))
+    return replace(job, main=main, startup=startup, mesh=mesh, annotated=any(not var.inserted for var in marked))
+
+
+def _mesh_of(var: Var) -> Mesh:
+    axes, shape = tuple(filter(None, str(var.attr(MESH_AXES, "")).split(","))), var.attr(MESH_SHAPE)
+    if (
+        not isinstance(shape, tuple)
+        or len(set(axes)) != len(shape)
+        or len(axes) != len(shape)
+        or min(shape, default=1) < 1
+    ):
+        raise MeshpassError(f"{var.name} is annotated with an invalid mesh: axes {list(axes)}, shape {shape}")
+    return Mesh(axes, shape)
+
+
+def _with_mappings(program: Program, mesh: Mesh) -> Program:
+    def mapped(var: Var) -> Var:
+        numbers = var.attr(DIMS_MAPPING)
+        if numbers is None:
+            return var
+        if len(numbers) != len(var.shape) or not all(-1 <= number < len(mesh.axes) for number in numbers):
+            raise MeshpassError(
+                f"{var.name} has the shape {list(var.shape)} and the mesh {mesh}, "
+                f"which its dims_mapping {list(numbers)} does not fit"
+            )
+        return var.replace(mapping=tuple(mesh.axes[number] if number >= 0 else None for number in numbers))
+
+    blocks = (replace(block, vars={n: mapped(var) for n, var in block.vars.items()}) for block in program.blocks)
+    return Program(tuple(blocks), program.extra)

@@ -1,0 +1,50 @@
+"""Several tensors in one collective."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TypeVar
+
+from meshpass.ir import Op, Var, build, make_op
+from meshpass.ir.edit import ProgramEdit
+from meshpass.ir.variable import FLOATS
+
+T = TypeVar("T")
+
+_MOST_ELEMENTS = 2**31 - 1
+
+
+def pack(items: Iterable[T], var_of: Callable[[T], Var], key: Callable[[T], Hashable], limit: int) -> list[list[T]]:
+    """Buckets of one key and dtype, each of at most `limit` bytes or of one tensor. Items keep their order."""
+    buckets: list[list[T]] = []
+    filling: dict[Hashable, tuple[list[T], int]] = {}
+    for item in items:
+        var = var_of(item)
+        if var.dtype not in FLOATS or min(var.shape, default=1) <= 0:
+            buckets.append([item])
+            continue
+        kind = key(item), var.dtype
+        bucket, size = filling.get(kind, ([], 0))
+        if not bucket or size + var.nbytes() > min(limit, _MOST_ELEMENTS):
+            bucket, size = [], 0
+            buckets.append(bucket)
+        bucket.append(item)
+        filling[kind] = bucket, size + var.nbytes()
+    return buckets
+
+
+def fused(edit: ProgramEdit, parts: Sequence[Var], role: int, in_place: Callable[[str], list[Op]]) -> list[Op]:
+    """The ops of `in_place`, once for all the parts. The parts become views of one buffer."""
+    names = [part.name for part in parts]
+    if len(parts) == 1:
+        return in_place(names[0])
+    size = sum(part.elements() for part in parts)
+    buffer = edit.temporary("bucket", Var("", parts[0].dtype, (size,)))
+    gather = make_op(
+        "coalesce_tensor",
+        {"Input": names},
+        {"Output": names, "FusedOutput": buffer.name},
+        role,
+        dtype=buffer.dtype,
+        copy_data=True,
+        use_align=False,
+    )
+    return [gather, *in_place(buffer.name), build.hold_back(names, [buffer.name], role)]

@@ -1,0 +1,41 @@
+"""Ring ids, and the spellings of collectives."""
+
+from typing import Literal
+
+from meshpass.ir import Op, Span, build
+from meshpass.ir.job import Job
+
+Target = Literal["current", "legacy"]
+
+_LEGACY = {
+    ("all_reduce", build.SUM): "c_allreduce_sum",
+    ("all_reduce", build.MAX): "c_allreduce_max",
+    ("reduce", build.SUM): "c_reduce_sum",
+    ("broadcast", None): "c_broadcast",
+    ("all_gather", None): "c_allgather",
+}
+
+
+def ring_ids(job: Job) -> dict[Span, int]:
+    """In mesh order, above 0 (Paddle's ring of all ranks) and above any that the file came with."""
+    ops = [op for program in (job.main, job.startup) for op in program.all_ops()]
+    taken = [op.attr("ring_id") for op in ops if "ring_id" in op.attrs]
+    first = max([0, *(ring for ring in taken if isinstance(ring, int))]) + 1
+    rings = {op.place.ring for op in ops if op.place.ring is not None}
+    return {ring: first + i for i, ring in enumerate(sorted(rings, key=lambda r: (-r.stride, -r.size, r.lane)))}
+
+
+def spelled(op: Op, rings: dict[Span, int], target: Target) -> Op:
+    if op.place.ring is None:
+        return op
+    op = op.with_attrs({"ring_id": rings[op.place.ring]})
+    if target == "current":
+        return op
+    attrs = {name: attr for name, attr in op.attrs.items() if name != "reduce_type"}
+    legacy = op.replace(
+        type=_LEGACY[op.type, op.attr("reduce_type")],
+        inputs={"X": op.inputs["x"]},
+        outputs={"Out": op.outputs["out"]},
+        attrs=attrs,
+    )
+    return legacy.with_attrs({"use_calc_stream": True})

@@ -1,0 +1,42 @@
+"""Keep `op_role_var` true: other tools find gradients by it. It is derived here, so that no pass has to."""
+
+from collections import defaultdict
+
+from meshpass.analysis.step import Step, role_pairs
+from meshpass.ir import AttrKind, Op
+from meshpass.ir.attrs import make_attr
+from meshpass.ir.edit import ProgramEdit
+
+Pairs = list[tuple[str, str]]
+
+
+def mend_role_vars(edit: ProgramEdit, step: Step) -> None:
+    written: defaultdict[Op, Pairs] = defaultdict(list)
+    for gradient in step.gradients:
+        written[gradient.writer].append((gradient.parameter, gradient.name))
+    parameter = {
+        name: gradient.parameter for gradient in step.gradients for name in (gradient.master, gradient.parameter)
+    }
+    for op in step.optimizers:
+        pairs = list(zip(op.inputs.get("Param", ()), op.inputs.get("Grad", ())))
+        _set(edit, op, pairs)
+    for op in step.backward:
+        _set(edit, op, written.get(op) or [pair for pair in role_pairs(op) if pair[0] not in parameter])
+
+    # Clip and decay ops name the gradient that they work on, or the one that the optimizer gets.
+    in_update = {name for op in step.update for name in op.reads}
+    handed_over = {gradient.parameter: gradient.name for gradient in step.gradients}
+    optimizers = set(step.optimizers)
+    for op in step.update + step.schedule:
+        if op not in optimizers and (pairs := role_pairs(op)):
+            stale = [(p, g) for p, g in pairs if g not in in_update and p in handed_over]
+            _set(edit, op, [(p, handed_over[p]) if (p, g) in stale else (p, g) for p, g in pairs])
+
+
+def _set(edit: ProgramEdit, op: Op, pairs: Pairs) -> None:
+    if sorted(pairs) != sorted(role_pairs(op)):
+        current = edit.current(op)
+        attrs = {name: attr for name, attr in current.attrs.items() if name != "op_role_var"}
+        if pairs:
+            attrs["op_role_var"] = make_attr("op_role_var", sum(pairs, ()), AttrKind.STRINGS)
+        edit.change(op, current.replace(attrs=attrs), None)
