@@ -1,0 +1,49 @@
+"""The Python API. It takes the spellings of the command line."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from meshpass import pipeline
+from meshpass.diffing import compare
+from meshpass.errors import MeshpassError
+from meshpass.files.load import load_job
+from meshpass.files.save import demand_rank, save_job
+from meshpass.ir.job import Job
+from meshpass.lower.collectives import Target
+from meshpass.lower.ranks import Lowered
+from meshpass.passes.base import Pass
+from meshpass.registry import parse_pass
+from meshpass.spellings import parse_mesh, parse_shard
+
+
+def load(program: str | os.PathLike[str], *, startup: str | os.PathLike[str] | None = None) -> Job:
+    """Read a file, a path prefix, a folder or `example:NAME`."""
+    return load_job(os.fspath(program), None if startup is None else os.fspath(startup))
+
+
+def apply(job: Job, passes: Sequence[str | Pass], *, mesh: str | None = None, shard: Sequence[str] = ()) -> Job:
+    """Run passes, each an instance or a text such as `gradient-merge:steps=4`. `job` is left as it was."""
+    if isinstance(passes, str) or isinstance(shard, str):
+        raise MeshpassError("passes and shard are lists of texts, not one text")
+    instances = [parse_pass(given) if isinstance(given, str) else given for given in passes]
+    return pipeline.run(job, instances, None if mesh is None else parse_mesh(mesh), [*map(parse_shard, shard)])
+
+
+def save(
+    job: Job, out: str | os.PathLike[str], *, force: bool = False, rank: int | None = None, target: Target = "current"
+) -> list[str]:
+    """Write a job folder, or one file if `out` ends in .pdmodel or .pbtxt. Returns the notes that `apply` prints."""
+    if target not in ("current", "legacy"):
+        raise MeshpassError(f"target must be current or legacy, not {target!r}")
+    lowered = Lowered(job, target)
+    return [*lowered.job.notes, *save_job(lowered, Path(out), force=force, rank=rank)]
+
+
+def diff(before: Job, after: Job, *, rank: int = 0) -> dict[str, Any]:
+    """What differs on one rank, as `meshpass diff --format json` gives it."""
+    old, new = Lowered(before), Lowered(after)
+    demand_rank(max(old.ranks, new.ranks), rank)
+    first, second = (side.programs(rank if side.ranks > 1 else 0) for side in (old, new))
+    return compare(first, second, new.explain_removed).to_json()

@@ -1,0 +1,79 @@
+"""Recipes: the arguments of `apply`, in TOML."""
+
+import codecs
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from meshpass.errors import MeshpassError
+from meshpass.files.locate import read_bytes
+from meshpass.ir import Mesh
+from meshpass.ir.job import Shard
+from meshpass.passes.base import Pass, suggestion
+from meshpass.passes.options import build
+from meshpass.registry import parse_pass, pass_class
+from meshpass.spellings import checked_mesh, parse_mesh, parse_shard
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+_KEYS = ("mesh", "shard", "passes")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    mesh: Mesh | None
+    shards: tuple[Shard, ...]
+    passes: tuple[Pass, ...]
+
+
+def gather(path: Path | None, mesh: str | None, shards: Sequence[str], specs: Sequence[str]) -> Recipe:
+    """A recipe with the command line's own arguments: its mesh wins, and its shards and passes come after."""
+    base = Recipe(None, (), ()) if path is None else read_recipe(path)
+    return Recipe(
+        base.mesh if mesh is None else parse_mesh(mesh),
+        (*base.shards, *map(parse_shard, shards)),
+        (*base.passes, *map(parse_pass, specs)),
+    )
+
+
+def read_recipe(path: Path) -> Recipe:
+    data = read_bytes(path)
+    try:
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        table = tomllib.loads(data.decode("utf-16" if wide else "utf-8-sig"))
+    except (ValueError, RecursionError) as error:
+        raise MeshpassError(f"{path} is not a TOML recipe: {error}") from error
+    try:
+        for key in table.keys() - _KEYS:
+            raise MeshpassError(f"a recipe has no key {key}. It has {', '.join(_KEYS)}.{suggestion(key, _KEYS)}")
+        passes = table.get("passes")
+        if not isinstance(passes, list) or not passes:
+            raise MeshpassError("it lists no passes. Add a [[passes]] table with a name for each")
+        return Recipe(_mesh(table.get("mesh")), _shards(table.get("shard", {})), tuple(map(_pass, passes)))
+    except MeshpassError as error:
+        raise MeshpassError(f"{path}: {error}") from error
+
+
+def _mesh(value: object) -> Mesh | None:
+    if value is None:
+        return None
+    return checked_mesh(value.items()) if isinstance(value, dict) else parse_mesh(str(value))
+
+
+def _shards(value: object) -> tuple[Shard, ...]:
+    if not isinstance(value, dict) or not all(isinstance(spec, str) for spec in value.values()):
+        raise MeshpassError('shard must be a table of quoted globs, as in "*.up.w" = "-,mp"')
+    return tuple(parse_shard(f"{pattern}={spec}") for pattern, spec in value.items())
+
+
+def _pass(entry: Any) -> Pass:
+    if isinstance(entry, str):
+        return parse_pass(entry)
+    if not isinstance(entry, dict) or not isinstance(entry.get("name"), str):
+        raise MeshpassError("each of the passes needs a name")
+    return build(pass_class(entry["name"].strip()), ((key, value) for key, value in entry.items() if key != "name"))

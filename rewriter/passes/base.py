@@ -1,0 +1,58 @@
+"""What a pass is."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from difflib import get_close_matches
+from fnmatch import filter as glob_filter
+from typing import Any, ClassVar, TypeVar
+
+from meshpass.errors import MeshpassError
+from meshpass.ir import Span
+from meshpass.ir.edit import Edit
+from meshpass.ir.job import Job
+from meshpass.ir.mesh import BATCH_AXIS
+
+T = TypeVar("T")
+MEGABYTE = 2**20
+
+
+@dataclasses.dataclass(frozen=True)
+class Pass(ABC):
+    """Subclass it as a frozen dataclass. The docstring is its help, and the typed fields are its options."""
+
+    name: ClassVar[str]
+    takes_shards: ClassVar[bool] = False
+
+    @abstractmethod
+    def run(self, job: Job) -> Edit:
+        """The edits that this pass makes. Raise MeshpassError to refuse."""
+
+
+def option(default: T, help: str, *, alias: str | None = None, least: float | None = None) -> T:
+    """A field of a pass: its default, its help text, another name for it, and the least value that it takes."""
+    field: Any = dataclasses.field(default=default, metadata={"help": help, "alias": alias, "least": least})
+    return field  # type: ignore[no-any-return]
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    close = get_close_matches(word, list(choices), n=1)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def matching(patterns: Iterable[str], names: Iterable[str], what: str) -> list[str]:
+    """The names that the globs match. A glob that matches nothing is an error."""
+    names = list(names)
+    found: dict[str, None] = {}
+    for pattern in patterns:
+        matches = [pattern] if pattern in names else glob_filter(names, pattern)
+        if not matches:
+            raise MeshpassError(f"{pattern} matches no {what}.{suggestion(pattern, names)}")
+        found.update(dict.fromkeys(matches))
+    return list(found)
+
+
+def batch_span(job: Job) -> Span:
+    if BATCH_AXIS not in job.mesh.axes:
+        raise MeshpassError(f"the mesh has no axis {BATCH_AXIS}. Give one, as in --mesh {BATCH_AXIS}=4")
+    return job.mesh.span(BATCH_AXIS)

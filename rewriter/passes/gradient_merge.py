@@ -1,0 +1,147 @@
+"""Gradient accumulation."""
+
+from dataclasses import dataclass
+
+from meshpass.analysis.demands import batch_caveats, demand_dense, demand_one_update, demand_update_from_gradients
+from meshpass.analysis.phases import Phase
+from meshpass.analysis.step import Gradient, Step, step_of
+from meshpass.errors import MeshpassError
+from meshpass.ir import DType, Op, Role, Var, build, make_op
+from meshpass.ir.attrs import MICRO_STEPS
+from meshpass.ir.edit import Edit
+from meshpass.ir.job import Job
+from meshpass.ir.variable import HALF
+from meshpass.passes.base import Pass, option
+
+
+@dataclass(frozen=True)
+class GradientMerge(Pass):
+    """Sum the gradients of several micro-steps in fp32, and update once.
+
+    The reduction, clip, decay, schedule and optimizer move into a conditional block, which then clears the
+    accumulators. The other micro-steps send no gradients.
+    """
+
+    name = "gradient-merge"
+
+    steps: int = option(1, "Micro-steps for each update", alias="k_steps", least=1)
+    avg: bool = option(True, "Divide the sum by the number of steps")
+
+    def run(self, job: Job) -> Edit:
+        step = step_of(job.main)
+        _demand_mergeable(step)
+        edit = Edit(job, self.name)
+        if self.steps == 1:
+            edit.note("steps is 1, so there is nothing to merge")
+            return edit
+        for caveat in batch_caveats(step) if self.avg else ():
+            edit.note(caveat)
+
+        first, last = step.update[0], step.update[-1]
+        gates = (self._count(edit, first),)
+        renames: dict[str, str] = {}
+        for gradient in step.gradients:
+            merged = _accumulate(edit, step, gradient)
+            if self.avg:
+                average = build.scale(merged.name, 1 / self.steps, Role.OPTIMIZE)
+                edit.main.before(first, [average], "average over the micro-steps", gates)
+            renames |= _hand_over(edit, step, gradient, merged, gates)
+            edit.main.after(last, [build.fill(merged, 0.0, Role.OPTIMIZE)], "clear for the next update", gates)
+        for op in step.schedule:
+            if step.flow.position[op] < step.flow.position[first]:
+                edit.main.move(op, first)
+        for op in step.schedule + step.update:
+            if not renames.keys().isdisjoint(op.reads):
+                edit.main.change(op, op.renamed(renames, renames), "reads the merged gradient")
+            edit.main.place(op, gates=gates + op.place.gates)
+        return edit
+
+    def _count(self, edit: Edit, anchor: Op) -> str:
+        """Count micro-steps on the CPU, so that a GPU need not be waited for. Returns the condition."""
+        reason, role = f"update once in {self.steps} micro-steps", Role.BACKWARD
+        counter = edit.state("micro_step", Var("", DType.INT32, (1,)), 0, reason, on_cpu=True)
+        edit.main.declare(counter.with_attrs({MICRO_STEPS: self.steps}))
+        period, zero = (edit.main.temporary(f"micro_step.{name}", counter) for name in ("period", "zero"))
+        due = edit.main.temporary("update_due", counter, dtype=DType.BOOL)
+        ops = [
+            build.fill(period, self.steps, role, on_cpu=True),
+            build.fill(zero, 0, role, on_cpu=True),
+            make_op("increment", {"X": counter.name}, {"Out": counter.name}, role, step=1.0),
+            build.binary("elementwise_mod", counter.name, period.name, counter.name, role),
+            build.binary("equal", counter.name, zero.name, due.name, role),
+        ]
+        edit.main.before(anchor, [op.with_attrs({"op_device": "cpu"}) for op in ops], reason, ())
+        return due.name
+
+
+def _demand_mergeable(step: Step) -> None:
+    demand_one_update(step)
+    demand_dense(step)
+    demand_update_from_gradients(step)
+    flow, gradients = step.flow, {gradient.name for gradient in step.gradients}
+    for gradient in step.gradients:
+        if gradient.accumulated:
+            raise MeshpassError(f"{gradient.writer} already accumulates. Merge once, with the product of the steps")
+    for op in step.schedule + step.update:
+        if (op.blocks or "ring_id" in op.attrs) and not gradients.isdisjoint(flow.reads[op]):
+            raise MeshpassError(f"{op} reads a gradient in a way that cannot be redirected. Start from a plain update")
+        for name in flow.writes[op]:
+            kept = step.phase[op] is Phase.UPDATE and name in step.vars and step.vars[name].persistable
+            for reader in () if kept else flow.readers(name):
+                if step.phase[reader] is Phase.FORWARD:
+                    raise MeshpassError(
+                        f"{reader} runs at every micro-step but reads {name}, which {op} would write once for each "
+                        "update. Give the forward pass a variable of its own"
+                    )
+    for op in _shared_counters(step):
+        raise MeshpassError(
+            f"{op} moves state that both the forward pass and the update read, so it has no right place. "
+            "Give each a variable of its own"
+        )
+
+
+def _shared_counters(step: Step) -> list[Op]:
+    """Forward ops that move state on which the learning rate depends."""
+    found: list[Op] = []
+    seen: set[Op] = set()
+    pending = step.schedule + step.update
+    while pending:
+        for name in step.flow.reads[pending.pop()]:
+            for op in step.flow.writers(name):
+                if step.phase[op] is Phase.FORWARD and op not in seen:
+                    seen.add(op)
+                    pending.append(op)
+                    found += [op] if name in step.vars and step.vars[name].persistable else []
+    return found
+
+
+def _is_widening(op: Op, step: Step) -> bool:
+    return op.type == "cast" and [step.vars[n].dtype in HALF for n in op.reads + op.writes] == [True, False]
+
+
+def _accumulate(edit: Edit, step: Step, gradient: Gradient) -> Var:
+    """Add the gradient to a new accumulator. fp32 += half is one kernel, so a cast just before it is needless."""
+    source, writer = step.vars[gradient.name], gradient.writer
+    dtype = DType.FLOAT32 if source.dtype in HALF else source.dtype
+    shape = step.vars[gradient.parameter].shape
+    merged = edit.state(f"{gradient.parameter}@GRAD.merged", source, 0.0, "an accumulator", dtype=dtype, shape=shape)
+    if dtype == DType.FLOAT32 and _is_widening(writer, step):
+        edit.main.remove(writer, "the fp32 accumulator takes the half gradient")
+        source = step.vars[writer.reads[0]]
+    add = build.binary("elementwise_add", merged.name, source.name, merged.name, Role.BACKWARD)
+    edit.main.after(writer, [add], "accumulate the gradient")
+    return merged
+
+
+def _hand_over(edit: Edit, step: Step, gradient: Gradient, merged: Var, gates: tuple[str, ...]) -> dict[str, str]:
+    """Give the accumulator to the update. Returns the variables that it stands in for."""
+    expected, reader = step.vars[gradient.name], gradient.reader
+    if expected.dtype == merged.dtype:
+        return {expected.name: merged.name}
+    if reader is not None and _is_widening(reader, step) and step.flow.readers(expected.name) == [reader]:
+        edit.main.remove(reader, "the accumulator is already fp32")
+        return {reader.writes[0]: merged.name}
+    narrowed = edit.main.temporary(f"{merged.name}.half", expected)
+    narrow = build.cast(merged, narrowed, Role.OPTIMIZE)
+    edit.main.before(step.update[0], [narrow], "the update takes a half gradient", gates)
+    return {expected.name: narrowed.name}

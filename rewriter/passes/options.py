@@ -1,0 +1,123 @@
+"""A pass's options: from text or TOML values to its typed fields, and back."""
+
+import dataclasses
+import math
+import re
+import types
+import typing
+from collections.abc import Iterable
+from typing import Any, Literal, NamedTuple, NewType
+
+from meshpass.errors import MeshpassError
+from meshpass.passes.base import Pass, suggestion
+
+Size = NewType("Size", int)  # bytes
+
+_TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+_SHORT_FORMS = {"fp16": "float16", "bf16": "bfloat16"}
+_LARGEST = 2**31 - 1  # options end up in Paddle's 32-bit attributes
+
+
+class Option(NamedTuple):
+    name: str
+    type: Any
+    default: Any
+    help: str
+    alias: str | None
+    least: float | None
+
+
+def options_of(cls: type[Pass]) -> list[Option]:
+    hints = typing.get_type_hints(cls)
+    return [
+        Option(
+            field.name,
+            _without_none(hints[field.name]),
+            field.default,
+            field.metadata.get("help", ""),
+            field.metadata.get("alias"),
+            field.metadata.get("least"),
+        )
+        for field in dataclasses.fields(cls)
+    ]
+
+
+def build(cls: type[Pass], given: Iterable[tuple[str, object]]) -> Pass:
+    known = {name: option for option in options_of(cls) for name in (option.name, option.alias) if name}
+    values: dict[str, object] = {}
+    for key, value in given:
+        option = known.get(key.lower().replace("-", "_"))
+        if option is None:
+            offer = f"It takes {', '.join(known)}." if known else "It takes none."
+            raise MeshpassError(f"{cls.name} has no option {key}. {offer}{suggestion(key, known)}")
+        if option.name in values:
+            raise MeshpassError(f"{cls.name}: {option.name} is given twice")
+        try:
+            values[option.name] = converted = _convert(option.type, value)
+        except ValueError:
+            raise MeshpassError(f"{cls.name}: {key} must be {describe(option.type)}, not {spell(value)!r}") from None
+        if option.least is not None and converted < option.least:
+            raise MeshpassError(f"{cls.name}: {key} must be at least {option.least}, not {spell(value)}")
+    for option in known.values():
+        if option.default is dataclasses.MISSING and option.name not in values:
+            raise MeshpassError(f"{cls.name} needs the option {option.name}: {describe(option.type)}")
+    return cls(**values)
+
+
+def spell_pass(instance: Pass) -> str:
+    """The pass as `-p` takes it, with the options that are not at their defaults."""
+    values = ((option, getattr(instance, option.name)) for option in options_of(type(instance)))
+    given = ",".join(f"{option.name}={spell(value)}" for option, value in values if value != option.default)
+    return f"{instance.name}:{given}" if given else instance.name
+
+
+def spell(value: object) -> str:
+    if isinstance(value, tuple | list):
+        return "+".join(map(spell, value))
+    if isinstance(value, bool):
+        return str(value).lower()
+    return repr(value).removesuffix(".0").replace("e+", "e") if isinstance(value, float) else str(value)
+
+
+def describe(kind: Any) -> str:
+    if typing.get_origin(kind) is Literal:
+        return " or ".join(map(str, typing.get_args(kind)))
+    if typing.get_origin(kind) is tuple:
+        return f"a list joined by +, each {describe(typing.get_args(kind)[0])}"
+    words = {bool: "true or false", int: "a whole number", float: "a number", Size: "a size such as 40GB or 512MiB"}
+    return words.get(kind, "a name")
+
+
+def parse_size(text: str) -> int:
+    """Bytes. KB, MB, GB and TB are powers of 1000; KiB, MiB, GiB and TiB powers of 1024."""
+    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]{0,18})?)\s*(?:([kmgt])(i?))?b?", text.strip().lower())
+    if match is None:
+        raise ValueError(text)
+    number, prefix, binary = match.groups()
+    return int(float(number) * (1024 if binary else 1000) ** (" kmgt".index(prefix or " ")))
+
+
+def _without_none(kind: Any) -> Any:
+    if typing.get_origin(kind) in (typing.Union, types.UnionType):
+        return next(member for member in typing.get_args(kind) if member is not type(None))
+    return kind
+
+
+def _convert(kind: Any, value: object) -> Any:
+    """Raises ValueError where the value does not fit."""
+    if typing.get_origin(kind) is tuple:
+        items = value if isinstance(value, list | tuple) else spell(value).split("+")
+        return tuple(_convert(typing.get_args(kind)[0], item) for item in items)
+    text = spell(value).strip()
+    if not text or isinstance(value, list | tuple | dict):
+        raise ValueError(text)
+    if typing.get_origin(kind) is Literal or kind is bool:
+        choices = _TRUTH if kind is bool else {str(choice): choice for choice in typing.get_args(kind)}
+        word = _SHORT_FORMS.get(text.lower(), text.lower())
+        if word not in choices:
+            raise ValueError(text)
+        return choices[word]
+    converted = parse_size(text) if kind is Size else kind(text)
+    if (kind is float and not math.isfinite(converted)) or (kind is int and abs(converted) > _LARGEST):
+        raise ValueError(text)
+    return converted

@@ -1,0 +1,77 @@
+"""Run passes in the order given, and check the structure after each."""
+
+import shlex
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+from meshpass.analysis.structure import check_structure
+from meshpass.errors import MeshpassError
+from meshpass.ir import Mesh
+from meshpass.ir.job import Job, Shard
+from meshpass.lower.lift import lift
+from meshpass.lower.place import place_collectives
+from meshpass.passes.base import Pass
+from meshpass.passes.options import spell_pass
+from meshpass.registry import BUILT_IN
+
+Observer = Callable[[Pass, Job, float], None]  # the pass, its result, and the seconds that it took
+
+
+def run(
+    job: Job,
+    passes: Sequence[Pass],
+    mesh: Mesh | None = None,
+    shards: Sequence[Shard] = (),
+    observe: Observer | None = None,
+) -> Job:
+    if shards and not any(instance.takes_shards for instance in passes):
+        raise MeshpassError("no pass here uses --shard. Add -p annotate or -p tensor-parallel")
+    if not passes:
+        if mesh is not None and mesh.ranks > 1:
+            raise MeshpassError(f"no pass uses the mesh {mesh}. Add one, such as -p data-parallel")
+        return job
+    job = lift(job)
+    if mesh is not None and mesh != job.mesh:
+        if job.split or (job.annotated and set(job.mesh.axes) - set(mesh.axes)):
+            raise MeshpassError(f"the program is already laid out for the mesh {job.mesh}, not {mesh}")
+        job = replace(job, mesh=mesh)
+    job = replace(job, shards=(*job.shards, *shards))
+    try:
+        return _run(job, passes, observe)
+    except MeshpassError as error:
+        raise MeshpassError(f"{error}{_working_order(job, passes)}") from error
+
+
+def _run(job: Job, passes: Sequence[Pass], observe: Observer | None = None) -> Job:
+    for index, instance in enumerate(passes):
+        started = time.perf_counter()
+        try:
+            result = instance.run(replace(job, finish=partial(_finish, passes[index + 1 :]))).apply()
+            check_structure(job, result)
+        except MeshpassError as error:
+            raise MeshpassError(f"{instance.name}: {error}") from error
+        job = replace(result, pipeline=(*job.pipeline, spell_pass(instance)), finish=None)
+        if observe is not None:
+            observe(instance, job, time.perf_counter() - started)
+    return job
+
+
+def _finish(passes: Sequence[Pass], job: Job) -> Job:
+    return place_collectives(_run(job, passes)).job
+
+
+def _working_order(job: Job, passes: Sequence[Pass]) -> str:
+    """A line that gives an order in which the same passes are accepted, if the usual order is one."""
+    places = [index for index, instance in enumerate(passes) if instance.name in BUILT_IN]
+    usual = list(passes)
+    for index, instance in zip(places, sorted((passes[i] for i in places), key=lambda p: BUILT_IN.index(p.name))):
+        usual[index] = instance
+    if usual == list(passes):
+        return ""
+    try:
+        _run(job, usual)
+    except MeshpassError:
+        return ""
+    return "\nThis order works: " + " ".join(f"-p {shlex.quote(spell_pass(instance))}" for instance in usual)

@@ -1,0 +1,48 @@
+"""Passes by name: ours, and those that other packages offer through the entry point group `meshpass.passes`."""
+
+from importlib import import_module
+
+from meshpass.errors import MeshpassError
+from meshpass.passes.base import Pass, suggestion
+from meshpass.passes.options import build
+
+# In an order that always works. Each is in the module of the same name, which is imported only when needed.
+BUILT_IN = ("data-parallel", "gradient-merge")
+
+
+def pass_names() -> list[str]:
+    from importlib.metadata import entry_points
+
+    return list(dict.fromkeys([*BUILT_IN, *sorted(entry_points(group="meshpass.passes").names)]))
+
+
+def pass_class(name: str) -> type[Pass]:
+    ours = name.lower().replace("_", "-")
+    if ours in BUILT_IN:
+        members = vars(import_module(f"meshpass.passes.{ours.replace('-', '_')}")).values()
+        return next(m for m in members if isinstance(m, type) and issubclass(m, Pass) and m is not Pass)
+    from importlib.metadata import entry_points
+
+    for entry in entry_points(group="meshpass.passes", name=name):
+        try:
+            found = entry.load()
+        except Exception as error:  # another package's code can raise anything
+            raise MeshpassError(f"the pass {name} ({entry.value}) failed to load: {error}") from error
+        if not (isinstance(found, type) and issubclass(found, Pass) and getattr(found, "name", None) == name):
+            raise MeshpassError(f"the entry point {entry.value} is not a meshpass.Pass with the name {name}")
+        return found
+    known = pass_names()
+    raise MeshpassError(f"there is no pass {name!r}. There are: {', '.join(known)}.{suggestion(name, known)}")
+
+
+def parse_pass(text: str) -> Pass:
+    """A pass from `NAME[:KEY=VALUE,...]`."""
+    name, _, rest = text.partition(":")
+    cls = pass_class(name.strip())
+    given = []
+    for item in filter(None, map(str.strip, rest.split(","))):
+        key, equals, value = item.partition("=")
+        if not equals:
+            raise MeshpassError(f"{cls.name}: {item!r} is not KEY=VALUE. The items of a list are joined by +")
+        given.append((key.strip(), value))
+    return build(cls, given)

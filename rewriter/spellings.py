@@ -1,0 +1,47 @@
+"""Meshes and mappings as users type them."""
+
+import re
+from collections.abc import Iterable
+
+from meshpass.errors import MeshpassError
+from meshpass.ir import Mesh
+from meshpass.ir.job import Shard
+
+MOST_RANKS = 65536
+
+
+def parse_mesh(text: str) -> Mesh:
+    """A mesh from `dp=4,mp=2`."""
+    axes = []
+    for item in text.split(","):
+        match = re.fullmatch(r"\s*(\S+?)\s*=\s*(-?[0-9]{1,18})\s*", item)
+        if match is None:
+            raise MeshpassError(f"the mesh {text!r} is not of the form AXIS=SIZE,..., as in dp=4,mp=2")
+        axes.append((match[1], int(match[2])))
+    return checked_mesh(axes)
+
+
+def checked_mesh(axes: Iterable[tuple[str, object]]) -> Mesh:
+    sizes: dict[str, int] = {}
+    for given, size in axes:
+        axis = given.lower()
+        if not axis.isidentifier():
+            raise MeshpassError(f"{given!r} cannot name a mesh axis. Use letters, digits and _")
+        if axis in sizes:
+            raise MeshpassError(f"the mesh names the axis {axis} twice")
+        if not isinstance(size, int) or isinstance(size, bool) or size < 1:
+            raise MeshpassError(f"the mesh axis {axis} needs a whole size of at least 1, not {size!r}")
+        sizes[axis] = size
+    mesh = Mesh(tuple(sizes), tuple(sizes.values()))
+    if mesh.ranks > MOST_RANKS:
+        raise MeshpassError(f"the mesh {mesh} has more than the limit of {MOST_RANKS} ranks")
+    return mesh
+
+
+def parse_shard(text: str) -> Shard:
+    """A shard from `GLOB=SPEC`, where SPEC has a mesh axis or - for each dimension."""
+    pattern, _, spec = text.rpartition("=")
+    axes = [axis.strip().lower() for axis in spec.split(",")]
+    if not pattern.strip() or not all(axes):
+        raise MeshpassError(f"--shard {text!r} is not of the form GLOB=SPEC, as in 'linear_0.w_0=-,mp'")
+    return Shard(pattern.strip(), tuple(None if axis == "-" else axis for axis in axes))
