@@ -53,6 +53,16 @@ def _annotated(program: Program, job: Job, batch: dict[str, int]) -> Program:
     return Program(tuple(blocks), program.extra)
 
 
+def with_operand_mappings(op: Op, variables: dict[str, Var]) -> Op:
+    """For an op that is made after the variables were annotated."""
+
+    def spelled(name: str, _default: str) -> str:
+        var = variables[name]
+        return ",".join(map(str, var.attr(DIMS_MAPPING, [-1] * len(var.shape))))
+
+    return _with_operands(op, {}, spelled)
+
+
 def _with_operands(op: Op, shared: dict[str, Attr], spelled: Callable[[str, str], str]) -> Op:
     slots = (*sorted(op.inputs.items()), *sorted(op.outputs.items()))
     entries = tuple([f"{slot}={spelled(name, '')}" for slot, names in slots for name in names])

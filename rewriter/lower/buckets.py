@@ -41,7 +41,7 @@ def fused(edit: ProgramEdit, parts: Sequence[Var], role: int, in_place: Callable
     gather = make_op(
         "coalesce_tensor",
         {"Input": names},
-        {"Output": names, "FusedOutput": buffer.name},
+        {"FusedOutput": buffer.name, "Output": names},
         role,
         dtype=buffer.dtype,
         copy_data=True,

@@ -12,6 +12,7 @@ from meshpass.analysis.dataflow import outer_effects
 from meshpass.ir import Block, Op, Program, Role, Var, VarKind, make_op
 from meshpass.ir.attrs import GATE, MESH_AXES, MESH_SHAPE, PASS, REASON, AttrKind, make_attr
 from meshpass.ir.op import BLOCK_ATTRS
+from meshpass.lower.annotations import with_operand_mappings
 
 
 def fold(program: Program) -> Program:
@@ -86,7 +87,7 @@ class _Folder:
             is_scalar_condition=True,
         )
         reason = next(op.attr(REASON, "") for op in self.program.ops if gate in op.writes)
-        return op.with_attrs({**marks, GATE: True, REASON: reason})
+        return with_operand_mappings(op.with_attrs({**marks, GATE: True, REASON: reason}), self.vars)
 
 
 def _touched(program: Program, op: Op) -> tuple[tuple[str, ...], tuple[str, ...]]:

@@ -26,7 +26,9 @@ def drawn_state(startup: Program) -> list[Var]:
 
 def equalise(edit: ProgramEdit, state: list[Var], span: Span, holder: Callable[[Var], Guard | None]) -> None:
     """Give every position of the span the first one's values. `holder` says which ranks keep a variable."""
-    for bucket in pack(state, lambda var: var, holder, _BUCKET_BYTES):
+    # Tensors that already share a buffer, such as an RNN's weights, go alone: a bucket would move them out of it.
+    views = {name for op in edit.program.ops if op.type == "coalesce_tensor" for name in op.writes}
+    for bucket in pack(state, lambda var: var, lambda var: var if var.name in views else holder(var), _BUCKET_BYTES):
         ops = fused(edit, bucket, Role.FORWARD, partial(_from_first, span))
         edit.append(build.guarded(ops, holder(bucket[0])), f"start equal across {span.name}")
 
