@@ -1,0 +1,67 @@
+"""Imports point one way."""
+
+import ast
+import functools
+import subprocess
+import sys
+
+from support.commands import ROOT
+
+# A layer may import itself and those before it.
+LAYERS = [
+    *("version", "errors", "ir", "proto", "diffing", "ops", "analysis", "spellings", "passes", "registry"),
+    *("lower", "files", "pipeline", "api", "cli"),
+]
+SHARED_BY_PASSES = {"base", "options"}
+FOLDERS = {"rewriter": (), "cli": ("cli",), "proto": ("proto",)}
+
+
+@functools.cache
+def imports():
+    """(importing module, imported name), each as a tuple of parts. The first leaves out `meshpass`."""
+    found = []
+    for folder, prefix in FOLDERS.items():
+        for path in (ROOT / folder).rglob("*.py"):
+            module = (*prefix, *path.relative_to(ROOT / folder).with_suffix("").parts)
+            for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+                if isinstance(node, ast.Import | ast.ImportFrom):
+                    assert not getattr(node, "level", 0), f"{path} has a relative import"
+                    package = node.module.split(".") if isinstance(node, ast.ImportFrom) else []
+                    found += [(module, (*package, *alias.name.split("."))) for alias in node.names]
+    return found
+
+
+def own_imports():
+    return [(module, name[1:]) for module, name in imports() if name[0] == "meshpass" and module != ("__init__",)]
+
+
+def layers_importing(package):
+    return {module[0] for module, name in imports() if name[0] == package}
+
+
+def test_no_layer_imports_a_later_one():
+    assert [pair for pair in own_imports() if LAYERS.index(pair[1][0]) > LAYERS.index(pair[0][0])] == []
+
+
+def test_no_pass_imports_another():
+    among_passes = [(module[1], name[1]) for module, name in own_imports() if module[0] == name[0] == "passes"]
+    assert among_passes
+    assert [(own, other) for own, other in among_passes if other not in {own, *SHARED_BY_PASSES}] == []
+
+
+def test_diffing_knows_the_ir_alone():
+    assert {name[0] for module, name in own_imports() if module[0] == "diffing"} == {"diffing", "ir"}
+
+
+def test_protobuf_and_paddle_stay_in_their_folders():
+    assert layers_importing("google") == {"proto"}
+    assert layers_importing("paddle") <= {"runtime"}
+
+
+def test_rewriting_never_loads_paddle(tmp_path):
+    script = (
+        "import sys; from meshpass.cli.main import cli; cli(standalone_mode=False); sys.exit('paddle' in sys.modules)"
+    )
+    arguments = "apply example:mlp --mesh dp=2 -p data-parallel -p gradient-merge:steps=2 -o job --diff"
+    subprocess.run([sys.executable, "-c", script, *arguments.split()], cwd=tmp_path, check=True, capture_output=True)
+    assert (tmp_path / "job/rank1/main.pdmodel").is_file()
