@@ -62,7 +62,7 @@ def apply(
     before = load_job(program, startup)
     lowered = Lowered(pipeline.run(before, plan.passes, plan.mesh, plan.shards), target)
     demand_rank(lowered.ranks, rank)
-    notes = list(lowered.job.notes)
+    notes = list(lowered.notes)
     if out is not None:
         notes += save_job(lowered, out, force=force, rank=rank)
     for note in notes:

@@ -38,7 +38,7 @@ def save(
     if target not in ("current", "legacy"):
         raise MeshpassError(f"target must be current or legacy, not {target!r}")
     lowered = Lowered(job, target)
-    return [*lowered.job.notes, *save_job(lowered, Path(out), force=force, rank=rank)]
+    return [*lowered.notes, *save_job(lowered, Path(out), force=force, rank=rank)]
 
 
 def diff(before: Job, after: Job, *, rank: int = 0) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from weakref import WeakKeyDictionary
 
 from meshpass.ir import Op, Program
@@ -61,17 +61,15 @@ class Flow:
         earlier = bisect_left(writers, self.position[reader], key=self.position.__getitem__)
         return writers[earlier - 1] if earlier else None
 
-    def upstream(self, names: Iterable[str]) -> set[Op]:
-        """Every op that the named variables may depend on, in this step or through state."""
+    def upstream(self, names: Iterable[str], within: Container[Op]) -> set[Op]:
+        """The ops on which the named variables may depend, by way of the ops `within` alone."""
         found: set[Op] = set()
-        seen = set(names)
-        pending = list(seen)
+        pending = list(names)
         while pending:
             for op in self.writers(pending.pop()):
-                if op not in found:
+                if op in within and op not in found:
                     found.add(op)
-                    pending += (name for name in self.reads[op] if name not in seen)
-                    seen.update(self.reads[op])
+                    pending += self.reads[op]
         return found
 
 

@@ -68,7 +68,7 @@ def _depends_on_batch(step: Step, name: str, reader: Op) -> bool:
         return False  # state, or a setting that is fed, such as a learning rate
     if step.phase[writer] is Phase.SCHEDULE:
         return table.row(writer.type).effect is table.Effect.RANDOM
-    return name in step.from_batch or step.phase[writer] is Phase.BACKWARD
+    return name in step.from_batch and step.phase[writer] is not Phase.UPDATE
 
 
 def demand_replicable(step: Step, but: frozenset[str]) -> None:
@@ -87,21 +87,3 @@ def demand_replicable(step: Step, but: frozenset[str]) -> None:
     for op in step.flow.ops:
         if "ring_id" in op.attrs and table.row(op.type).collective and shared & {*op.reads, *op.writes}:
             raise MeshpassError(f"{op} already reduces a gradient across ranks. Start from the serial program")
-
-
-def batch_caveats(step: Step) -> list[str]:
-    """Why the step on parts of a batch, averaged, will not equal the step on the whole batch."""
-    caveats = []
-    if statistics := step.statistics():
-        norm = next(iter(statistics.values()))
-        caveats.append(
-            f"{norm.type} sees one micro-batch at a time, so the job cannot equal the serial program on the whole batch"
-        )
-    op = step.loss_ops[0] if step.loss_ops else None
-    while op is not None and op.type in ("scale", "cast", "assign", "elementwise_add", "sum") and op.reads:
-        op = step.flow.producer(op.reads[0], op)
-    if op is not None and op.type == "reduce_sum":
-        caveats.append(
-            f"the loss is a sum over the batch, by {op}: an average over n parts is 1/n of the serial gradient"
-        )
-    return caveats

@@ -20,13 +20,8 @@ class Phase(Enum):
 
 
 def phases(program: Program, flow: Flow) -> tuple[dict[Op, Phase], set[str]]:
-    """Each op's phase, and the variables of the forward pass and schedule that differ from batch to batch."""
-    finished = {
-        name + table.GRAD
-        for op in flow.ops
-        if table.row(op.type).updates_parameter
-        for name in op.inputs.get("Param", ())
-    }
+    """Each op's phase, and the variables outside the update that differ from batch to batch."""
+    finished = {name + table.GRAD for name, var in program.vars.items() if var.persistable}
     from_batch = {name for name, var in program.vars.items() if not var.persistable and not flow.writers(name)}
     updated: set[str] = set()
     found: dict[Op, Phase] = {}
@@ -35,13 +30,14 @@ def phases(program: Program, flow: Flow) -> tuple[dict[Op, Phase], set[str]]:
         phase = found[op] = _phase(op, reads, finished, updated, from_batch)
         if phase is Phase.UPDATE:
             updated.update(flow.writes[op])
-        elif phase is not Phase.BACKWARD and (
-            not from_batch.isdisjoint(reads)
+        elif (
+            phase is Phase.BACKWARD
+            or not from_batch.isdisjoint(reads)
             or op.type in _DATA_SOURCES
             or table.row(op.type).effect is table.Effect.RANDOM
         ):
             from_batch.update(flow.writes[op])
-    _find_unmarked_schedule(flow, found, from_batch)
+    _find_unmarked_schedule(program, flow, found, from_batch)
     return found, from_batch
 
 
@@ -54,6 +50,8 @@ def _phase(op: Op, reads: tuple[str, ...], finished: set[str], updated: set[str]
     marked = Phase.BACKWARD if role & Role.BACKWARD else Phase.FORWARD
     if PASS in op.attrs or op.type.endswith("_grad"):
         return marked
+    if op.place.gates:
+        return Phase.UPDATE
     # Older versions and hand-written updates give other roles to ops that work on finished gradients.
     if not finished.isdisjoint(reads) and not (marked is Phase.BACKWARD and op.type in _LINEAR):
         return Phase.UPDATE
@@ -64,17 +62,13 @@ def _phase(op: Op, reads: tuple[str, ...], finished: set[str], updated: set[str]
     return marked
 
 
-def _find_unmarked_schedule(flow: Flow, found: dict[Op, Phase], from_batch: set[str]) -> None:
-    """Forward ops that serve the update alone, such as a hand-written learning rate."""
+def _find_unmarked_schedule(program: Program, flow: Flow, found: dict[Op, Phase], from_batch: set[str]) -> None:
+    """Forward ops that serve no batch, such as a hand-written learning rate or a step counter."""
     later = (Phase.SCHEDULE, Phase.UPDATE)
-    candidates: set[Op] = set()
-    pending = [op for op, phase in found.items() if phase in later]
-    while pending:
-        for name in flow.reads[pending.pop()]:
-            for op in flow.writers(name):
-                if found[op] is Phase.FORWARD and op not in candidates and name not in from_batch:
-                    candidates.add(op)
-                    pending.append(op)
+    steady = {op for op, phase in found.items() if phase is Phase.FORWARD and from_batch.isdisjoint(flow.writes[op])}
+    served = [name for op, phase in found.items() if phase in later for name in flow.reads[op]]
+    state = [name for name, var in program.vars.items() if var.persistable]
+    candidates = flow.upstream(served + state, within=steady) if served else set()
     while shared := {
         op
         for op in candidates

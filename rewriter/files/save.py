@@ -9,6 +9,7 @@ from typing import Any
 from meshpass.errors import MeshpassError
 from meshpass.files.atomic import staged
 from meshpass.files.locate import MANIFEST
+from meshpass.lower.lift import demand_whole
 from meshpass.lower.ranks import Lowered
 from meshpass.proto import write_program, write_text
 
@@ -22,6 +23,7 @@ def save_job(lowered: Lowered, out: Path, *, force: bool = False, rank: int | No
     demand_writable(out, force)
     if _is_one_file(out):
         return _save_file(lowered, out, rank)
+    demand_whole(lowered.job)
     with staged(out) as folder:
         for name, data in job_files(lowered, rank):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)

@@ -36,9 +36,24 @@ class _Folder:
                 self.outside.update(*_touched(program, op))
 
     def result(self) -> Program:
-        ops = tuple(self._nest(self.program.ops, 0, 0))
+        ops = self._ordered(self._nest(self.program.ops, 0, 0))
         self.blocks[0] = replace(self.blocks[0], vars=self.vars, ops=ops)
         return Program(_renumbered(self.blocks), self.program.extra)
+
+    def _ordered(self, block: Iterator[Op]) -> tuple[Op, ...]:
+        """Paddle keeps the ops that have a ring_id in file order, but does not look into a block for them.
+
+        So where a block with collectives has other collectives beside it, it gets a ring_id too.
+        """
+        ops = tuple(block)
+        rings = {op: ring for op in ops if (ring := self._ring(op)) is not None}
+        if len(rings) < 2:
+            return ops
+        return tuple(op.with_attrs({"ring_id": rings[op]}) if GATE in op.attrs and op in rings else op for op in ops)
+
+    def _ring(self, op: Op) -> int | None:
+        inner = map(self._ring, self.blocks[op.blocks[0]].ops) if GATE in op.attrs else (op.attr("ring_id"),)
+        return next((ring for ring in inner if ring is not None), None)
 
     def _nest(self, ops: Sequence[Op], depth: int, parent: int) -> Iterator[Op]:
         for gate, run in groupby(ops, lambda op: op.place.gates[depth : depth + 1]):
@@ -56,7 +71,7 @@ class _Folder:
     def _conditional(self, gate: str, run: list[Op], depth: int, parent: int) -> Op:
         index = len(self.blocks)
         self.blocks.append(Block(index, parent, {}, ()))
-        ops = tuple(self._nest(run, depth + 1, index))
+        ops = self._ordered(self._nest(run, depth + 1, index))
         reads: set[str] = set()
         writes: set[str] = set()
         uses: Counter[str] = Counter()

@@ -12,11 +12,21 @@ from meshpass.lower.gates import unfold
 def lift(job: Job) -> Job:
     if job.lifted:
         return job
-    for program in (job.main, job.startup):
-        for op in program.all_ops():
-            if PASS in op.attrs and "ring_id" in op.attrs:
-                raise MeshpassError(
-                    f"this is one rank of a job: {op.attr(PASS)} inserted {op}. "
-                    "Apply all the passes to the serial program in one command"
-                )
+    demand_whole(job)
+    initialised = {name for op in job.startup.ops for name in op.writes}
+    for var in job.main.vars.values():
+        if var.persistable and var.inserted and var.name not in initialised:
+            raise MeshpassError(
+                f"{var.attr(PASS)} added {var.name} to this program, and the startup given does not initialise it. "
+                "Give the whole job folder, with no --startup"
+            )
     return read_annotations(replace(job, main=unfold(job.main), lifted=True))
+
+
+def demand_whole(job: Job) -> None:
+    for op in (*job.main.all_ops(), *job.startup.all_ops()):
+        if PASS in op.attrs and "ring_id" in op.attrs and not op.blocks:
+            raise MeshpassError(
+                f"this is one rank of a job: {op.attr(PASS)} inserted {op}. "
+                "Apply all the passes to the serial program in one command"
+            )

@@ -23,6 +23,14 @@ class Lowered:
         self.job = job = self._placed.job
         self.mesh = job.mesh if job.split and job.mesh.ranks > 1 else Mesh()
         self._rings = ring_ids(job)
+        self.notes = list(job.notes)
+        if target == "legacy" and not self._rings:
+            self.notes.append("--target legacy has no effect, since no pass inserted a collective")
+        lanes = len({ring.lane for ring in self._rings})
+        if job.replicas is not None and 0 < lanes < job.replicas.rings:
+            self.notes.append(
+                f"{job.replicas.pass_name}: there are buckets for only {lanes} of the rings; lower bucket_mb"
+            )
         self._programs: dict[str, _Selector] = {}
         if job.lifted:
             main, startup = (self._spelled(program) for program in (job.main, job.startup))

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from meshpass.analysis.demands import batch_caveats, demand_gradients, demand_replicable
+from meshpass.analysis.caveats import batch_caveats
+from meshpass.analysis.demands import demand_gradients, demand_replicable
 from meshpass.analysis.step import step_of
 from meshpass.errors import MeshpassError
 from meshpass.ir.edit import Edit
@@ -31,11 +32,13 @@ class DataParallel(Pass):
         step = step_of(job.main)
         demand_gradients(step)
         local = frozenset(matching(self.skip, (g.parameter for g in step.gradients), "trained parameter"))
+        if len(local) == len(step.gradients):
+            raise MeshpassError("skip matches every parameter, so nothing is left to reduce")
         demand_replicable(step, but=local)
 
         edit = Edit(job, self.name)
         replicas = Replicas(self.name, round(self.bucket_mb * MEGABYTE), self.rings, local)
         edit.record(replicas=replicas, split={span.name: self.name} | job.split)
-        for caveat in batch_caveats(step) if span.size > 1 else ["dp has one rank, so there is nothing to reduce"]:
+        for caveat in batch_caveats(job.main) if span.size > 1 else ["dp has one rank, so there is nothing to reduce"]:
             edit.note(caveat)
         return edit

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from meshpass.analysis.demands import batch_caveats, demand_dense, demand_one_update, demand_update_from_gradients
+from meshpass.analysis.caveats import batch_caveats
+from meshpass.analysis.demands import demand_dense, demand_one_update, demand_update_from_gradients
 from meshpass.analysis.phases import Phase
 from meshpass.analysis.step import Gradient, Step, step_of
 from meshpass.errors import MeshpassError
@@ -34,7 +35,7 @@ class GradientMerge(Pass):
         if self.steps == 1:
             edit.note("steps is 1, so there is nothing to merge")
             return edit
-        for caveat in batch_caveats(step) if self.avg else ():
+        for caveat in batch_caveats(job.main, averaged=self.avg):
             edit.note(caveat)
 
         first, last = step.update[0], step.update[-1]
@@ -93,26 +94,13 @@ def _demand_mergeable(step: Step) -> None:
                         f"{reader} runs at every micro-step but reads {name}, which {op} would write once for each "
                         "update. Give the forward pass a variable of its own"
                     )
-    for op in _shared_counters(step):
-        raise MeshpassError(
-            f"{op} moves state that both the forward pass and the update read, so it has no right place. "
-            "Give each a variable of its own"
-        )
-
-
-def _shared_counters(step: Step) -> list[Op]:
-    """Forward ops that move state on which the learning rate depends."""
-    found: list[Op] = []
-    seen: set[Op] = set()
-    pending = step.schedule + step.update
-    while pending:
-        for name in step.flow.reads[pending.pop()]:
-            for op in step.flow.writers(name):
-                if step.phase[op] is Phase.FORWARD and op not in seen:
-                    seen.add(op)
-                    pending.append(op)
-                    found += [op] if name in step.vars and step.vars[name].persistable else []
-    return found
+    served = (name for op in step.schedule + step.update for name in flow.reads[op])
+    for op in sorted(flow.upstream(served, within=set(step.forward)), key=flow.position.__getitem__):
+        if any(name in step.vars and step.vars[name].persistable for name in flow.writes[op]):
+            raise MeshpassError(
+                f"{op} moves state that both the forward pass and the update read, so it has no right place. "
+                "Give each a variable of its own"
+            )
 
 
 def _is_widening(op: Op, step: Step) -> bool:
