@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
+from meshpass.analysis.memory import timeline
 from meshpass.analysis.structure import check_structure
 from meshpass.errors import MeshpassError
 from meshpass.ir import Mesh
 from meshpass.ir.job import Job, Shard
 from meshpass.lower.lift import lift
-from meshpass.lower.place import place_collectives
+from meshpass.lower.ranks import Lowered
 from meshpass.passes.base import Pass
 from meshpass.passes.options import spell_pass
 from meshpass.registry import BUILT_IN
@@ -48,18 +49,19 @@ def _run(job: Job, passes: Sequence[Pass], observe: Observer | None = None) -> J
     for index, instance in enumerate(passes):
         started = time.perf_counter()
         try:
-            result = instance.run(replace(job, finish=partial(_finish, passes[index + 1 :]))).apply()
+            result = instance.run(replace(job, peak_bytes=partial(_peak_bytes, passes[index + 1 :]))).apply()
             check_structure(job, result)
         except MeshpassError as error:
             raise MeshpassError(f"{instance.name}: {error}") from error
-        job = replace(result, pipeline=(*job.pipeline, spell_pass(instance)), finish=None)
+        job = replace(result, pipeline=(*job.pipeline, spell_pass(instance)), peak_bytes=None)
         if observe is not None:
             observe(instance, job, time.perf_counter() - started)
     return job
 
 
-def _finish(passes: Sequence[Pass], job: Job) -> Job:
-    return place_collectives(_run(job, passes)).job
+def _peak_bytes(later: Sequence[Pass], job: Job, batch: int) -> int:
+    lowered = Lowered(_run(job, later))
+    return max(timeline(lowered.programs(rank)["main"], batch).peak for rank in lowered.distinct_ranks())
 
 
 def _working_order(job: Job, passes: Sequence[Pass]) -> str:

@@ -1,4 +1,4 @@
-"""Meshes and mappings as users type them."""
+"""Meshes, mappings and sizes as users type them."""
 
 import re
 from collections.abc import Iterable
@@ -45,3 +45,21 @@ def parse_shard(text: str) -> Shard:
     if not pattern.strip() or not all(axes):
         raise MeshpassError(f"--shard {text!r} is not of the form GLOB=SPEC, as in 'linear_0.w_0=-,mp'")
     return Shard(pattern.strip(), tuple(None if axis == "-" else axis for axis in axes))
+
+
+def parse_size(text: str) -> int:
+    """Bytes. KB, MB, GB and TB are powers of 1000; KiB, MiB, GiB and TiB powers of 1024."""
+    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]{0,18})?)\s*(?:([kmgt])(i?))?b?", text.strip().lower())
+    if match is None:
+        raise ValueError(text)
+    number, prefix, binary = match.groups()
+    return int(float(number) * (1024 if binary else 1000) ** (" kmgt".index(prefix or " ")))
+
+
+def spell_size(size: int) -> str:
+    """Rounded up, so that a budget of the size shown is enough."""
+    power = min((len(str(size)) - 1) // 3, 4)
+    if power == 0:
+        return f"{size} B"
+    hundredths = -(-size * 100 // 1000**power)
+    return f"{hundredths / 100:.2f} {' KMGT'[power]}B"

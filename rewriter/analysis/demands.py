@@ -20,6 +20,22 @@ def demand_gradients(step: Step) -> None:
         )
 
 
+def demand_backward(step: Step) -> None:
+    """One backward pass, with no update in its midst."""
+    if not step.backward:
+        raise MeshpassError(
+            "no op has the backward role (op_role). Give the training program, saved after optimizer.minimize"
+        )
+    position = step.flow.position
+    if len(step.seeds) > 1:
+        raise MeshpassError(f"{step.seeds[1]} starts a second backward pass. Save one program for each loss")
+    if step.update and position[step.backward[-1]] > position[step.update[0]]:
+        raise MeshpassError(
+            f"{step.update[0]} is part of the update, but runs before the backward pass ends at {step.backward[-1]}. "
+            "Save one program for each optimizer.minimize"
+        )
+
+
 def demand_dense(step: Step, but: frozenset[str] = frozenset()) -> None:
     for gradient in step.gradients:
         var = step.vars[gradient.name]
@@ -39,12 +55,7 @@ def demand_one_update(step: Step) -> None:
     demand_gradients(step)
     if not step.optimizers:
         raise MeshpassError("the program has gradients but no optimizer op. Save it after optimizer.minimize")
-    position = step.flow.position
-    if len(step.seeds) > 1 or position[step.backward[-1]] > position[step.update[0]]:
-        raise MeshpassError(
-            f"{step.update[0]} runs before the backward pass ends at {step.backward[-1]}, or there are several losses. "
-            "Save one program for each optimizer.minimize"
-        )
+    demand_backward(step)
 
 
 def demand_update_from_gradients(step: Step) -> None:

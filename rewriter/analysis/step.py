@@ -1,14 +1,16 @@
 """The training step, recovered from a file. With `phases`, the only code that knows Paddle's naming habits."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from weakref import WeakKeyDictionary
 
 from meshpass import ops as table
 from meshpass.analysis.dataflow import flow_of
 from meshpass.analysis.phases import Phase, phases
 from meshpass.errors import MeshpassError
-from meshpass.ir import Op, Program, Role
+from meshpass.ir import DType, Op, Program, Role
 from meshpass.ir.attrs import MASTER_OF
+from meshpass.ir.variable import HALF
 
 UNSCALE = "check_finite_and_unscale"
 
@@ -54,7 +56,6 @@ class Step:
         )
         self.loss_ops = [op for op in self.forward if op.role & Role.LOSS and op.writes]
         self.seeds = [op for op in self.backward if op.role & Role.LOSS]  # they fill the loss's own gradient
-        self._gradients: list[Gradient] | None = None
 
     @property
     def loss(self) -> str | None:
@@ -62,13 +63,29 @@ class Step:
         names = self.loss_ops[0].writes if self.loss_ops else [forward_name(n) for op in self.seeds for n in op.writes]
         return next((name for name in names if name + table.GRAD in self.vars), names[0] if names else None)
 
-    @property
+    @cached_property
     def gradients(self) -> list[Gradient]:
         """In the order in which the backward pass finishes them."""
-        if self._gradients is None:
-            found = self._updated_gradients() if self.optimizers else self._listed_gradients()
-            self._gradients = sorted(found, key=lambda gradient: self.flow.position[gradient.writer])
-        return self._gradients
+        found = self._updated_gradients() if self.optimizers else self._listed_gradients()
+        return sorted(found, key=lambda gradient: self.flow.position[gradient.writer])
+
+    @cached_property
+    def clears(self) -> set[Op]:
+        """The ops that empty the accumulators. They run on every rank, and after a skipped update too."""
+        accumulators = {gradient.name for gradient in self.gradients if gradient.accumulated}
+        return {op for op in self.update if op.type == "fill_constant" and accumulators.issuperset(op.writes)}
+
+    def is_widening(self, op: Op) -> bool:
+        """Whether the op is a cast from half to fp32."""
+        if op.type != "cast" or len(op.reads) != 1 or not self.vars.keys() >= {*op.reads, *op.writes}:
+            return False
+        return self.vars[op.reads[0]].dtype in HALF and [self.vars[name].dtype for name in op.writes] == [DType.FLOAT32]
+
+    def late_cast(self, gradient: Gradient) -> Op | None:
+        """The cast to fp32 with which the update starts, if nothing else reads the half gradient."""
+        reader = gradient.reader
+        alone = reader is not None and self.is_widening(reader) and self.flow.readers(gradient.name) == [reader]
+        return reader if alone else None
 
     def statistics(self) -> dict[str, Op]:
         """State that the forward pass moves by what it sees in the batch, such as batch norm's."""

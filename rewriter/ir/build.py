@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 from meshpass.ir.attrs import AttrKind, make_attr
 from meshpass.ir.mesh import Guard, Span
-from meshpass.ir.op import Op, Placement, make_op
-from meshpass.ir.variable import Var
+from meshpass.ir.op import Op, Placement, Role, make_op
+from meshpass.ir.variable import DType, Var
 
 SUM, MAX = 0, 1  # Paddle's reduce_type
+SEED = Var("", DType.INT32, (1,))
 
 
 def fill(var: Var, value: float, role: int, *, on_cpu: bool = False) -> Op:
@@ -45,6 +46,13 @@ def unary(op_type: str, source: str | Sequence[str], target: str, role: int) -> 
 
 def binary(op_type: str, left: str, right: str, target: str, role: int) -> Op:
     return make_op(op_type, {"X": left, "Y": right}, {"Out": target}, role, axis=-1)
+
+
+def draw_seed(target: str, *, on_cpu: bool) -> Op:
+    """A seed of 0 makes Paddle draw a new one at each run."""
+    return make_op(
+        "seed", {}, {"Out": target}, Role.FORWARD, seed=0, deterministic=False, rng_name="", force_cpu=on_cpu
+    )
 
 
 def hold_back(held: Sequence[str], until: Sequence[str], role: int) -> Op:

@@ -117,8 +117,11 @@ class ProgramEdit:
             signed.append(Op(op.type, op.inputs, op.outputs, attrs, op.extra, place=place))
         return signed
 
+    def __bool__(self) -> bool:
+        return bool(self._before or self._after or self._appended or self._changed or self.removed or self._declared)
+
     def apply(self) -> Program:
-        if not (self._before or self._after or self._appended or self._changed or self.removed or self._declared):
+        if not self:
             return self.program
         sequences = [self._sweep(block.ops) for block in self.program.blocks]
         sequences[0] += self._appended

@@ -66,5 +66,5 @@ class Job:
     pipeline: tuple[str, ...] = ()  # the passes so far, as `-p` would spell them
     removed: dict[Op, Origin] = field(default_factory=dict)
     lifted: bool = False  # False: the programs are still exactly as they were read
-    # For a pass that must meet a limit on the final result: runs the passes after it, and places the collectives.
-    finish: "Callable[[Job], Job] | None" = None
+    # For a pass with a memory budget: the fullest rank's peak at a batch size, once the passes after it have run.
+    peak_bytes: "Callable[[Job, int], int] | None" = None

@@ -42,6 +42,11 @@ class Lowered:
     def ranks(self) -> int:
         return self.mesh.ranks
 
+    def distinct_ranks(self) -> list[int]:
+        """One rank for each set of ranks that run the same ops."""
+        spans = {op.place.guard.span for op in self.job.main.ops if op.place.guard is not None}
+        return sorted({tuple(span.position(rank) for span in spans): rank for rank in range(self.ranks)}.values())
+
     def programs(self, rank: int) -> dict[str, Program]:
         if not self._programs:
             return {"main": self.job.main, "startup": self.job.startup}

@@ -29,7 +29,6 @@ class Update:
         self.terms: dict[str, Spans] = {}  # values that are still to be summed over these spans
         self.owner = dict(owners)  # values that only one position of a span holds
         self.owned_state = {name for name in owners if step.vars[name].persistable}
-        self.accumulators = {gradient.name for gradient in step.gradients if gradient.accumulated}
 
     def place(self) -> None:
         for op in self.step.update:
@@ -60,8 +59,8 @@ class Update:
         flow, variables = self.step.flow, self.step.vars
         state = [name for name in flow.writes[op] if name in variables and variables[name].persistable]
         holders = {self.owner.get(name) if name in self.owned_state else None for name in state}
-        if op.type == "fill_constant" and self.accumulators.issuperset(state):
-            holders = {None}  # every rank accumulates, so every rank clears
+        if op in self.step.clears:
+            holders = {None}
         if len(holders) > 1:
             raise MeshpassError(f"{op} writes state that different ranks own. Give each parameter state of its own")
         guard = holders.pop() if holders else next(iter(owners)) if len(owners) == 1 else None

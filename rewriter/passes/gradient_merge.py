@@ -103,17 +103,13 @@ def _demand_mergeable(step: Step) -> None:
             )
 
 
-def _is_widening(op: Op, step: Step) -> bool:
-    return op.type == "cast" and [step.vars[n].dtype in HALF for n in op.reads + op.writes] == [True, False]
-
-
 def _accumulate(edit: Edit, step: Step, gradient: Gradient) -> Var:
     """Add the gradient to a new accumulator. fp32 += half is one kernel, so a cast just before it is needless."""
     source, writer = step.vars[gradient.name], gradient.writer
     dtype = DType.FLOAT32 if source.dtype in HALF else source.dtype
     shape = step.vars[gradient.parameter].shape
     merged = edit.state(f"{gradient.parameter}@GRAD.merged", source, 0.0, "an accumulator", dtype=dtype, shape=shape)
-    if dtype == DType.FLOAT32 and _is_widening(writer, step):
+    if step.is_widening(writer):
         edit.main.remove(writer, "the fp32 accumulator takes the half gradient")
         source = step.vars[writer.reads[0]]
     add = build.binary("elementwise_add", merged.name, source.name, merged.name, Role.BACKWARD)
@@ -123,12 +119,12 @@ def _accumulate(edit: Edit, step: Step, gradient: Gradient) -> Var:
 
 def _hand_over(edit: Edit, step: Step, gradient: Gradient, merged: Var, gates: tuple[str, ...]) -> dict[str, str]:
     """Give the accumulator to the update. Returns the variables that it stands in for."""
-    expected, reader = step.vars[gradient.name], gradient.reader
+    expected = step.vars[gradient.name]
     if expected.dtype == merged.dtype:
         return {expected.name: merged.name}
-    if reader is not None and _is_widening(reader, step) and step.flow.readers(expected.name) == [reader]:
-        edit.main.remove(reader, "the accumulator is already fp32")
-        return {reader.writes[0]: merged.name}
+    if (late := step.late_cast(gradient)) is not None:
+        edit.main.remove(late, "the accumulator is already fp32")
+        return {late.writes[0]: merged.name}
     narrowed = edit.main.temporary(f"{merged.name}.half", expected)
     narrow = build.cast(merged, narrowed, Role.OPTIMIZE)
     edit.main.before(step.update[0], [narrow], "the update takes a half gradient", gates)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import re
 import types
 import typing
 from collections.abc import Iterable
@@ -10,6 +9,7 @@ from typing import Any, Literal, NamedTuple, NewType
 
 from meshpass.errors import MeshpassError
 from meshpass.passes.base import Pass, suggestion
+from meshpass.spellings import parse_size
 
 Size = NewType("Size", int)  # bytes
 
@@ -86,15 +86,6 @@ def describe(kind: Any) -> str:
         return f"a list joined by +, each {describe(typing.get_args(kind)[0])}"
     words = {bool: "true or false", int: "a whole number", float: "a number", Size: "a size such as 40GB or 512MiB"}
     return words.get(kind, "a name")
-
-
-def parse_size(text: str) -> int:
-    """Bytes. KB, MB, GB and TB are powers of 1000; KiB, MiB, GiB and TiB powers of 1024."""
-    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]{0,18})?)\s*(?:([kmgt])(i?))?b?", text.strip().lower())
-    if match is None:
-        raise ValueError(text)
-    number, prefix, binary = match.groups()
-    return int(float(number) * (1024 if binary else 1000) ** (" kmgt".index(prefix or " ")))
 
 
 def _without_none(kind: Any) -> Any:

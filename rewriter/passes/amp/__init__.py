@@ -1,0 +1,102 @@
+"""Mixed precision: choose each op's precision, insert the casts, keep masters, scale the loss."""
+
+from dataclasses import dataclass, fields
+from typing import Literal
+
+from meshpass import ops as table
+from meshpass.analysis.demands import demand_dense, demand_one_update
+from meshpass.analysis.step import UNSCALE, step_of
+from meshpass.errors import MeshpassError
+from meshpass.ir import DType, Program
+from meshpass.ir.edit import Edit
+from meshpass.ir.job import Job
+from meshpass.passes.amp.casts import insert_casts
+from meshpass.passes.amp.masters import store_in_half
+from meshpass.passes.amp.policy import Lists, Policy
+from meshpass.passes.amp.scaling import Scaling, scale_loss
+from meshpass.passes.base import Pass, matching, option
+
+_DYNAMIC = ("incr_every_n_steps", "decr_every_n_nan_or_inf", "incr_ratio", "decr_ratio", "stop_update")
+_SCALING = ("init_loss_scaling", "use_dynamic_loss_scaling", *_DYNAMIC)
+
+
+@dataclass(frozen=True)
+class Amp(Pass):
+    """Run matmuls, convolutions and the ops between them in half precision.
+
+    Softmax, the loss and the whole update stay fp32. With float16 the loss is scaled, and a step that overflows
+    changes no parameter or optimizer state.
+    """
+
+    name = "amp"
+
+    dtype: Literal["float16", "bfloat16"] = option("float16", "The half type")
+    level: Literal["o1", "o2"] = option("o1", "o2 also stores parameters in half, with fp32 masters for the optimizer")
+    custom_white_list: tuple[str, ...] = option((), "Op types to run in half")
+    custom_black_list: tuple[str, ...] = option((), "Op types to keep in fp32")
+    custom_black_varnames: tuple[str, ...] = option((), "Globs of variables whose ops stay fp32")
+    defer_grad_cast: bool = option(False, "Reduce gradients in half, and cast them afterwards, as o2 always does")
+    init_loss_scaling: float = option(32768.0, "The first loss scale")
+    use_dynamic_loss_scaling: bool = option(True, "Move the scale as steps overflow or do not")
+    incr_every_n_steps: int = option(1000, "Good updates after which the scale grows", least=1)
+    decr_every_n_nan_or_inf: int = option(2, "Overflows after which it shrinks", least=1)
+    incr_ratio: float = option(2.0, "The factor by which it grows")
+    decr_ratio: float = option(0.8, "The factor by which it shrinks")
+    stop_update: bool = option(False, "Freeze the scale and its counters")
+
+    def run(self, job: Job) -> Edit:
+        self._check_options()
+        step = step_of(job.main)
+        for op in job.main.all_ops():
+            if op.type == UNSCALE or (op.origin is not None and op.origin.pass_name == self.name):
+                raise MeshpassError(
+                    f"the program is already in mixed precision, as {op} shows. Start from the fp32 one"
+                )
+        half = DType.FLOAT16 if self.dtype == "float16" else DType.BFLOAT16
+        if half is DType.FLOAT16 or self.level == "o2" or self.defer_grad_cast:
+            demand_one_update(step)
+            demand_dense(step)
+
+        edit = Edit(job, self.name)
+        late = self.defer_grad_cast or self.level == "o2"
+        policy = Policy(job.main, step, half, self._lists(job.main), eager=self.level == "o2", late=late)
+        if not policy.in_half:
+            edit.note("no op of this program can run in half precision")
+        if self.defer_grad_cast and any(gradient.accumulated for gradient in step.gradients):
+            edit.note("defer_grad_cast has no effect on gradients that are merged: their accumulators are fp32")
+        refreshes = store_in_half(edit, step, policy) if self.level == "o2" else {}
+        insert_casts(edit.main, step, policy)
+        gate: tuple[str, ...] = ()
+        if half is DType.FLOAT16:
+            gate = (scale_loss(edit, step, Scaling(**{name: getattr(self, name) for name in _SCALING})),)
+        for op, casts in refreshes.items():
+            edit.main.after(op, casts, "refresh the half parameter from its master", op.place.gates + gate)
+        return edit
+
+    def _check_options(self) -> None:
+        changed = [field.name for field in fields(self) if getattr(self, field.name) != field.default]
+        for name in changed:
+            if self.dtype == "bfloat16" and name in _SCALING and name != "use_dynamic_loss_scaling":
+                raise MeshpassError(f"{name} has no effect: bfloat16 has fp32's range and needs no loss scaling")
+            if name in _DYNAMIC and not self.use_dynamic_loss_scaling:
+                raise MeshpassError(f"{name} has no effect when use_dynamic_loss_scaling is false")
+        if not 1e-30 <= self.init_loss_scaling <= 3e38:
+            raise MeshpassError("init_loss_scaling must be a positive number that fits fp32")
+        if not (1 < self.incr_ratio <= 3e38 and 1e-30 < self.decr_ratio < 1):
+            raise MeshpassError("incr_ratio must be above 1, and decr_ratio between 0 and 1")
+
+    def _lists(self, program: Program) -> Lists:
+        types = {table.forward_type(op.type) for op in program.all_ops()}
+        white, black = (
+            frozenset(matching(given, types, "op type of this program"))
+            for given in (self.custom_white_list, self.custom_black_list)
+        )
+        if white & black:
+            raise MeshpassError(f"{min(white & black)} is on both custom_white_list and custom_black_list")
+        for op_type in sorted(white):
+            if not table.is_known(op_type) or table.row(op_type).effect is table.Effect.STATEFUL:
+                raise MeshpassError(
+                    f"it is not known which slots of {op_type} take half. Take it off custom_white_list"
+                )
+        names = (name for block in program.blocks for name in block.vars)
+        return Lists(white, black, frozenset(matching(self.custom_black_varnames, names, "variable")))

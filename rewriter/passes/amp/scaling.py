@@ -1,0 +1,150 @@
+"""Loss scaling, and the skipping of updates that overflow."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from meshpass import ops as table
+from meshpass.analysis.step import UNSCALE, Step
+from meshpass.errors import MeshpassError
+from meshpass.ir import DType, Op, Role, Var, build, make_op
+from meshpass.ir.edit import Edit, ProgramEdit
+
+_SCALAR = Var("", DType.FLOAT32, (1,))
+ROLE = Role.OPTIMIZE
+
+
+class Scaling(NamedTuple):
+    init_loss_scaling: float
+    use_dynamic_loss_scaling: bool
+    incr_every_n_steps: int
+    decr_every_n_nan_or_inf: int
+    incr_ratio: float
+    decr_ratio: float
+    stop_update: bool
+
+
+def scale_loss(edit: Edit, step: Step, scaling: Scaling) -> str:
+    """Returns the condition under which the update now runs: that every gradient is finite.
+
+    A conditional block serves every optimizer, where only some have a SkipUpdate input.
+    """
+    main, first = edit.main, step.update[0]
+    finite = main.temporary("gradients_finite", _SCALAR, dtype=DType.BOOL)
+    skip = "skip the update when a gradient overflows"
+    if scaling.init_loss_scaling == 1 and not scaling.use_dynamic_loss_scaling:
+        main.before(first, _check_by_norms(main, step, finite), skip)
+    else:
+        scale = edit.state("loss_scaling", _SCALAR, scaling.init_loss_scaling, "the loss scale")
+        _multiply(main, step, scale)
+        found = _unscale(main, step, scale)
+        main.before(first, [build.unary("logical_not", found.name, finite.name, ROLE)], skip)
+        if scaling.use_dynamic_loss_scaling:
+            main.before(first, _adapt(edit, scale, found, scaling), "grow or shrink the loss scale")
+    for op in step.update:
+        if op not in step.clears:
+            main.place(op, gates=(*op.place.gates, finite.name))
+    return finite.name
+
+
+def _multiply(edit: ProgramEdit, step: Step, scale: Var) -> None:
+    if step.loss is None or len(step.seeds) != 1 or len(step.seeds[0].writes) != 1 or not step.flow.writers(step.loss):
+        raise MeshpassError(
+            "no op is marked (by op_role) as the start of the backward pass, so the loss cannot be scaled. "
+            "Use dtype=bfloat16"
+        )
+    (seed,) = step.seeds
+    loss, gradient = step.vars[step.loss], step.vars[seed.writes[0]]
+    for op in step.backward:
+        if op.type == "data_norm_grad":
+            raise MeshpassError(f"{op} writes statistics as gradients, which unscaling would spoil. Use dtype=bfloat16")
+    scaled = edit.temporary("scaled_loss", loss, dtype=DType.FLOAT32, shape=loss.shape or (1,))
+    scaled_gradient = edit.temporary(scaled.name + table.GRAD, scaled)
+    forward: list[Op] = []
+    back: list[Op] = []
+    wide, wide_gradient = loss, gradient
+    if loss.dtype != DType.FLOAT32:
+        wide, wide_gradient = (edit.temporary(f"{v.name}.float32", v, dtype=DType.FLOAT32) for v in (loss, gradient))
+        forward.append(build.cast(loss, wide, Role.FORWARD))
+        back.append(build.cast(wide_gradient, gradient, Role.BACKWARD))
+    forward.append(build.binary("elementwise_mul", wide.name, scale.name, scaled.name, Role.FORWARD))
+    inputs = {"X": wide.name, "Y": scale.name, "Out@GRAD": scaled_gradient.name}
+    back.insert(0, make_op("elementwise_mul_grad", inputs, {"X@GRAD": wide_gradient.name}, Role.BACKWARD, axis=-1))
+
+    start = edit.current(seed).renamed({}, {gradient.name: scaled_gradient.name})
+    start = start.with_attrs({"dtype": DType.FLOAT32})
+    if not loss.shape:
+        start = build.fill(scaled_gradient, seed.attr("value", 1.0), seed.role)
+        start = seed.replace(type=start.type, inputs={}, outputs=start.outputs, attrs=seed.attrs | start.attrs)
+    edit.before(seed, forward, "scale the loss, so that small gradients survive float16")
+    edit.change(seed, start, "starts from the scaled loss")
+    edit.after(seed, back, "the gradient of the scaled loss")
+
+
+def _unscale(edit: ProgramEdit, step: Step, scale: Var) -> Var:
+    """Returns the overflow flag. One op takes one dtype."""
+    groups: defaultdict[int | None, list[str]] = defaultdict(list)
+    for gradient in step.gradients:
+        groups[step.vars[gradient.name].dtype].append(gradient.name)
+    ops: list[Op] = []
+    flags: list[Var] = []
+    for dtype, names in groups.items():
+        divisor = scale
+        if dtype == DType.FLOAT64:
+            divisor = edit.temporary(f"{scale.name}.float64", scale, dtype=dtype)
+            ops.append(build.cast(scale, divisor, ROLE))
+        flag = edit.temporary("found_infinite", _SCALAR, dtype=DType.BOOL)
+        ops.append(
+            make_op(UNSCALE, {"X": names, "Scale": divisor.name}, {"Out": names, "FoundInfinite": flag.name}, ROLE)
+        )
+        if flags:
+            either = edit.temporary("found_infinite", flag)
+            ops.append(make_op("logical_or", {"X": flags[-1].name, "Y": flag.name}, {"Out": either.name}, ROLE))
+            flag = either
+        flags.append(flag)
+    edit.before(step.update[0], ops, "unscale before the clip and the decay, and look for overflow")
+    return flags[-1]
+
+
+def _check_by_norms(edit: ProgramEdit, step: Step, finite: Var) -> list[Op]:
+    """With nothing to unscale, the gradients are finite when the sum of their squares is."""
+    ops, terms = [], []
+    for gradient in step.gradients:
+        var = step.vars[gradient.name]
+        if var.dtype != DType.FLOAT32:
+            var, source = edit.temporary(f"{var.name}.float32", var, dtype=DType.FLOAT32), var
+            ops.append(build.cast(source, var, ROLE))
+        terms.append(edit.temporary(f"{gradient.name}.square", _SCALAR).name)
+        ops.append(build.unary("squared_l2_norm", var.name, terms[-1], ROLE))
+    total = edit.temporary("gradients_square", _SCALAR)
+    return [
+        *ops,
+        build.unary("sum", terms, total.name, ROLE),
+        build.unary("isfinite_v2", total.name, finite.name, ROLE),
+    ]
+
+
+def _adapt(edit: Edit, scale: Var, found: Var, scaling: Scaling) -> list[Op]:
+    good, bad = (
+        edit.state(f"{scale.name}.{kind}_steps", _SCALAR, 0, f"counts {kind} updates in a row", dtype=DType.INT32).name
+        for kind in ("good", "bad")
+    )
+    # The op insists on tensors to zero after an overflow. The skipped update makes that needless for the gradients.
+    spare = edit.main.temporary(f"{scale.name}.spare", _SCALAR)
+    update = make_op(
+        "update_loss_scaling",
+        {
+            "X": spare.name,
+            "FoundInfinite": found.name,
+            "PrevLossScaling": scale.name,
+            "InGoodSteps": good,
+            "InBadSteps": bad,
+        },
+        {"Out": spare.name, "LossScaling": scale.name, "OutGoodSteps": good, "OutBadSteps": bad},
+        ROLE,
+        incr_every_n_steps=scaling.incr_every_n_steps,
+        decr_every_n_nan_or_inf=scaling.decr_every_n_nan_or_inf,
+        incr_ratio=float(scaling.incr_ratio),
+        decr_ratio=float(scaling.decr_ratio),
+        stop_update=scaling.stop_update,
+    )
+    return [build.fill(spare, 0.0, ROLE), update]

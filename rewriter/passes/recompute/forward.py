@@ -1,0 +1,82 @@
+"""The forward pass, as recompute sees it: what can be replayed, and what the backward pass needs."""
+
+from collections.abc import Iterable
+from functools import cached_property
+
+from meshpass import ops as table
+from meshpass.analysis.phases import Phase
+from meshpass.analysis.sizes import Sizes
+from meshpass.analysis.step import Step
+from meshpass.ir import Op, VarKind
+
+
+class Forward:
+    def __init__(self, step: Step, batch: int) -> None:
+        self.step, self.batch = step, batch
+        flow = step.flow
+        start = flow.position[step.backward[0]]
+        self.ops = [op for op in step.forward if flow.position[op] < start]
+        self.index = {op: index for index, op in enumerate(self.ops)}
+        self.needed = {name for op in step.backward for name in values_read(op)}
+        self.maker: dict[str, Op] = {}  # the values that can be dropped, and the op that would make each again
+        self.last_read: dict[str, int] = {}  # by a forward op
+        for op in filter(self._is_replayable, self.ops):
+            for name in op.writes:
+                readers = flow.readers(name)
+                if not step.vars[name].persistable and all(map(self._can_do_without, readers)):
+                    self.maker[name] = op
+                    self.last_read[name] = max((self.index.get(r, 0) for r in readers), default=0)
+
+    @cached_property
+    def sizes(self) -> Sizes:
+        return Sizes(self.ops, self.step.vars)
+
+    def nbytes(self, name: str) -> int:
+        return self.step.vars[name].nbytes(self.batch)
+
+    def activations(self) -> list[str]:
+        variables = self.step.vars
+        names = dict.fromkeys(name for op in self.ops for name in op.reads + op.writes)
+        return [name for name in names if name in variables and not variables[name].persistable]
+
+    def dropped(self, segments: Iterable[range]) -> set[str]:
+        """What the segments make for themselves alone. A value that leaves its segment is a checkpoint."""
+        return {
+            name
+            for segment in segments
+            for index in segment
+            for name in self.ops[index].writes
+            if name in self.maker and self.last_read[name] < segment.stop
+        }
+
+    def _can_do_without(self, reader: Op) -> bool:
+        return not reader.blocks and (reader in self.index or self.step.phase[reader] is Phase.BACKWARD)
+
+    def _is_replayable(self, op: Op) -> bool:
+        """Whether a second run, during the backward pass, gives the same values and has no other effect."""
+        row, flow, variables = table.row(op.type), self.step.flow, self.step.vars
+        if not (row.effect is table.Effect.PURE or op.type == "dropout") or "ring_id" in op.attrs:
+            return False
+        statistics = {
+            name
+            for slots in row.statistics.items()
+            for name in op.inputs.get(slots[0], ()) + op.outputs.get(slots[1], ())
+        }
+        for name in op.reads + op.writes:
+            var = variables.get(name)
+            if var is None or var.kind != VarKind.DENSE:
+                return False
+            if name in statistics:
+                continue
+            writers = flow.writers(name)
+            if name in op.writes:
+                if var.persistable or len(writers) > 1 or name in op.reads:
+                    return False
+            elif any(flow.position[op] < flow.position[w] <= flow.position[self.step.backward[-1]] for w in writers):
+                return False
+        return True
+
+
+def values_read(op: Op) -> list[str]:
+    unread = table.shape_only(op)
+    return [name for slot, names in op.inputs.items() if slot not in unread for name in names]
