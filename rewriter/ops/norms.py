@@ -106,8 +106,8 @@ ROWS = {
         full_slots=" ".join((*_PER_CHANNEL, "MomentumTensor", "ReserveSpace")),
         statistics={"Mean": "MeanOut", "Variance": "VarianceOut"},
     ),
-    "group_norm": _normalising(_each_sample, _group_norm_shapes),
-    "instance_norm": _normalising(_each_sample, _instance_norm_shapes),
+    "group_norm": _normalising(_each_sample, _group_norm_shapes, full_slots="Mean Variance"),
+    "instance_norm": _normalising(_each_sample, _instance_norm_shapes, full_slots="Scale Bias SavedMean SavedVariance"),
     "norm": _normalising(alike("X Out Norm", along()), _unit_length_shapes),
     "clip_by_norm": pure(shapes=like("X"), constants="max_norm", flops=_passes_over_x(3)),
 }

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from meshpass.analysis.demands import demand_dense, demand_one_update
-from meshpass.analysis.step import Step, step_of
+from meshpass.analysis.phases import Phase
+from meshpass.analysis.step import Gradient, Step, step_of
 from meshpass.errors import MeshpassError
 from meshpass.ir import DType, Op, Role, build
 from meshpass.ir.attrs import MASTER_OF
@@ -39,11 +40,24 @@ class MasterGrad(Pass):
                 wide = step.vars[late.writes[0]]
                 edit.main.remove(late, "the gradient is cast as soon as it is complete")
             edit.main.after(gradient.writer, [build.cast(half, wide, Role.BACKWARD)], _REASON)
+        for gradient in step.gradients:
+            if (narrowing := _narrowing(step, gradient)) is not None:
+                renames[narrowing.writes[0]] = gradient.name
+                edit.main.remove(narrowing, "the update takes the float32 gradient as it is")
         if renames or any(step.vars[name].dtype in HALF for op in step.optimizers for name in op.inputs["Grad"]):
             _widen_update(edit.main, step, renames)
         elif not halves:
             edit.note("every gradient is fp32 already, so there is nothing to do")
         return edit
+
+
+def _narrowing(step: Step, gradient: Gradient) -> Op | None:
+    """The cast that hands an fp32 gradient to a half update, if nothing after it reads the fp32 value."""
+    op = step.flow.readers(gradient.name)[-1]
+    if op.type != "cast" or step.vars[gradient.name].dtype != DType.FLOAT32 or step.phase[op] is not Phase.UPDATE:
+        return None
+    narrowed = step.vars[op.writes[0]]
+    return op if narrowed.dtype in HALF and not narrowed.persistable else None
 
 
 def _widen_update(edit: ProgramEdit, step: Step, renames: dict[str, str]) -> None:
@@ -65,6 +79,8 @@ def _widen_update(edit: ProgramEdit, step: Step, renames: dict[str, str]) -> Non
                 raise MeshpassError(
                     f"{op} keeps {name} in half, with no fp32 master. Save it with multi_precision=True"
                 )
+            if name not in renames and {step.phase[writer] for writer in step.flow.writers(name)} != {Phase.UPDATE}:
+                raise MeshpassError(f"{op} reads {name}, which is half and is no gradient. Cast it to float32 first")
             if name not in renames and name in op.writes:
                 edit.declare(step.vars[name].replace(dtype=DType.FLOAT32))
         edit.change(op, _in_float32(op).renamed(renames, renames), _REASON)

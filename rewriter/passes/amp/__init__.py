@@ -59,7 +59,7 @@ class Amp(Pass):
 
         edit = Edit(job, self.name)
         late = self.defer_grad_cast or self.level == "o2"
-        policy = Policy(job.main, step, half, self._lists(job.main), eager=self.level == "o2", late=late)
+        policy = Policy(job, step, half, self._lists(job.main), eager=self.level == "o2", late=late)
         if not policy.in_half:
             edit.note("no op of this program can run in half precision")
         if self.defer_grad_cast and any(gradient.accumulated for gradient in step.gradients):

@@ -3,12 +3,14 @@
 from meshpass import ops as table
 from meshpass.analysis.dataflow import outer_effects
 from meshpass.analysis.phases import Phase
-from meshpass.analysis.step import Step
+from meshpass.analysis.step import Gradient, Step
 from meshpass.ir import Block, DType, Op, Role, Var, build
 from meshpass.ir.edit import ProgramEdit
 from meshpass.ir.op import Slots
 from meshpass.ir.variable import dtype_name
 from meshpass.passes.amp.policy import Policy
+
+_NO_DATA = ("XShape", "x_shape")  # slots that hold a shape and no memory, which a cast would trip over
 
 
 def insert_casts(edit: ProgramEdit, step: Step, policy: Policy) -> None:
@@ -16,12 +18,18 @@ def insert_casts(edit: ProgramEdit, step: Step, policy: Policy) -> None:
         _BlockCasts(edit, step, policy, block).insert()
 
 
+def _only_update_reads(step: Step, gradient: Gradient) -> bool:
+    flow = step.flow
+    readers = (op for op in flow.readers(gradient.name) if flow.position[op] > flow.position[gradient.writer])
+    return not gradient.accumulated and all(step.phase[op] is Phase.UPDATE for op in readers)
+
+
 class _BlockCasts:
     def __init__(self, edit: ProgramEdit, step: Step, policy: Policy, block: Block) -> None:
         self.edit, self.step, self.policy, self.block = edit, step, policy, block
         self.vars = dict(edit.vars if block.index == 0 else edit.program.visible(block.index))
         self.copies: dict[str, str] = {}  # the current value of a variable, in the other dtype
-        self.deferred = {g.name: g.writer for g in step.gradients if policy.late and not g.accumulated}
+        self.deferred = {g.name: g.writer for g in step.gradients if policy.late and _only_update_reads(step, g)}
 
     def insert(self) -> None:
         for op in self.block.ops:
@@ -48,7 +56,7 @@ class _BlockCasts:
         in_half, full = op in self.policy.in_half, table.row(op.type).full_slots
         inputs = dict(op.inputs)
         for slot, names in op.inputs.items():
-            if names and slot != "XShape":
+            if names and slot not in _NO_DATA:
                 half = in_half and not (full and slot.removesuffix(table.GRAD) in full)
                 dtype = self.policy.half if half else DType.FLOAT32
                 inputs[slot] = tuple([self._value(name, dtype, op) for name in names])

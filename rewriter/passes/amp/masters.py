@@ -55,8 +55,11 @@ def _worth_storing(edit: Edit, step: Step, policy: Policy) -> list[str]:
     """The parameters that some op takes in half, and that no one else relies on being fp32."""
     taken = {name for op in policy.in_half for name in policy.convertible(op, op.inputs)} & policy.parameters
     nested = {name for block in edit.job.main.blocks[1:] for op in block.ops for name in op.reads + op.writes}
+    # Views of one buffer, such as an RNN's weights, must keep their place in it.
+    both = edit.job.startup.ops + edit.job.main.ops
+    views = {name for op in both if op.type == "coalesce_tensor" for name in op.reads + op.writes}
     found = []
-    for name in sorted(taken - nested):
+    for name in sorted(taken - nested - views):
         writers, readers = step.flow.writers(name), step.flow.readers(name)
         if any(op.blocks or op.type == "fetch" for op in readers):
             continue

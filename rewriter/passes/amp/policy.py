@@ -10,6 +10,7 @@ from meshpass.analysis.phases import Phase
 from meshpass.analysis.step import Step, forward_name
 from meshpass.ir import DType, Op, Program, Role, Var, VarKind
 from meshpass.ir.attrs import RECOMPUTED
+from meshpass.ir.job import Job
 from meshpass.ir.op import Slots
 from meshpass.ir.variable import FLOATS
 from meshpass.ops import Precision
@@ -29,7 +30,8 @@ class Policy:
     Where they differ it stays fp32, or if `eager` goes to half unless a value might not fit.
     """
 
-    def __init__(self, program: Program, step: Step, half: DType, lists: Lists, *, eager: bool, late: bool) -> None:
+    def __init__(self, job: Job, step: Step, half: DType, lists: Lists, *, eager: bool, late: bool) -> None:
+        program = job.main
         self.half, self.late = half, late
         self.in_half: set[Op] = set()
         self.floats = {name for block in program.blocks for name, var in block.vars.items() if _is_fp32(var)}
@@ -44,9 +46,10 @@ class Policy:
         self._full_gradients |= {gradient.name for gradient in step.gradients if not late}
         self._made_by: dict[str, Op] = {}
         self._halves: set[str] = set()
-        self._neutral = set(self.parameters)  # weights and modest constants, and what is made of them alone
-        self._huge: set[str] = set()  # known not to fit
-        self._unsure = self.floats - self.parameters - {name for op in program.all_ops() for name in op.writes}
+        self._huge = self._huge_state(job.startup)  # known not to fit
+        self._neutral = self.parameters - self._huge  # weights and modest constants, and what is made of them alone
+        written = {name for op in program.all_ops() for name in op.writes}
+        self._unsure = (self.floats - self.parameters - written) | self._huge
         for block in program.blocks:
             for op in block.ops:
                 if op.type != "nop" and step.phase.get(op) not in (Phase.SCHEDULE, Phase.UPDATE):
@@ -61,6 +64,14 @@ class Policy:
                     if name in self.floats:
                         yield name
 
+    def _huge_state(self, startup: Program) -> set[str]:
+        """What startup fills with a constant that is too large, such as a stored mask."""
+        huge: set[str] = set()
+        for op in startup.ops:
+            if (self._misfit(op) or 0) > 1 or not huge.isdisjoint(op.reads):
+                huge.update(op.writes)
+        return {name for name in huge if name in startup.vars and startup.vars[name].persistable}
+
     def _decide(self, op: Op) -> None:
         inputs, outputs = list(self.convertible(op, op.inputs)), list(self.convertible(op, op.outputs))
         if inputs and self._may_be_half(op) and self._wants_half(op, inputs):
@@ -71,14 +82,16 @@ class Policy:
         if not table.is_gradient(op.type):
             if self._neutral.issuperset(op.reads) and self._unsure.isdisjoint(outputs):
                 self._neutral.update(op.writes)
-            for name in op.writes:
-                self._made_by[name] = op
+            # An op that a pass added, such as the sum of a partial result, stands for the one before it.
+            maker = self._made_by.get(op.reads[0], op) if op.origin is not None and op.reads else op
+            self._made_by.update(dict.fromkeys(op.writes, maker))
 
     def _precision(self, op: Op) -> Precision:
         op_type = table.forward_type(op.type)
         if op_type in self._lists.black:
             return Precision.FULL
-        precision = table.row(op_type).precision
+        is_square = op_type == "elementwise_mul" and op.input("X") == op.input("Y")  # leaves float16's range at 256
+        precision = table.row("square" if is_square else op_type).precision
         # An op with a dtype of its own would not write half, whatever the lists say.
         takes_half = precision is not Precision.ANY and op.attr("dtype", -1) == op.attr("out_dtype", -1) == -1
         return Precision.HALF if op_type in self._lists.white and takes_half else precision
@@ -112,8 +125,6 @@ class Policy:
         for slot, names in op.inputs.items():
             for name in names if slot.endswith(table.GRAD) else ():
                 forward = self._made_by.get(forward_name(name))
-                while forward is not None and forward.origin is not None and forward.reads:
-                    forward = self._made_by.get(forward.reads[0])  # such as the sum of a partial result
                 if forward is not None and forward.type == table.forward_type(op.type):
                     return forward
         return None
@@ -165,6 +176,7 @@ def _pinned(program: Program, step: Step) -> set[str]:
     """Variables that keep their dtype: others rely on it, or several ops write them."""
     pinned = {name for block in program.blocks for name, var in block.vars.items() if var.persistable or var.is_feed}
     pinned.update(gradient.name for gradient in step.gradients)
+    pinned.update([step.loss] if step.loss else [])
     blocks: Counter[str] = Counter()
     writers: Counter[str] = Counter()
     for block in program.blocks:
