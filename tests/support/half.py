@@ -15,7 +15,7 @@ FLOATS = HALF | {"float32", "float64"}
 
 NO_KERNEL = {"nop", "depend", "conditional_block", "conditional_block_grad", "while", "while_grad"}
 KEEPS_VALUES = NO_KERNEL | {"coalesce_tensor", "empty", "assign", "share_data", "reshape2", "transpose2"}
-NO_DATA_SLOTS = {"XShape", "ReserveSpace"}
+NO_DATA_SLOTS = {"XShape", "x_shape", "ReserveSpace"}
 ANY_DTYPE_SLOTS = NO_DATA_SLOTS | {"ScaleTensor", "FactorTensor", "ValueTensor", "Min", "Max"}
 NORM_SLOTS = {"Scale", "Bias", "Mean", "Variance", "MeanOut", "VarianceOut", "SavedMean", "SavedVariance"}
 FLOAT32_SLOTS = {
