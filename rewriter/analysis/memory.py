@@ -5,7 +5,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from meshpass import ops as table
-from meshpass.ir import Op, Program, Var, VarKind
+from meshpass.ir import Op, Program, VarKind
 
 
 class Timeline(NamedTuple):
@@ -19,7 +19,10 @@ class Timeline(NamedTuple):
 
 
 def timeline(program: Program, batch: int) -> Timeline:
-    """Paddle allocates a value when it is written, and frees it after the last op that reads more than its shape."""
+    """Paddle allocates a value when it is written, and lets go of it after the last op that reads more than its shape.
+
+    Another thread frees it, so it is still there when the next op allocates its outputs.
+    """
     variables = {n: v for block in reversed(program.blocks) for n, v in block.vars.items() if v.kind == VarKind.DENSE}
     ops = list(_in_order(program, 0))
     first: dict[str, int] = {}
@@ -39,16 +42,15 @@ def timeline(program: Program, batch: int) -> Timeline:
     # The parts of a bucket are views of it, so it costs nothing once they have been copied in.
     for index, op in enumerate(ops):
         last.update(dict.fromkeys(op.outputs.get("FusedOutput", ()), index))
-    changes = [0] * (len(ops) + 1)
+    changes = [0] * (len(ops) + 2)
     for name, start in first.items():
         var = variables.get(name)
         if var is not None and not var.persistable:
             size = var.nbytes(batch)
             changes[start] += size
-            changes[last[name] + 1] -= size
-    return Timeline(
-        ops, sum(map(Var.nbytes, (v for v in variables.values() if v.persistable))), [*accumulate(changes[:-1])]
-    )
+            changes[last[name] + 2] -= size
+    state = sum(var.nbytes() for var in variables.values() if var.persistable)
+    return Timeline(ops, state, [*accumulate(changes[: len(ops)])])
 
 
 def _in_order(program: Program, index: int) -> Iterator[Op]:

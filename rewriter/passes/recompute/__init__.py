@@ -40,23 +40,24 @@ class Recompute(Pass):
             if RECOMPUTED in op.attrs:
                 raise MeshpassError(f"{op} is a replay already. Give the pass once")
         forward = Forward(step, self.batch or _USUAL_BATCH)
-        chosen, kept = self._segments(forward)
+        droppable = self._droppable(forward)
         if self.budget is None:
-            edit = Replay(Edit(job, self.name), forward, forward.dropped(chosen) - kept).insert()
+            edit = Replay(Edit(job, self.name), forward, droppable).insert()
         else:
             if self.batch is None and any(var.is_feed and -1 in var.shape for var in step.vars.values()):
                 raise MeshpassError("the file leaves the batch size open, so a budget needs batch=N")
-            edit = fit(job, self.name, forward, forward.dropped(chosen) - kept, self.budget)
+            edit = fit(job, self.name, forward, droppable, self.budget)
         if not edit.main:
             edit.note(
                 "nothing needs to be replayed" if self.budget else "these segments hold nothing that can be replayed"
             )
         return edit
 
-    def _segments(self, forward: Forward) -> tuple[list[range], set[str]]:
+    def _droppable(self, forward: Forward) -> set[str]:
         kept = set(matching(self.checkpoints, forward.activations(), "activation of the forward pass"))
         found = segments.between(forward, kept) if kept else segments.marked(forward) or segments.best(forward)
         for index in self.no_recompute_segments:
             if not 0 <= index < len(found):
                 raise MeshpassError(f"no_recompute_segments names segment {index}, but there are {len(found)}, from 0")
-        return [segment for index, segment in enumerate(found) if index not in self.no_recompute_segments], kept
+        chosen = [segment for index, segment in enumerate(found) if index not in self.no_recompute_segments]
+        return forward.dropped(chosen) - kept - segments.excluded(forward)

@@ -52,29 +52,46 @@ class Forward:
     def _can_do_without(self, reader: Op) -> bool:
         return not reader.blocks and (reader in self.index or self.step.phase[reader] is Phase.BACKWARD)
 
+    def _can_repeat_mask(self, dropout: Op) -> bool:
+        """Given a Seed of 0, Paddle's CPU kernel draws a new mask at each run. A feed or a counter may be 0."""
+        seed = dropout.input("Seed")
+        if not seed:
+            return True
+        source = self.step.flow.producer(seed, dropout)
+        if source is not None and source.type == "fill_constant" and not source.reads:
+            return bool(source.attr("value")) and source.attr("str_value", "") not in ("0", "0.0")
+        return source is not None and source.type == "seed"
+
     def _is_replayable(self, op: Op) -> bool:
         """Whether a second run, during the backward pass, gives the same values and has no other effect."""
         row, flow, variables = table.row(op.type), self.step.flow, self.step.vars
-        if not (row.effect is table.Effect.PURE or op.type == "dropout") or "ring_id" in op.attrs:
+        repeatable = self._can_repeat_mask(op) if op.type == "dropout" else row.effect is table.Effect.PURE
+        if not repeatable or "ring_id" in op.attrs:
             return False
         statistics = {
             name
-            for slots in row.statistics.items()
-            for name in op.inputs.get(slots[0], ()) + op.outputs.get(slots[1], ())
+            for source, target in row.statistics.items()
+            for name in op.inputs.get(source, ()) + op.outputs.get(target, ())
         }
         for name in op.reads + op.writes:
             var = variables.get(name)
             if var is None or var.kind != VarKind.DENSE:
                 return False
-            if name in statistics:
-                continue
             writers = flow.writers(name)
-            if name in op.writes:
+            if name in statistics:
+                # A norm that goes by its running statistics would see them as another use of the layer left them.
+                if _is_frozen(op) and not all(map(_is_frozen, writers)):
+                    return False
+            elif name in op.writes:
                 if var.persistable or len(writers) > 1 or name in op.reads:
                     return False
             elif any(flow.position[op] < flow.position[w] <= flow.position[self.step.backward[-1]] for w in writers):
                 return False
         return True
+
+
+def _is_frozen(norm: Op) -> bool:
+    return bool(norm.attr("use_global_stats") or (norm.attr("is_test") and not norm.attr("trainable_statistics")))
 
 
 def values_read(op: Op) -> list[str]:

@@ -44,7 +44,7 @@ class Replay:
         made: set[str] = set()
         held: list[str] = []
         for op in copies:
-            if made.isdisjoint(op.reads):
+            if made.isdisjoint(op.reads):  # the others wait for these
                 held.append(next((name for slot, names in op.outputs.items() if slot != "XShape" for name in names)))
             made.update(op.writes)
         if until:
@@ -95,6 +95,6 @@ class Replay:
         if gradient in self.vars and self.vars[gradient].dtype == self.vars[name].dtype:
             result, sizes = forward_name(gradient), self.forward.sizes
             alike = result in self.vars and self.vars[gradient].shape == self.vars[name].shape
-            if alike and sizes.of(result) == sizes.of(name):
+            if alike and sizes.equal(result, name):
                 return gradient
         return self.copies.get(name, name)

@@ -6,7 +6,8 @@ from itertools import accumulate, groupby, pairwise
 
 from meshpass.passes.recompute.forward import Forward
 
-_MARK = re.compile(r"/auto_parallel/rc_\w+")
+_MARK = re.compile(r"/auto_parallel/rc_\d+")
+_EXCLUDED = "exclude_rc"
 _SEARCH_STEPS = 14
 
 
@@ -24,6 +25,11 @@ def marked(forward: Forward) -> list[range]:
         marks.append(match[0] if match else marks[-1] if op.origin is not None and marks else None)
     runs = ((mark, [index for index, _ in run]) for mark, run in groupby(enumerate(reversed(marks)), lambda e: e[1]))
     return [range(indices[0], indices[-1] + 1) for mark, indices in runs if mark is not None]
+
+
+def excluded(forward: Forward) -> set[str]:
+    """What the ops under Paddle's exclude_ops_in_recompute make."""
+    return {name for op in forward.ops if _EXCLUDED in op.attr("op_namescope", "") for name in op.writes}
 
 
 def best(forward: Forward) -> list[range]:
