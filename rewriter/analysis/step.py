@@ -8,7 +8,7 @@ from meshpass import ops as table
 from meshpass.analysis.dataflow import flow_of
 from meshpass.analysis.phases import Phase, phases
 from meshpass.errors import MeshpassError
-from meshpass.ir import DType, Op, Program, Role
+from meshpass.ir import DType, Op, Program, Role, Var
 from meshpass.ir.attrs import MASTER_OF
 from meshpass.ir.variable import HALF
 
@@ -29,6 +29,7 @@ class Gradient:
     reader: Op | None  # the first op of the update that reads it
     optimizer: Op | None
     accumulated: bool  # it is state that sums several micro-steps
+    state: tuple[str, ...]  # what the optimizer reads and writes for it: the master, moments and so on
 
 
 def forward_name(gradient: str) -> str:
@@ -75,6 +76,12 @@ class Step:
         accumulators = {gradient.name for gradient in self.gradients if gradient.accumulated}
         return {op for op in self.update if op.type == "fill_constant" and accumulators.issuperset(op.writes)}
 
+    def sized(self, gradient: Gradient) -> Var:
+        """The gradient's variable, with the parameter's sizes where the file gives none."""
+        var = self.vars[gradient.name]
+        known = var.shape and min(var.shape) > 0
+        return var if known else var.replace(shape=self.vars[gradient.parameter].shape)
+
     def is_widening(self, op: Op) -> bool:
         """Whether the op is a cast from half to fp32."""
         if op.type != "cast" or len(op.reads) != 1 or not self.vars.keys() >= {*op.reads, *op.writes}:
@@ -114,7 +121,8 @@ class Step:
                 carrying.update(self.flow.writes[op])
         found: dict[tuple[str, Op], Gradient] = {}
         for optimizer in self.optimizers:
-            for master, applied in zip(optimizer.inputs.get("Param", ()), optimizer.inputs.get("Grad", ())):
+            for given, applied in zip(optimizer.inputs.get("Param", ()), optimizer.inputs.get("Grad", ())):
+                master = self._stored(given, optimizer)
                 value = self._trace(optimizer, applied, carrying)
                 if value is None or value in found or master not in self.vars:
                     raise MeshpassError(
@@ -142,7 +150,18 @@ class Step:
         reader = next((op for op in readers if self.flow.producer(name, op) is writer), None)
         parameter = self.vars[master].attr(MASTER_OF, master)
         accumulated = self.vars[name].persistable and name in writer.reads
-        return Gradient(parameter, master, name, writer, reader, optimizer, accumulated)
+        state = [self._stored(n, optimizer) for n in optimizer.reads if n in optimizer.writes] if optimizer else []
+        kept = tuple(n for n in dict.fromkeys(state) if n in self.vars and self.vars[n].persistable)
+        return Gradient(parameter, master, name, writer, reader, optimizer, accumulated, kept)
+
+    def _stored(self, name: str, reader: Op) -> str:
+        """The state behind an operand, which may be a copy that a pass made in another layout."""
+        while name in self.vars and not self.vars[name].persistable:
+            writer = self.flow.producer(name, reader)
+            if writer is None or writer.origin is None or not writer.reads:
+                break
+            name, reader = writer.reads[0], writer
+        return name
 
 
 _steps: "WeakKeyDictionary[Program, Step]" = WeakKeyDictionary()

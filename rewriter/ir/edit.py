@@ -58,8 +58,12 @@ class ProgramEdit:
     def before(self, anchor: Op, ops: Iterable[Op], reason: str, gates: Gates | None = None) -> None:
         self._before[anchor] += self._signed(ops, reason, anchor.place.gates if gates is None else gates)
 
-    def after(self, anchor: Op, ops: Iterable[Op], reason: str, gates: Gates | None = None) -> None:
-        self._after[anchor] += self._signed(ops, reason, anchor.place.gates if gates is None else gates)
+    def after(
+        self, anchor: Op, ops: Iterable[Op], reason: str, gates: Gates | None = None, *, first: bool = False
+    ) -> None:
+        """With `first`, ahead of what this batch has already put after the anchor."""
+        at = 0 if first else len(self._after[anchor])
+        self._after[anchor][at:at] = self._signed(ops, reason, anchor.place.gates if gates is None else gates)
 
     def append(self, ops: Iterable[Op], reason: str) -> None:
         self._appended += self._signed(ops, reason, ())

@@ -45,7 +45,7 @@ class Ownership:
     pass_name: str
     stage: int
     degree: int
-    bucket_bytes: int
+    bucket_bytes: int | None
 
 
 @dataclass(frozen=True, eq=False)

@@ -52,7 +52,7 @@ class GradientMerge(Pass):
             if step.flow.position[op] < step.flow.position[first]:
                 edit.main.move(op, first)
         for op in step.schedule + step.update:
-            if not renames.keys().isdisjoint(op.reads):
+            if not renames.keys().isdisjoint(op.reads + op.writes):
                 edit.main.change(op, op.renamed(renames, renames), "reads the merged gradient")
             edit.main.place(op, gates=gates + op.place.gates)
         return edit
@@ -107,7 +107,7 @@ def _accumulate(edit: Edit, step: Step, gradient: Gradient) -> Var:
     """Add the gradient to a new accumulator. fp32 += half is one kernel, so a cast just before it is needless."""
     source, writer = step.vars[gradient.name], gradient.writer
     dtype = DType.FLOAT32 if source.dtype in HALF else source.dtype
-    shape = step.vars[gradient.parameter].shape
+    shape = step.sized(gradient).shape
     merged = edit.state(f"{gradient.parameter}@GRAD.merged", source, 0.0, "an accumulator", dtype=dtype, shape=shape)
     if step.is_widening(writer):
         edit.main.remove(writer, "the fp32 accumulator takes the half gradient")
