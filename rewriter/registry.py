@@ -7,7 +7,16 @@ from meshpass.passes.base import Pass, suggestion
 from meshpass.passes.options import build
 
 # In an order that always works. Each is in the module of the same name, which is imported only when needed.
-BUILT_IN = ("amp", "master-grad", "recompute", "data-parallel", "gradient-merge")
+BUILT_IN = (
+    "annotate",
+    "tensor-parallel",
+    "amp",
+    "master-grad",
+    "recompute",
+    "data-parallel",
+    "sharding",
+    "gradient-merge",
+)
 
 
 def pass_names() -> list[str]:

@@ -12,7 +12,7 @@ LAYERS = [
     *("version", "errors", "ir", "proto", "diffing", "ops", "analysis", "spellings", "passes", "registry"),
     *("lower", "files", "pipeline", "api", "cli"),
 ]
-SHARED_BY_PASSES = {"base", "options"}
+SHARED_BY_PASSES = {"base", "options", "shards"}
 FOLDERS = {"rewriter": (), "cli": ("cli",), "proto": ("proto",)}
 
 

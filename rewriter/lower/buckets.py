@@ -3,13 +3,19 @@
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
-from meshpass.ir import Op, Var, build, make_op
+from meshpass.ir import Op, Program, Var, build, make_op
 from meshpass.ir.edit import ProgramEdit
 from meshpass.ir.variable import FLOATS
 
 T = TypeVar("T")
 
+USUAL_BYTES = 32 * 2**20
 _MOST_ELEMENTS = 2**31 - 1
+
+
+def buffer_views(program: Program) -> set[str]:
+    """Tensors that already share a buffer, such as an RNN's weights. A bucket would move them out of it."""
+    return {name for op in program.ops if op.type == "coalesce_tensor" for name in op.writes}
 
 
 def pack(items: Iterable[T], var_of: Callable[[T], Var], key: Callable[[T], Hashable], limit: int) -> list[list[T]]:

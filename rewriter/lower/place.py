@@ -4,7 +4,8 @@ Passes say what is split, shared and owned. The ops that follow from that are pl
 the computation is final. So no pass has to find or mend another's collectives, whatever their order.
 """
 
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 
 from meshpass import ops as table
 from meshpass.analysis.step import Step, step_of
@@ -12,8 +13,12 @@ from meshpass.analysis.structure import check_structure
 from meshpass.errors import MeshpassError
 from meshpass.ir import Guard, Span
 from meshpass.ir.edit import Edit
-from meshpass.ir.job import Job
+from meshpass.ir.job import Job, Replicas
 from meshpass.ir.mesh import BATCH_AXIS
+from meshpass.lower.buckets import USUAL_BYTES, buffer_views
+from meshpass.lower.owned_startup import guard_initialisers, share_initial
+from meshpass.lower.owners import Owners, choose_owners
+from meshpass.lower.parameters import Lending, share_updated
 from meshpass.lower.reduction import reduce_gradients
 from meshpass.lower.role_vars import mend_role_vars
 from meshpass.lower.startup import drawn_state, equalise
@@ -29,28 +34,66 @@ class Placed:
 
 def place_collectives(job: Job) -> Placed:
     _demand_used_mesh(job)
-    step = step_of(job.main)
     edit = Edit(job, "lowering")
-    blame = {job.mesh.span(axis): name for axis, name in job.split.items() if job.mesh.span(axis).size > 1}
-    pieces = _pieces(job, step, blame)
     try:
-        if job.replicas is not None and (span := job.mesh.span(BATCH_AXIS)) in blame:
-            edit.on_behalf_of(job.replicas.pass_name)
-            reduce_gradients(edit.main, step, span, job.replicas)
-        if pieces:
-            Update(edit.main, step, pieces, {}, blame).place()
-        for span, name in blame.items():
-            edit.on_behalf_of(name)
-            state = [var for var in drawn_state(job.startup) if span not in pieces.get(var.name, ())]
-            equalise(edit.startup, state, span, lambda var: None)
-        if job.main.raw is None:
-            mend_role_vars(edit.main, step)
-        _note_limits(edit, job, bool(blame))
+        pieces, holders = _place(edit, job, step_of(job.main))
         placed = edit.apply()
         check_structure(job, placed)
     except MeshpassError as error:
         raise MeshpassError(f"{edit.main.pass_name}: {error}") from error
-    return Placed(placed, pieces)
+    return Placed(placed, pieces, holders)
+
+
+def _place(edit: Edit, job: Job, step: Step) -> tuple[dict[str, Spans], dict[str, Guard]]:
+    blame = {job.mesh.span(axis): name for axis, name in job.split.items() if job.mesh.span(axis).size > 1}
+    spans, pieces = list(blame), _pieces(job, step, blame)
+    owners, limit = _share_gradients(edit, job, step, blame)
+    if owners is not None:
+        blame |= dict.fromkeys(filter(None, (owners.group, owners.outer)), owners.pass_name)
+    if pieces or owners:
+        Update(edit.main, step, pieces, owners, blame).place()
+
+    alone: dict[str, Guard] = {}  # what startup makes on the owner alone
+    if owners is not None:
+        edit.on_behalf_of(owners.pass_name)
+        share_updated(edit.main, step, owners, buffer_views(job.startup), limit)
+        Lending(edit.main, step, owners).place()
+        alone = guard_initialisers(edit.startup, owners)
+    for span in spans:
+        edit.on_behalf_of(blame[span])
+        state = [var for var in drawn_state(job.startup) if span not in pieces.get(var.name, ())]
+        if owners is not None and span.name == BATCH_AXIS:
+            if owners.outer is not None:
+                equalise(edit.startup, [var for var in state if var.name in alone], owners.outer, alone)
+            state = [var for var in state if var.name not in alone]
+        equalise(edit.startup, state, span, alone)
+    if owners is not None:
+        edit.on_behalf_of(owners.pass_name)
+        share_initial(edit.startup, owners, [name for name in owners.shared if name in alone])
+
+    if job.main.raw is None:
+        with suppress(MeshpassError):  # gradients that cannot be traced were not touched by any pass
+            mend_role_vars(edit.main, step)
+    _note_limits(edit, job, bool(spans))
+    return pieces, owners.holders if owners else {}
+
+
+def _share_gradients(edit: Edit, job: Job, step: Step, blame: dict[Span, str]) -> tuple[Owners | None, int]:
+    """Returns the owners, if there are any, and the size of their buckets."""
+    ownership = job.ownership
+    if BATCH_AXIS not in job.split or (span := job.mesh.span(BATCH_AXIS)) not in blame:
+        return None, 0
+    given = ownership.bucket_bytes if ownership else None
+    replicas = job.replicas or Replicas(blame[span], USUAL_BYTES if given is None else given)
+    limit = replicas.bucket_bytes if given is None else given
+    owners = choose_owners(job, step, ownership, replicas.local) if ownership and ownership.degree > 1 else None
+    if ownership and owners and ownership.stage > 1:
+        edit.on_behalf_of(ownership.pass_name)
+        reduce_gradients(edit.main, step, span, replace(replicas, bucket_bytes=limit), owners)
+    else:
+        edit.on_behalf_of(replicas.pass_name)
+        reduce_gradients(edit.main, step, span, replicas, None)
+    return owners, limit
 
 
 def _demand_used_mesh(job: Job) -> None:
@@ -72,8 +115,7 @@ def _pieces(job: Job, step: Step, blame: dict[Span, str]) -> dict[str, Spans]:
     }
     if batch is not None and job.replicas is not None:
         for gradient in (gradient for gradient in step.gradients if gradient.parameter in job.replicas.local):
-            state = gradient.optimizer.writes if gradient.optimizer else ()
-            for name in (gradient.parameter, gradient.name, *state):
+            for name in (gradient.parameter, gradient.name, *gradient.state):
                 found[name] = found.get(name, frozenset()) | {batch}
     return found
 

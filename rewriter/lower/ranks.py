@@ -83,6 +83,12 @@ class _Selector:
             self.used_by[holder].add(name)
         self.optional = set().union(*self.used_by.values()) - self.everywhere
         self.optional -= {name for name, var in program.vars.items() if var.persistable and name not in holders}
+        # op_role_var goes on naming a parameter on the ranks that lack it, so they declare it, as a temporary.
+        named = {name for op in program.ops if op.place.guard is None for name in op.attr("op_role_var", ())}
+        self.stand_ins = {
+            name: program.vars[name].replace(persistable=False, is_parameter=False)
+            for name in sorted(named & self.optional & program.vars.keys())
+        }
         self.varies = any(op.place.varies for op in program.ops)
 
     def of(self, rank: int) -> Program:
@@ -94,6 +100,7 @@ class _Selector:
         if self.varies:
             ops = [_bound(op, rank) for op in ops]
         variables = {name: var for name, var in self.program.vars.items() if name not in absent}
+        variables = self.stand_ins | variables
         top = replace(self.program.blocks[0], vars=variables, ops=tuple(ops))
         return Program((top, *self.program.blocks[1:]), self.program.extra)
 

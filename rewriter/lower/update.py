@@ -12,6 +12,8 @@ from meshpass.analysis.step import UNSCALE, Step
 from meshpass.errors import MeshpassError
 from meshpass.ir import DType, Guard, Op, Role, Span, Var, build
 from meshpass.ir.edit import ProgramEdit
+from meshpass.ir.mesh import BATCH_AXIS
+from meshpass.lower.owners import Owners
 
 ROLE = Role.OPTIMIZE
 Spans = frozenset[Span]
@@ -22,13 +24,14 @@ class Update:
     """One walk through the update, which tracks where each value is."""
 
     def __init__(
-        self, edit: ProgramEdit, step: Step, pieces: dict[str, Spans], owners: dict[str, Guard], blame: dict[Span, str]
+        self, edit: ProgramEdit, step: Step, pieces: dict[str, Spans], owners: Owners | None, blame: dict[Span, str]
     ) -> None:
         self.edit, self.step, self.blame = edit, step, blame
         self.pieces = dict(pieces)  # tensors of which each rank of these spans holds a piece
         self.terms: dict[str, Spans] = {}  # values that are still to be summed over these spans
-        self.owner = dict(owners)  # values that only one position of a span holds
-        self.owned_state = {name for name in owners if step.vars[name].persistable}
+        self.owner = dict(owners.updates) if owners else {}  # values that only one position of a span holds
+        self.owned_state = {name for name in self.owner if step.vars[name].persistable}
+        self.everywhere = set(owners.shared if owners else ())  # owned, but every rank has room for them
 
     def place(self) -> None:
         for op in self.step.update:
@@ -72,10 +75,14 @@ class Update:
         return guard
 
     def _send(self, name: str, reader: Op) -> None:
-        var, owner = self.step.vars[name], self.owner.pop(name)
-        if var.persistable or min(var.shape, default=0) < 0:
-            raise MeshpassError(f"{reader} needs {name} on ranks that do not own it. Use data-parallel instead")
-        room = build.guarded([build.empty(var, ROLE)], owner._replace(others=True))
+        var, owner = self.step.vars[name], self.owner[name]
+        if (var.persistable and name not in self.everywhere) or min(var.shape, default=0) < 0:
+            raise MeshpassError(
+                f"{reader} needs {name} on ranks that do not own it. Use a lower stage, or data-parallel"
+            )
+        room = []
+        if not var.persistable:
+            room = build.guarded([build.empty(var, ROLE)], self.owner.pop(name)._replace(others=True))
         self._insert(reader, [*room, build.broadcast(name, owner, ROLE)], owner.span, "other ranks need this value")
 
     def _follow_pieces(self, op: Op, guard: Guard | None) -> None:
@@ -85,19 +92,20 @@ class Update:
         if op.type == "clip_by_norm":
             self._clip_by_whole_norm(op, spans, guard)
         factors = table.factors(op, self.edit.vars)
+        # Mappings say by themselves what is split along their axes. Only a replica's own pieces must be followed.
+        local = frozenset(span for span in spans if span.name == BATCH_AXIS)
         for slot, names in op.outputs.items():
             for name in names:
-                var = self.step.vars[name]
-                if factors is not None and slot in factors.summed and var.elements() == 1:
+                var, known = self.step.vars[name], self.pieces.get(name, _NONE)
+                if factors is not None and slot in factors.summed and var.elements() == 1 and not known:
                     self.terms[name] = spans
-                elif var.persistable and not spans <= self.pieces.get(name, _NONE):
-                    if var.elements() > 1 or not table.row(op.type).updates_parameter:
-                        raise MeshpassError(
-                            f"{op} would give each rank another {name}, because it reads a piece of a split tensor. "
-                            "Leave that tensor whole"
-                        )
-                elif var.mapping is None:  # a mapping says by itself what is split
-                    self.pieces[name] = spans
+                elif var.persistable and not local <= known:
+                    raise MeshpassError(
+                        f"{op} would give each replica another {name}, because it reads a parameter that is skipped. "
+                        "Take that parameter out of skip"
+                    )
+                elif local:
+                    self.pieces[name] = known | local
 
     def _clip_by_whole_norm(self, op: Op, spans: Spans, guard: Guard | None) -> None:
         """Paddle's op would take the norm of this rank's piece."""

@@ -1,1 +1,1 @@
-"""The passes: one to a module or folder, and none imports another. `base` and `options` are theirs to share."""
+"""The passes: one to a module or folder, and none imports another. `base`, `options` and `shards` are shared."""

@@ -74,6 +74,11 @@ class Cluster:
         (rank,) = self.ranks
         return {name: rank[name] for name in sorted(rank.persistable) if name in rank}
 
+    def is_half(self, name):
+        """Whether the most precise value of a tensor of the serial program is stored in half."""
+        entry = self.manifest.get("state", {}).get(name, {"variable": name, "ranks": [0]})
+        return self.ranks[entry["ranks"][0]].dtype(entry["variable"]) in ("float16", "bfloat16")
+
     def _assemble(self, name, entry):
         axes = [list(self.mesh)[axis] if axis >= 0 else None for axis in entry["dims_mapping"]]
         pieces = {}

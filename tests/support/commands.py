@@ -18,10 +18,14 @@ _PLAIN_OUTPUT = dict.fromkeys(["COLUMNS", "FORCE_COLOR", "TTY_COMPATIBLE"])  # u
 _JOBS = tempfile.TemporaryDirectory(prefix="meshpass-jobs-")
 
 
-def run(*arguments, status=0, stdin=None):
-    """The result, with `stdout` and `stderr`. An exception that would be a traceback fails the test."""
+def invoke(*arguments, stdin=None):
+    """The result, with `exit_code`, `stdout` and `stderr`. An exception that would be a traceback fails the test."""
     words = [str(argument) for argument in arguments]
-    result = CliRunner(env=_PLAIN_OUTPUT).invoke(cli, words, input=stdin, catch_exceptions=False, prog_name="meshpass")
+    return CliRunner(env=_PLAIN_OUTPUT).invoke(cli, words, input=stdin, catch_exceptions=False, prog_name="meshpass")
+
+
+def run(*arguments, status=0, stdin=None):
+    result = invoke(*arguments, stdin=stdin)
     assert result.exit_code == status, result.output
     return result
 

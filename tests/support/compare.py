@@ -13,6 +13,7 @@ from support.cluster import Cluster
 
 # Precision -> (relative error of a loss, error of a tensor over the distance that it moved)
 TOLERANCES = {"float32": (1e-5, 1e-3), "float16": (5e-3, 5e-2), "bfloat16": (4e-2, 2.5e-1)}
+HALF_STEPS = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
 
 
 @dataclass(frozen=True)
@@ -70,11 +71,15 @@ def assert_trains_alike(serial_folder, job_folder, precision="float32", *, split
     start = job.state()
     missing = [name for name in names if name not in start]
     assert not missing, f"the job's state lacks {missing}"
+    rounded = [name for name in names if job.is_half(name) and not distance(serial.start[name], serial.end[name])]
+    names = [name for name in names if name not in rounded]
     for name in names:
         np.testing.assert_array_equal(start[name], serial.start[name], f"{name} starts differently", strict=True)
 
     losses = [job.step(batch, split) for batch in serial.batches]
     end, faults = job.state(), []
+    for name in rounded:  # a frozen parameter that is stored in half has no master
+        np.testing.assert_allclose(end[name], serial.end[name], rtol=HALF_STEPS[precision], atol=2.0**-24)
     for name in names:
         error, yardstick = distance(end[name], serial.end[name]), serial.yardsticks[name]
         # A tensor that barely moves is still stored with float32's own rounding.

@@ -1,0 +1,95 @@
+"""The layout rules. They know no op: an op runs as it is when each of its factors is cut along one axis or none."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Mapping as Dictionary
+
+from meshpass import ops as table
+from meshpass.ir import Mapping, Mesh, Op, Var, VarKind
+from meshpass.ir.mesh import BATCH_AXIS
+from meshpass.ir.op import NO_VARIABLE, Slots
+from meshpass.ops import Dims, Factors
+
+Cuts = dict[int, str]  # for each factor that is cut, the mesh axis
+
+
+def whole(var: Var) -> Mapping:
+    return (None,) * len(var.shape)
+
+
+def mapping_problem(var: Var, mapping: Mapping, mesh: Mesh) -> str | None:
+    """Why the variable cannot have this mapping."""
+    sizes = mesh.sizes()
+    if len(mapping) != len(var.shape):
+        return f"it has the shape {list(var.shape)}, so its mapping needs {len(var.shape)} entries, not {len(mapping)}"
+    for dim, (axis, size) in enumerate(zip(mapping, var.shape)):
+        if axis is None:
+            continue
+        if axis not in sizes:
+            return f"the mesh {mesh} has no axis {axis}"
+        if mapping.count(axis) > 1:
+            return f"it uses the axis {axis} twice"
+        if var.kind != VarKind.DENSE:
+            return "it is not a dense tensor"
+        if axis == BATCH_AXIS and not var.persistable:
+            continue  # the size in the file is already one replica's
+        if size < 0:
+            return f"the size of its dimension {dim} is not in the file, so {axis}={sizes[axis]} may not divide it"
+        if size % sizes[axis]:
+            return f"{axis}={sizes[axis]} does not divide its dimension {dim}, of size {size}"
+    return None
+
+
+def operands(slots: Slots, factors: Factors | None) -> Iterator[tuple[str, str, Dims]]:
+    """Slot, variable and factors of each operand. One that must be whole has no entries."""
+    for slot, names in slots.items():
+        listed = factors.slots.get(slot) if factors is not None else None
+        for index, name in enumerate(names):
+            if name != NO_VARIABLE:
+                yield slot, name, listed[index] if listed else ()
+
+
+def laid_out(var: Var, dims: Dims, cuts: Cuts) -> Mapping:
+    """The mapping in which an op with these cuts takes or gives an operand."""
+    if not dims or not cuts:
+        return whole(var)
+    return tuple([None if factor is None else cuts.get(factor) for factor in dims])
+
+
+def partial_axes(slot: str, dims: Dims, factors: Factors | None, cuts: Cuts) -> tuple[str, ...]:
+    """The axes over which an output is still to be summed."""
+    if factors is None or slot not in factors.summed:
+        return ()
+    return tuple(sorted(axis for factor, axis in cuts.items() if factor not in dims))
+
+
+def agreeing_cuts(
+    votes: Iterable[tuple[Dims, Mapping]], factors: Factors | None, allows: Callable[[int, str], bool] | None = None
+) -> Cuts:
+    """The cuts that the votes ask for. Where two disagree, the earlier wins."""
+    cuts: Cuts = {}
+    if factors is None:
+        return cuts
+    # Factors that never meet, as in an op over a list of tensors, may use one axis. Summed ones all meet in the sum.
+    together: defaultdict[int | None, set[int | None]] = defaultdict(set)
+    for dims in (dims for listed in factors.slots.values() for dims in listed):
+        for factor in dims:
+            together[factor].update(dims)
+    for dims, mapping in votes:
+        for factor, axis in zip(dims, mapping):
+            if factor is None or axis is None or factor in cuts:
+                continue
+            rivals = cuts if factors.summed else together[factor]
+            if all(cuts.get(rival) != axis for rival in rivals if rival is not None) and (
+                not allows or allows(factor, axis)
+            ):
+                cuts[factor] = axis
+    return cuts
+
+
+def runs_as_is(op: Op, variables: Dictionary[str, Var], mappings: Dictionary[str, Mapping]) -> bool:
+    """Whether the op needs no resharding, but for the sum of a partial result. An operand with no mapping is whole."""
+    factors = table.factors(op, variables)
+    every = [(variables[name], dims) for slots in (op.inputs, op.outputs) for _, name, dims in operands(slots, factors)]
+    cuts = agreeing_cuts(((dims, mappings.get(var.name, ())) for var, dims in every), factors)
+    return all(mappings.get(var.name, whole(var)) == laid_out(var, dims, cuts) for var, dims in every)

@@ -1,0 +1,40 @@
+"""Which ops draw numbers that the file does not fix."""
+
+from meshpass import ops as table
+from meshpass.analysis.dataflow import Flow
+from meshpass.ir import Op
+
+
+def shared_seed(op: Op) -> str | None:
+    """The variable from which a dropout takes its seed."""
+    return op.input("Seed") if op.type == "dropout" else None
+
+
+def has_fixed_seed(op: Op, flow: Flow | None = None) -> bool:
+    """Whether the op draws the same numbers in every process. Paddle takes a seed of 0 to mean a new draw."""
+    if (seed := shared_seed(op)) is not None:
+        source = flow.producer(seed, op) if flow is not None else None
+        return flow is not None and (source is None or not draws_anew(source, flow))
+    return bool(op.attr("seed")) and bool(op.attr("fix_seed", True))
+
+
+def draws_anew(op: Op, flow: Flow | None = None) -> bool:
+    """Whether the op may give other values in another process. An unknown op may if it has a seed."""
+    if table.is_gradient(op.type) or op.attr("is_test") or op.attr("dropout_prob", 1) == 0:
+        return False
+    random = table.row(op.type).effect is table.Effect.RANDOM or op.type == "rnn"
+    return (random or (not table.is_known(op.type) and "seed" in op.attrs)) and not has_fixed_seed(op, flow)
+
+
+def may_differ(op: Op) -> bool:
+    """Whether an op of startup is not known to give the same values everywhere, whatever its seed."""
+    return table.row(op.type).effect is table.Effect.RANDOM or not table.is_known(op.type)
+
+
+def drawn_values(flow: Flow) -> dict[str, None]:
+    """What startup makes from such ops, in order. A seed that a pass draws is meant to differ between replicas."""
+    drawn: dict[str, None] = {}
+    for op in flow.ops:
+        if (may_differ(op) and not (op.type == "seed" and op.origin)) or not drawn.keys().isdisjoint(flow.reads[op]):
+            drawn.update(dict.fromkeys(flow.writes[op]))
+    return drawn

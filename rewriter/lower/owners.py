@@ -1,0 +1,69 @@
+"""Who owns each parameter, and what goes with it."""
+
+import heapq
+from dataclasses import dataclass
+
+from meshpass.analysis.phases import Phase
+from meshpass.analysis.step import Step
+from meshpass.ir import Guard, Span, VarKind
+from meshpass.ir.job import Job, Ownership
+from meshpass.ir.mesh import BATCH_AXIS
+from meshpass.lower.buckets import buffer_views
+
+
+@dataclass(frozen=True)
+class Owners:
+    pass_name: str
+    group: Span  # the replicas that share one copy
+    outer: Span | None  # the owners of one parameter, one from each group
+    updates: dict[str, Guard]  # in the update, these values are right on their owner alone
+    holders: dict[str, Guard]  # state that only its owner keeps
+    shared: list[str]  # parameters that everyone keeps, and gets from the owner after each update
+    lent: list[str]  # parameters that only the owner keeps, and sends when they are read
+
+
+def choose_owners(job: Job, step: Step, ownership: Ownership, local: frozenset[str]) -> Owners:
+    batch, degree = job.mesh.span(BATCH_AXIS), ownership.degree
+    group, outer = batch, None
+    if degree < batch.size:
+        group = Span(f"{batch.name} (inner)", batch.stride, degree)
+        outer = Span(f"{batch.name} (outer)", batch.stride * degree, batch.size // degree)
+
+    views = buffer_views(job.startup)
+    lendable = {name for name in step.vars if ownership.stage == 3 and name not in views and _can_lend(step, name)}
+    trained = [gradient for gradient in step.gradients if gradient.parameter not in local]
+    kept = {g.parameter: [name for name in g.state if name != g.parameter] for g in trained}
+    frozen = (n for n in sorted(lendable) if step.vars[n].is_parameter and not step.flow.writers(n))
+    kept.update((name, []) for name in frozen)
+    for name in lendable.intersection(kept):
+        kept[name].append(name)
+
+    # A parameter with no state of its own, under SGD, is still work and traffic.
+    sizes = {p: sum(step.vars[n].nbytes() for n in names) or step.vars[p].nbytes() for p, names in kept.items()}
+    owner = {name: Guard(group, position) for name, position in balance(sizes, degree).items()}
+    holders = {name: owner[parameter] for parameter, names in kept.items() for name in names}
+    updates = holders | {name: owner[g.parameter] for g in trained for name in (g.parameter, g.name)}
+    shared = [g.parameter for g in trained if g.parameter not in lendable]
+    return Owners(
+        ownership.pass_name, group, outer, updates, holders, shared, [name for name in kept if name in lendable]
+    )
+
+
+def balance(sizes: dict[str, int], bins: int) -> dict[str, int]:
+    """Largest first, each to the emptiest bin."""
+    loads = [(0, position) for position in range(bins)]
+    found = {}
+    for name in sorted(sizes, key=lambda name: (-sizes[name], name)):
+        load, found[name] = loads[0]
+        heapq.heapreplace(loads, (load + sizes[name], found[name]))
+    return found
+
+
+def _can_lend(step: Step, name: str) -> bool:
+    """Whether every reader can be given a copy under another name."""
+    var = step.vars[name]
+    if not var.persistable or var.kind != VarKind.DENSE or min(var.shape, default=1) <= 0:
+        return False
+    if any(step.phase[op] is not Phase.UPDATE for op in step.flow.writers(name)):
+        return False
+    return not any(op.blocks or step.phase[op] is Phase.SCHEDULE for op in step.flow.readers(name))

@@ -1,0 +1,88 @@
+"""Find the weights that can be split by column and then by row, with no traffic in between.
+
+Dimensions that share a factor in some op must be split together. A set of them is a pair if weights produce it,
+weights consume it, and no op needs it whole. In attention that set is the heads.
+"""
+
+from collections import defaultdict
+from collections.abc import Container
+from dataclasses import dataclass, field
+
+from meshpass import ops as table
+from meshpass.analysis.layouts import operands
+from meshpass.analysis.step import Step
+from meshpass.ir import Op
+
+Dimension = tuple[str, int]  # of a variable
+
+
+@dataclass
+class Pair:
+    columns: dict[str, int] = field(default_factory=dict)  # weight to the dimension that is split
+    rows: dict[str, int] = field(default_factory=dict)
+
+
+def find_pairs(step: Step, parts: int, fixed: Container[str]) -> list[Pair]:
+    sets = _Sets(step)
+    for op in step.forward:
+        if op.type != "nop":
+            sets.join_along(op)
+    members: defaultdict[Dimension, list[Dimension]] = defaultdict(list)
+    for dimension in list(sets.parent):
+        members[sets.root(dimension)].append(dimension)
+    blocked = {sets.root(dimension) for dimension in sets.needed_whole}
+    pairs: defaultdict[Dimension, Pair] = defaultdict(Pair)
+    for dimension, is_row in sets.products:
+        root = sets.root(dimension)
+        weight = sets.weights[dimension[0]]
+        for dim in range(len(step.vars[weight].shape)):
+            if sets.root((weight, dim)) == root:
+                (pairs[root].rows if is_row else pairs[root].columns)[weight] = dim
+
+    chosen: list[Pair] = []
+    taken: set[str] = set()
+    # A set that many matmuls consume is a residual stream, and would take the weights of the better pairs within.
+    for root, pair in sorted(pairs.items(), key=lambda entry: len(entry[1].rows) > 1):
+        weights, dimensions = {*pair.columns, *pair.rows}, members[root]
+        if root in blocked or not pair.columns or not pair.rows or weights & taken or any(w in fixed for w in weights):
+            continue
+        sizes = [step.vars[name].shape[dim] for name, dim in dimensions]
+        if len(dict(dimensions)) == len(dimensions) and all(size > 0 and size % parts == 0 for size in sizes):
+            chosen.append(pair)
+            taken |= weights
+    return chosen
+
+
+class _Sets:
+    def __init__(self, step: Step) -> None:
+        self.vars = step.vars
+        self.parent: dict[Dimension, Dimension] = {}
+        self.needed_whole: list[Dimension] = []
+        self.products: list[tuple[Dimension, bool]] = []  # a weight's dimension in a matmul, and whether it is summed
+        self.weights = {name: name for name, var in step.vars.items() if var.persistable}  # and copies, such as casts
+
+    def root(self, dimension: Dimension) -> Dimension:
+        while (parent := self.parent.setdefault(dimension, dimension)) != dimension:
+            self.parent[dimension] = dimension = self.parent[parent]
+        return dimension
+
+    def join_along(self, op: Op) -> None:
+        factors = table.factors(op, self.vars)
+        sources = {self.weights.get(name) for name in op.reads}
+        if len(sources) == 1 and (source := sources.pop()) is not None:
+            self.weights.update(dict.fromkeys(op.writes, source))
+        carriers: defaultdict[int, list[Dimension]] = defaultdict(list)
+        for slots in (op.inputs, op.outputs):
+            for _, name, dims in operands(slots, factors):
+                for dim in range(len(self.vars[name].shape) if name in self.vars else 0):
+                    factor = dims[dim] if dims else None
+                    (self.needed_whole if factor is None else carriers[factor]).append((name, dim))
+        for dimensions in carriers.values():
+            for other in dimensions:
+                self.parent[self.root(other)] = self.root(dimensions[0])
+            is_summed = not any(name in op.writes for name, _ in dimensions)
+            of_weights = [(name, dim) for name, dim in dimensions if name in self.weights and name in op.reads]
+            if of_weights and table.row(op.type).precision is table.Precision.HALF:
+                self.products += [(dimension, is_summed) for dimension in of_weights]
+            elif is_summed:
+                self.needed_whole += dimensions
