@@ -40,13 +40,17 @@ def mapping_problem(var: Var, mapping: Mapping, mesh: Mesh) -> str | None:
     return None
 
 
+def slot_dims(slot: str, count: int, factors: Factors | None) -> tuple[Dims, ...]:
+    """The factors of each of a slot's arguments. One that must be whole has no entries."""
+    return (factors.slots.get(slot) if factors is not None else None) or ((),) * count
+
+
 def operands(slots: Slots, factors: Factors | None) -> Iterator[tuple[str, str, Dims]]:
-    """Slot, variable and factors of each operand. One that must be whole has no entries."""
+    """Slot, variable and factors of each operand."""
     for slot, names in slots.items():
-        listed = factors.slots.get(slot) if factors is not None else None
-        for index, name in enumerate(names):
+        for name, dims in zip(names, slot_dims(slot, len(names), factors)):
             if name != NO_VARIABLE:
-                yield slot, name, listed[index] if listed else ()
+                yield slot, name, dims
 
 
 def laid_out(var: Var, dims: Dims, cuts: Cuts) -> Mapping:

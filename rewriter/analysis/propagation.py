@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from meshpass import ops as table
 from meshpass.analysis.layouts import Cuts, agreeing_cuts, laid_out, operands, whole
+from meshpass.analysis.open_sizes import factors_of
 from meshpass.analysis.phases import Phase
 from meshpass.analysis.randomness import has_fixed_seed, shared_seed
 from meshpass.analysis.step import Step, forward_name
@@ -61,15 +62,16 @@ class Layout:
         random = table.row(op.type).effect is table.Effect.RANDOM and not table.is_gradient(op.type)
         if random and (op.type != "dropout" or (has_fixed_seed(op, self.step.flow) and not op.attr("is_test"))):
             return None
-        return table.factors(op, self.vars)
+        return factors_of(op, self.vars)
 
     def _follow_parameter(self, op: Op) -> None:
         for index, (parameter, gradient) in enumerate(zip(op.inputs.get("Param", ()), op.inputs.get("Grad", ()))):
             mapping = self.mappings.get(parameter) or self.mappings.get(gradient)
-            for names in op.inputs.values() if mapping else ():
-                for name in names[index : index + 1]:
-                    if mapping and name in op.writes and self._alike(name, parameter):
-                        self.mappings.setdefault(name, mapping)
+            if mapping is None:
+                continue
+            for name in (names[index] for names in op.inputs.values() if index < len(names)):
+                if name in op.writes and self._alike(name, parameter):
+                    self.mappings.setdefault(name, mapping)
 
     def _decide(self, op: Op) -> None:
         pending = [op]

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from meshpass.analysis.open_sizes import with_known_sizes
 from meshpass.analysis.propagation import Layout
 from meshpass.analysis.step import step_of
 from meshpass.ir.edit import Edit
@@ -27,9 +28,10 @@ class Annotate(Pass):
         if job.split.keys() - {BATCH_AXIS}:
             edit.note("the program is partitioned, and so has its mappings already")
             return edit
-        mappings = Layout(step_of(job.main), job.mesh, given_mappings(job)).mappings
+        step = step_of(with_known_sizes(job.main))
+        mappings = Layout(step, job.mesh, given_mappings(job, step.vars)).mappings
         for name, mapping in mappings.items():
-            edit.main.declare(job.main.vars[name].replace(mapping=mapping))
+            edit.main.declare(step.vars[name].replace(mapping=mapping))
             var = job.startup.vars.get(name)
             if var is not None and var.persistable and len(var.shape) == len(mapping):
                 edit.startup.declare(var.replace(mapping=mapping))

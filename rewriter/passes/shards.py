@@ -3,17 +3,16 @@
 from meshpass.analysis.batch import batch_dimensions
 from meshpass.analysis.layouts import mapping_problem
 from meshpass.errors import MeshpassError
-from meshpass.ir import Mapping
+from meshpass.ir import Mapping, Var
 from meshpass.ir.job import Job
 from meshpass.ir.mesh import BATCH_AXIS
 from meshpass.passes.base import matching
 
 
-def given_mappings(job: Job) -> dict[str, Mapping]:
+def given_mappings(job: Job, variables: dict[str, Var]) -> dict[str, Mapping]:
     """Checked, and without dp on the batch dimension, where it goes without saying."""
     if not job.mesh.axes:
         raise MeshpassError("there is no mesh. Give one, as in --mesh dp=2,mp=2")
-    variables = job.main.vars
     own = [name for name, var in variables.items() if not var.inserted]
     typed = {name: shard.mapping for shard in job.shards for name in matching([shard.pattern], own, "variable")}
     stored = {name: var.mapping for name, var in variables.items() if var.mapping is not None and job.annotated}
@@ -23,14 +22,15 @@ def given_mappings(job: Job) -> dict[str, Mapping]:
             raise MeshpassError(f"{name} cannot have the mapping {spelled}: {problem}")
 
     batch = batch_dimensions(job.main) if any(BATCH_AXIS in m for m in (stored | typed).values()) else {}
-    stored, typed = (
-        {
-            name: tuple(None if axis == BATCH_AXIS and batch.get(name) == dim else axis for dim, axis in enumerate(m))
-            for name, m in mappings.items()
-        }
-        for mappings in (stored, typed)
-    )
+    stored, typed = _without_batch(stored, batch), _without_batch(typed, batch)
     if any(stored.get(name) != mapping for name, mapping in typed.items()):
         # New shards change what followed from the old ones, so only the parameters that were split stay so.
         stored = {name: m for name, m in stored.items() if any(m) and variables[name].is_parameter}
     return stored | typed
+
+
+def _without_batch(mappings: dict[str, Mapping], batch: dict[str, int]) -> dict[str, Mapping]:
+    return {
+        name: tuple(None if axis == BATCH_AXIS and batch.get(name) == dim else axis for dim, axis in enumerate(mapping))
+        for name, mapping in mappings.items()
+    }

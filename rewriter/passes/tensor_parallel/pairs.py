@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from meshpass import ops as table
 from meshpass.analysis.layouts import operands
+from meshpass.analysis.open_sizes import factors_of
 from meshpass.analysis.step import Step
 from meshpass.ir import Op
 
@@ -31,29 +32,28 @@ def find_pairs(step: Step, parts: int, fixed: Container[str]) -> list[Pair]:
     for dimension in list(sets.parent):
         members[sets.root(dimension)].append(dimension)
     blocked = {sets.root(dimension) for dimension in sets.needed_whole}
-    pairs: defaultdict[Dimension, Pair] = defaultdict(Pair)
-    for dimension, is_row in sets.products:
-        root = sets.root(dimension)
-        weight = sets.weights[dimension[0]]
-        for dim in range(len(step.vars[weight].shape)):
-            if sets.root((weight, dim)) == root:
-                (pairs[root].rows if is_row else pairs[root].columns)[weight] = dim
 
     chosen: list[Pair] = []
     taken: set[str] = set()
     # A set that many matmuls consume is a residual stream, and would take the weights of the better pairs within.
-    for root, pair in sorted(pairs.items(), key=lambda entry: len(entry[1].rows) > 1):
-        weights, dimensions = {*pair.columns, *pair.rows}, members[root]
-        if root in blocked or not pair.columns or not pair.rows or weights & taken or any(w in fixed for w in weights):
-            continue
-        sizes = [step.vars[name].shape[dim] for name, dim in dimensions]
-        if len(dict(dimensions)) == len(dimensions) and all(size > 0 and size % parts == 0 for size in sizes):
+    for root, pair in sorted(sets.candidates().items(), key=lambda entry: len(entry[1].rows) > 1):
+        weights = {*pair.columns, *pair.rows}
+        is_free = not any(weight in taken or weight in fixed for weight in weights)
+        if pair.columns and pair.rows and is_free and root not in blocked and _can_cut(step, members[root], parts):
             chosen.append(pair)
             taken |= weights
     return chosen
 
 
+def _can_cut(step: Step, dimensions: list[Dimension], parts: int) -> bool:
+    """Each size divides, and no variable would use the axis twice."""
+    sizes = [step.vars[name].shape[dim] for name, dim in dimensions]
+    return len(dict(dimensions)) == len(dimensions) and all(size > 0 and size % parts == 0 for size in sizes)
+
+
 class _Sets:
+    """Dimensions that must be split together, as a union-find."""
+
     def __init__(self, step: Step) -> None:
         self.vars = step.vars
         self.parent: dict[Dimension, Dimension] = {}
@@ -63,11 +63,22 @@ class _Sets:
 
     def root(self, dimension: Dimension) -> Dimension:
         while (parent := self.parent.setdefault(dimension, dimension)) != dimension:
-            self.parent[dimension] = dimension = self.parent[parent]
+            self.parent[dimension] = self.parent[parent]  # shortens the path
+            dimension = self.parent[dimension]
         return dimension
 
+    def candidates(self) -> dict[Dimension, Pair]:
+        """For each set, the weights that produce and consume it."""
+        pairs: defaultdict[Dimension, Pair] = defaultdict(Pair)
+        for dimension, is_row in self.products:
+            root, weight = self.root(dimension), self.weights[dimension[0]]
+            for dim in range(len(self.vars[weight].shape)):
+                if self.root((weight, dim)) == root:
+                    (pairs[root].rows if is_row else pairs[root].columns)[weight] = dim
+        return pairs
+
     def join_along(self, op: Op) -> None:
-        factors = table.factors(op, self.vars)
+        factors = factors_of(op, self.vars)
         sources = {self.weights.get(name) for name in op.reads}
         if len(sources) == 1 and (source := sources.pop()) is not None:
             self.weights.update(dict.fromkeys(op.writes, source))

@@ -18,10 +18,8 @@ def slice_startup(edit: Edit, layout: Layout) -> None:
     for name, mapping in layout.mappings.items():
         if not any(mapping) or not layout.vars[name].persistable:
             continue
-        var, writers = (
-            startup.vars.get(name, layout.vars[name]).replace(shape=layout.vars[name].shape),
-            flow.writers(name),
-        )
+        var = startup.vars.get(name, layout.vars[name]).replace(shape=layout.vars[name].shape)
+        writers = flow.writers(name)
         part = part_of(var, mapping, mesh)
         if name in startup.vars:
             startup.declare(part)
@@ -41,6 +39,5 @@ def slice_startup(edit: Edit, layout: Layout) -> None:
         if not renames.keys().isdisjoint(op.reads + op.writes):
             startup.change(op, op.renamed(renames, renames), "makes the whole tensor")
     if missing:
-        edit.note(
-            f"startup does not make {missing[0]} and {len(missing) - 1} more split tensors: load each rank's slice"
-        )
+        others = f" and {len(missing) - 1} more split tensors" if len(missing) > 1 else ""
+        edit.note(f"startup does not make {missing[0]}{others}: load each rank's slice")

@@ -1,0 +1,61 @@
+"""Reshapes that leave sizes open. Only a dimension of known size can be split, so these would keep attention whole."""
+
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+
+from meshpass import ops as table
+from meshpass.analysis.dataflow import flow_of
+from meshpass.ir import Op, Program, Var
+from meshpass.ops import Factors
+
+
+def with_known_sizes(program: Program) -> Program:
+    """Paddle declares the heads of reshape([0, 0, -1, 64]) as -1, and all that follows too. Fill such sizes in."""
+    variables, flow = dict(program.vars), flow_of(program)
+    found: set[str] = set()
+    for op in program.ops:
+        if found.isdisjoint(op.reads) and not (op.type == "reshape2" and -1 in op.attr("shape", ())):
+            continue
+        with suppress(ValueError):  # the declared shapes contradict each other, so they stay as they are
+            for slot, shapes in (table.output_shapes(op, variables) or {}).items():
+                for name, shape in zip(op.outputs[slot], shapes):
+                    var = variables.get(name)
+                    if var is None or any(writer is not op and writer.type != "nop" for writer in flow.writers(name)):
+                        continue
+                    known = tuple(new if old < 0 else old for old, new in zip(var.shape, shape, strict=True))
+                    if known != var.shape:
+                        variables[name] = var.replace(shape=known)
+                        found.add(name)
+    if not found:
+        return program
+    return Program((replace(program.blocks[0], vars=variables), *program.blocks[1:]), program.extra)
+
+
+def factors_of(op: Op, variables: Mapping[str, Var]) -> Factors | None:
+    """The op table's factors, and those of a reshape that takes its leading sizes from tensors."""
+    factors = table.factors(op, variables)
+    if factors is None and table.forward_type(op.type) == "reshape2":
+        return _trailing_factors(op, variables)
+    return factors
+
+
+def _trailing_factors(op: Op, variables: Mapping[str, Var]) -> Factors | None:
+    """Whatever the leading sizes come to, two dimensions are cut alike if as many elements lie within them."""
+    gradient = table.is_gradient(op.type)
+    slots, target = op.inputs | op.outputs, op.attr("shape", ())
+    x_slot, out_slot = ("X@GRAD", "Out@GRAD") if gradient else ("X", "Out")
+    if slots.get("Shape") or not all(slots.get(slot) and slots[slot][0] in variables for slot in (x_slot, out_slot)):
+        return None
+    x, out = (variables[slots[slot][0]].shape for slot in (x_slot, out_slot))
+    if len(target) != len(out) or (not gradient and len(slots.get("ShapeTensor", ())) != len(out)):
+        return None
+    within = {math.prod(x[i:]): i for i in range(len(x)) if min(x[i:]) > 0 and x[i] > 1}
+    out_dims = tuple(
+        within.get(math.prod(out[j:])) if min(out[j:]) > 0 and out[j] > 1 and target[j:] == out[j:] else None
+        for j in range(len(out))
+    )
+    x_dims = tuple(i if i in out_dims else None for i in range(len(x)))
+    listed = {x_slot: (x_dims,), out_slot: (out_dims,), "XShape": ((None, *x_dims),)}
+    return Factors(listed, uneven=frozenset(within.values()))

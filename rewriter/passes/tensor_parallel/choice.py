@@ -1,0 +1,85 @@
+"""The mappings that the pass starts from: the user's, or else those of the pairs that it finds."""
+
+from meshpass.analysis.layouts import whole
+from meshpass.analysis.step import Step
+from meshpass.errors import MeshpassError
+from meshpass.ir import Mapping, Var, VarKind
+from meshpass.ir.edit import Edit
+from meshpass.ir.job import Job, Shard
+from meshpass.ir.mesh import BATCH_AXIS
+from meshpass.passes.shards import given_mappings
+from meshpass.passes.tensor_parallel.pairs import find_pairs
+
+_MOST_NAMED = 6
+
+
+def first_mappings(edit: Edit, step: Step, axes: list[str]) -> dict[str, Mapping]:
+    """`axes` are those to split along."""
+    given, fixed = _given_along(edit.job, step, axes), _must_stay_whole(edit.job, step)
+    if axes and not edit.job.shards and not any(map(any, given.values())):
+        given = _pair_up(edit, step, axes[0], fixed)
+    for name, why in fixed.items():
+        if any(given.get(name, ())):
+            edit.note(f"{name} stays whole, because {why}")
+        given[name] = whole(step.vars[name])
+    return given
+
+
+def _given_along(job: Job, step: Step, axes: list[str]) -> dict[str, Mapping]:
+    given = given_mappings(job, step.vars)
+    for name, mapping in given.items():
+        if BATCH_AXIS in mapping:
+            raise MeshpassError(
+                f"{name} is mapped to {BATCH_AXIS} on a dimension that is not the batch. "
+                "Use another axis, or -p sharding to spread state over the replicas"
+            )
+    return {name: tuple(axis if axis in axes else None for axis in mapping) for name, mapping in given.items()}
+
+
+def _must_stay_whole(job: Job, step: Step) -> dict[str, str]:
+    """The variables that something outside the top block's ops relies on, and why."""
+    flow, found = step.flow, {}
+    for name, var in step.vars.items():
+        if var.kind != VarKind.DENSE:
+            found[name] = "it is not a dense tensor"
+        elif not var.persistable and not flow.writers(name):
+            found[name] = "it is fed"
+    for op in flow.ops:
+        if op.blocks or op.type in ("feed", "fetch") or "ring_id" in op.attrs:
+            found.update(dict.fromkeys(flow.reads[op] + flow.writes[op], f"{op.type} uses it"))
+    for op in job.startup.ops:
+        if op.type == "coalesce_tensor" or op.blocks:
+            found.update(dict.fromkeys(op.reads + op.writes, f"{op.type} in startup uses it"))
+    if step.loss is not None:
+        found[step.loss] = "it is the loss"
+    return {name: why for name, why in found.items() if name in step.vars}
+
+
+def _pair_up(edit: Edit, step: Step, axis: str, fixed: dict[str, str]) -> dict[str, Mapping]:
+    size = edit.job.mesh.span(axis).size
+    pairs = find_pairs(step, size, fixed.keys())
+    if not pairs:
+        raise MeshpassError(
+            f"found no pair of column and row matmuls that {axis}={size} divides, with only ops that can be split "
+            "between them. Say what to split with --shard"
+        )
+    chosen: dict[str, Mapping] = {}
+    for pair in pairs:
+        for name, split in (pair.columns | pair.rows).items():
+            chosen[name] = tuple(axis if dim == split else None for dim in range(len(step.vars[name].shape)))
+        columns, rows = (" ".join(str(Shard(n, chosen[n])) for n in side) for side in (pair.columns, pair.rows))
+        edit.note(f"by column {columns}, then by row {rows}")
+    _note_left_whole(edit, step.vars, chosen)
+    return chosen
+
+
+def _note_left_whole(edit: Edit, variables: dict[str, Var], chosen: dict[str, Mapping]) -> None:
+    """Name the weights that are at least as large as one that is split."""
+    least = min(variables[name].elements() for name in chosen)
+    weights = (var for var in variables.values() if var.is_parameter and len(var.shape) > 1)
+    left = [var for var in weights if var.name not in chosen and var.elements() >= least]
+    if left:
+        left.sort(key=lambda var: -var.elements())
+        named = ", ".join(f"{var.name} {list(var.shape)}" for var in left[:_MOST_NAMED])
+        others = f" and {len(left) - _MOST_NAMED} more" if len(left) > _MOST_NAMED else ""
+        edit.note(f"in no pair, and so left whole: {named}{others}. To split them too, give every split with --shard")

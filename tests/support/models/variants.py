@@ -1,0 +1,133 @@
+"""The ways in which people spell attention and MLPs, for the tests of tensor parallelism."""
+
+import paddle
+from paddle import nn
+from paddle.base.layer_helper import LayerHelper
+from paddle.nn import functional
+
+from support.feeds import BATCH
+from support.models.parts import adamw, classify, features, linear, momentum
+from support.models.sequence import HEAD_SIZE, HEADS, HIDDEN, LENGTH, causal_attention
+
+HEADS_FIRST = [0, 2, 1, 3]
+
+
+def attend(query, key, value):
+    scores = paddle.matmul(query, key, transpose_y=True) * HEAD_SIZE**-0.5
+    return paddle.matmul(functional.softmax(scores), value).transpose(HEADS_FIRST)
+
+
+def heads(x, count=HEADS):
+    return x.reshape([0, 0, count, HEAD_SIZE]).transpose(HEADS_FIRST)
+
+
+def output(mixed):
+    return linear(mixed.reshape([0, 0, HIDDEN]), HIDDEN)
+
+
+def feed_forward(x):
+    return linear(functional.gelu(linear(x, 2 * HIDDEN)), HIDDEN)
+
+
+def layer_with(attention, x=None):
+    x = linear(features(LENGTH, HIDDEN) if x is None else x, HIDDEN)  # so that attention's input has a gradient
+    x = x + attention(nn.LayerNorm(HIDDEN)(x))
+    return classify(x + feed_forward(nn.LayerNorm(HIDDEN)(x))), adamw(clip_norm=1.0)
+
+
+def masked_post_norm():
+    mask = paddle.static.data("mask", [-1, 1, 1, LENGTH], "float32")
+    layer = nn.TransformerEncoderLayer(HIDDEN, HEADS, 2 * HIDDEN, dropout=0.0, activation="gelu")
+    return classify(layer(features(LENGTH, HIDDEN), mask)), adamw()
+
+
+def fused_by_head():
+    def attention(x):
+        fused = linear(x, 3 * HIDDEN).reshape([0, 0, -1, 3 * HEAD_SIZE]).transpose(HEADS_FIRST)
+        return output(attend(*paddle.split(fused, 3, axis=-1)))
+
+    return layer_with(attention)
+
+
+def fused_in_thirds():
+    return layer_with(lambda x: output(attend(*map(heads, paddle.split(linear(x, 3 * HIDDEN), 3, axis=-1)))))
+
+
+def fused_and_indexed():
+    def attention(x):
+        fused = linear(x, 3 * HIDDEN).reshape([0, 0, 3, HEADS, HEAD_SIZE]).transpose([2, 0, 3, 1, 4])
+        return output(attend(fused[0], fused[1], fused[2]))
+
+    return layer_with(attention)
+
+
+def grouped_queries():
+    def shared(x):
+        few = heads(linear(x, HIDDEN // 2), HEADS // 2)
+        return few.unsqueeze(2).tile([1, 1, 2, 1, 1]).reshape([0, HEADS, LENGTH, HEAD_SIZE])
+
+    return layer_with(lambda x: output(attend(heads(linear(x, HIDDEN)), shared(x), shared(x))))
+
+
+def one_key_head():
+    def shared(x):
+        return linear(x, HEAD_SIZE).unsqueeze(1)
+
+    return layer_with(lambda x: output(attend(heads(linear(x, HIDDEN)), shared(x), shared(x))))
+
+
+def reshaped_with(sizes):
+    def attention(x):
+        leading = sizes(x)
+        parts = (linear(x, HIDDEN).reshape([*leading, HEADS, HEAD_SIZE]).transpose(HEADS_FIRST) for _ in range(3))
+        return linear(attend(*parts).reshape([*leading, HIDDEN]), HIDDEN)
+
+    return attention
+
+
+def inferred_batch():
+    return layer_with(reshaped_with(lambda x: [-1, LENGTH]))
+
+
+def run_time_sizes():
+    return layer_with(reshaped_with(lambda x: [paddle.shape(x)[0], LENGTH]))
+
+
+def fixed_batch():
+    return layer_with(reshaped_with(lambda x: [BATCH, LENGTH]), paddle.static.data("x", [BATCH, LENGTH, HIDDEN]))
+
+
+def parallel_branches():
+    x = linear(features(LENGTH, HIDDEN), HIDDEN)
+    normed = nn.LayerNorm(HIDDEN)(x)
+    return classify(x + causal_attention(normed) + feed_forward(normed)), adamw()
+
+
+def chain():
+    x = features()
+    for _ in range(5):
+        x = paddle.tanh(linear(x, HIDDEN))
+    return classify(x), paddle.optimizer.Lamb(0.02, epsilon=0.05)
+
+
+def residual_without_norms():
+    x = linear(features(), HIDDEN)
+    for _ in range(2):
+        x = x + feed_forward(x)
+    return classify(x), momentum()
+
+
+def product(op_type, x, y, **attributes):
+    """The ops of Paddle 1.x, which no function makes any more."""
+    helper = LayerHelper(op_type)
+    out = helper.create_variable_for_type_inference("float32")
+    helper.append_op(type=op_type, inputs={"X": x, "Y": y}, outputs={"Out": out}, attrs=attributes)
+    return out
+
+
+def old_mul():
+    x = features(LENGTH, HIDDEN)
+    for width in (2 * HIDDEN, HIDDEN):
+        weight = paddle.static.create_parameter([x.shape[-1], width], "float32")
+        x = paddle.tanh(product("mul", x, weight, x_num_col_dims=2, y_num_col_dims=1))
+    return classify(nn.LayerNorm(HIDDEN)(x)), momentum()
