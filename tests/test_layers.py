@@ -65,3 +65,31 @@ def test_rewriting_never_loads_paddle(tmp_path):
     arguments = "apply example:mlp --mesh dp=2 -p data-parallel -p gradient-merge:steps=2 -o job --diff"
     subprocess.run([sys.executable, "-c", script, *arguments.split()], cwd=tmp_path, check=True, capture_output=True)
     assert (tmp_path / "job/rank1/main.pdmodel").is_file()
+
+
+def test_no_pass_tests_for_a_name_that_another_made():
+    """Such a test needs the name's suffix as a literal, to match or cut off."""
+    matching = {"startswith", "endswith", "removeprefix", "removesuffix", "partition", "rpartition", "split", "rsplit"}
+    made, tested = set(), set()
+    for path in (
+        path for folder in ("analysis", "passes", "lower") for path in ROOT.glob(f"rewriter/{folder}/**/*.py")
+    ):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            method = getattr(node.func, "attr", "") if isinstance(node, ast.Call) else ""
+            if method in ("temporary", "state", "fresh") and node.args:
+                made |= literal_words(node.args[0])
+            elif method in matching and node.args:
+                tested |= literal_words(node.args[0])
+            elif isinstance(node, ast.Compare) and isinstance(node.left, ast.Constant) and not is_key_test(node):
+                tested |= literal_words(node.left)
+    assert made >= {"lent", "bucket"}
+    assert made & tested == set()
+
+
+def is_key_test(comparison):
+    return getattr(comparison.comparators[0], "attr", "") in ("attrs", "inputs", "outputs")
+
+
+def literal_words(node):
+    texts = (part.value for part in ast.walk(node) if isinstance(part, ast.Constant) and isinstance(part.value, str))
+    return {word for text in texts for word in text.split(".") if word}

@@ -28,8 +28,8 @@ def guard_initialisers(edit: ProgramEdit, owners: Owners) -> dict[str, Guard]:
             continue
         everywhere.update(flow.writes[op])
         if may_differ(op) and wanted != {None}:
-            spans = filter(None, (owners.outer, owners.group))
-            shared = [build.broadcast(name, Guard(span, 0), Role.FORWARD) for span in spans for name in op.writes]
+            firsts = [Guard(span, 0) for span in owners.spans]
+            shared = [build.broadcast(name, first, Role.FORWARD) for first in firsts for name in op.writes]
             edit.after(op, shared, "several owners build on this draw")
     return {name: owner for name, owner in owned.items() if flow.writers(name) and name not in everywhere}
 

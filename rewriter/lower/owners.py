@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from meshpass.analysis.phases import Phase
 from meshpass.analysis.step import Step
-from meshpass.ir import Guard, Span, VarKind
-from meshpass.ir.job import Job, Ownership
+from meshpass.ir import Guard, Op, Span, VarKind
+from meshpass.ir.job import Job
 from meshpass.ir.mesh import BATCH_AXIS
 from meshpass.lower.buckets import buffer_views
 
@@ -14,6 +14,7 @@ from meshpass.lower.buckets import buffer_views
 @dataclass(frozen=True)
 class Owners:
     pass_name: str
+    stage: int
     group: Span  # the replicas that share one copy
     outer: Span | None  # the owners of one parameter, one from each group
     updates: dict[str, Guard]  # in the update, these values are right on their owner alone
@@ -21,8 +22,23 @@ class Owners:
     shared: list[str]  # parameters that everyone keeps, and gets from the owner after each update
     lent: list[str]  # parameters that only the owner keeps, and sends when they are read
 
+    @property
+    def spans(self) -> list[Span]:
+        """Together they cover dp."""
+        return [self.group] if self.outer is None else [self.outer, self.group]
 
-def choose_owners(job: Job, step: Step, ownership: Ownership, local: frozenset[str]) -> Owners:
+    def shared_after(self, step: Step) -> Op | None:
+        """The op after which the shared parameters are handed out."""
+        writers = (step.flow.writers(name)[-1] for name in self.shared)
+        return max(writers, key=step.flow.position.__getitem__, default=None)
+
+
+def choose_owners(job: Job, step: Step) -> Owners | None:
+    """None if every replica keeps everything."""
+    ownership = job.ownership
+    if ownership is None or ownership.degree == 1:
+        return None
+    local = job.replicas.local if job.replicas else frozenset()
     batch, degree = job.mesh.span(BATCH_AXIS), ownership.degree
     group, outer = batch, None
     if degree < batch.size:
@@ -44,9 +60,8 @@ def choose_owners(job: Job, step: Step, ownership: Ownership, local: frozenset[s
     holders = {name: owner[parameter] for parameter, names in kept.items() for name in names}
     updates = holders | {name: owner[g.parameter] for g in trained for name in (g.parameter, g.name)}
     shared = [g.parameter for g in trained if g.parameter not in lendable]
-    return Owners(
-        ownership.pass_name, group, outer, updates, holders, shared, [name for name in kept if name in lendable]
-    )
+    lent = [name for name in kept if name in lendable]
+    return Owners(ownership.pass_name, ownership.stage, group, outer, updates, holders, shared, lent)
 
 
 def balance(sizes: dict[str, int], bins: int) -> dict[str, int]:

@@ -28,8 +28,7 @@ def _send(owner: Guard, role: int, name: str) -> list[Op]:
 
 
 def share_updated(edit: ProgramEdit, step: Step, owners: Owners, alone: set[str], limit: int) -> None:
-    if owners.shared:
-        last = max((step.flow.writers(name)[-1] for name in owners.shared), key=step.flow.position.__getitem__)
+    if (last := owners.shared_after(step)) is not None:
         ops = from_owners(edit, owners, owners.shared[::-1], alone, limit, Role.OPTIMIZE)
         edit.after(last, ops, "every rank gets the updated parameters from their owners")
 
@@ -42,7 +41,7 @@ class Lending:
         self.owner = {name: owners.holders[name] for name in owners.lent}
         self.copies: dict[str, tuple[str, Op]] = {}  # the latest copy, and the last op that read its values
         self.casts: dict[str, Op] = {}  # a cast of a lent parameter must not live until the backward pass either
-        self.latest: list[str] = []
+        self.latest: list[str] = []  # the newest value of the batch. Paddle would make every copy at once but for it
 
     def place(self) -> None:
         step = self.step
@@ -62,8 +61,10 @@ class Lending:
             self.latest = made[:1] or self.latest
 
     def _can_redo(self, cast: Op) -> bool:
+        """Whether the parameter is still the same wherever its cast is read."""
         flow, (name,) = self.step.flow, cast.writes
-        plain = all(not op.blocks and self.step.phase[op] is not Phase.UPDATE for op in flow.readers(name))
+        updated_at = flow.position[self.step.update[0]]
+        plain = all(not op.blocks and flow.position[op] < updated_at for op in flow.readers(name))
         return plain and len(flow.writers(name)) == 1
 
     def _copy(self, name: str, reader: Op, needs_values: bool) -> str:
@@ -71,18 +72,22 @@ class Lending:
             copy, last = self.copies[name]
             if not needs_values:
                 return copy  # Paddle keeps the shape of a tensor that it has freed
-            if self._near(last, reader):
+            if self._near(last, reader) and not self._updated_between(name, last, reader):
                 self.copies[name] = copy, reader
                 return copy
         role = reader.role & Role.BACKWARD
         var = self.edit.temporary(f"{name}.lent", self.step.vars[name])
+        wait = [build.hold_back([var.name], self.latest, role)] if self.latest else []
+        if not needs_values:
+            self.edit.before(reader, [*wait, build.empty(var, role)], "only the parameter's shape is read")
+            return var.name
         if name in self.casts:
             source = self._copy(self.casts[name].reads[0], reader, needs_values=True)
             self.edit.before(reader, [build.cast(self.edit.vars[source], var, role)], "cast again, rather than keep it")
         else:
             owner = self.owner[name]
             ops = [
-                *([build.hold_back([var.name], self.latest, role)] if self.latest else []),
+                *wait,
                 *build.guarded([build.unary("assign", name, var.name, role)], owner),
                 *build.guarded([build.empty(var, role)], owner._replace(others=True)),
                 build.broadcast(var.name, owner, role),
@@ -92,7 +97,9 @@ class Lending:
         return var.name
 
     def _near(self, last: Op, reader: Op) -> bool:
-        position, update = self.step.flow.position, self.step.update
-        updated_between = position[last] < position[update[-1]] < position[reader]
-        same_phase = self.step.phase[last] is self.step.phase[reader]
-        return same_phase and not updated_between and position[reader] - position[last] <= _NEAR
+        position = self.step.flow.position
+        return self.step.phase[last] is self.step.phase[reader] and position[reader] - position[last] <= _NEAR
+
+    def _updated_between(self, name: str, last: Op, reader: Op) -> bool:
+        flow = self.step.flow
+        return name in self.owner and flow.producer(name, last) is not flow.producer(name, reader)

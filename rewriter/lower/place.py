@@ -4,6 +4,7 @@ Passes say what is split, shared and owned. The ops that follow from that are pl
 the computation is final. So no pass has to find or mend another's collectives, whatever their order.
 """
 
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -17,7 +18,7 @@ from meshpass.ir.job import Job, Replicas
 from meshpass.ir.mesh import BATCH_AXIS
 from meshpass.lower.buckets import USUAL_BYTES, buffer_views
 from meshpass.lower.owned_startup import guard_initialisers, share_initial
-from meshpass.lower.owners import Owners, choose_owners
+from meshpass.lower.owners import choose_owners
 from meshpass.lower.parameters import Lending, share_updated
 from meshpass.lower.reduction import reduce_gradients
 from meshpass.lower.role_vars import mend_role_vars
@@ -36,64 +37,84 @@ def place_collectives(job: Job) -> Placed:
     _demand_used_mesh(job)
     edit = Edit(job, "lowering")
     try:
-        pieces, holders = _place(edit, job, step_of(job.main))
-        placed = edit.apply()
-        check_structure(job, placed)
+        return _Placer(edit).result()
     except MeshpassError as error:
         raise MeshpassError(f"{edit.main.pass_name}: {error}") from error
-    return Placed(placed, pieces, holders)
 
 
-def _place(edit: Edit, job: Job, step: Step) -> tuple[dict[str, Spans], dict[str, Guard]]:
-    blame = {job.mesh.span(axis): name for axis, name in job.split.items() if job.mesh.span(axis).size > 1}
-    spans, pieces = list(blame), _pieces(job, step, blame)
-    owners, limit = _share_gradients(edit, job, step, blame)
-    if owners is not None:
-        blame |= dict.fromkeys(filter(None, (owners.group, owners.outer)), owners.pass_name)
-    if pieces or owners:
-        Update(edit.main, step, pieces, owners, blame).place()
+class _Placer:
+    """Each edit is signed by the pass whose declaration called for it."""
 
-    alone: dict[str, Guard] = {}  # what startup makes on the owner alone
-    if owners is not None:
-        edit.on_behalf_of(owners.pass_name)
-        share_updated(edit.main, step, owners, buffer_views(job.startup), limit)
-        Lending(edit.main, step, owners).place()
-        alone = guard_initialisers(edit.startup, owners)
-    for span in spans:
-        edit.on_behalf_of(blame[span])
-        state = [var for var in drawn_state(job.startup) if span not in pieces.get(var.name, ())]
-        if owners is not None and span.name == BATCH_AXIS:
-            if owners.outer is not None:
-                equalise(edit.startup, [var for var in state if var.name in alone], owners.outer, alone)
-            state = [var for var in state if var.name not in alone]
-        equalise(edit.startup, state, span, alone)
-    if owners is not None:
-        edit.on_behalf_of(owners.pass_name)
-        share_initial(edit.startup, owners, [name for name in owners.shared if name in alone])
+    def __init__(self, edit: Edit) -> None:
+        self.edit, self.job, self.step = edit, edit.job, step_of(edit.job.main)
+        spans = {self.job.mesh.span(axis): name for axis, name in self.job.split.items()}
+        self.split_by = {span: name for span, name in spans.items() if span.size > 1}
+        self.batch = next((span for span in self.split_by if span.name == BATCH_AXIS), None)
+        self.pieces = _pieces(self.job, self.step, self.split_by)
+        self.owners = choose_owners(self.job, self.step)
 
-    if job.main.raw is None:
-        with suppress(MeshpassError):  # gradients that cannot be traced were not touched by any pass
-            mend_role_vars(edit.main, step)
-    _note_limits(edit, job, bool(spans))
-    return pieces, owners.holders if owners else {}
+    def result(self) -> Placed:
+        self._reduce_gradients()
+        self._divide_update()
+        self._share_parameters()
+        self._start_equal()
+        if self.job.main.raw is None:
+            with suppress(MeshpassError):  # gradients that cannot be traced were not touched by any pass
+                mend_role_vars(self.edit.main, self.step)
+        _note_limits(self.edit, self.job, bool(self.split_by))
+        self.edit.on_behalf_of("lowering")
+        placed = self.edit.apply()
+        check_structure(self.job, placed)
+        return Placed(placed, self.pieces, self.owners.holders if self.owners else {})
+
+    def _reduce_gradients(self) -> None:
+        if self.batch is None:
+            return
+        replicas = self.job.replicas or Replicas(self.split_by[self.batch], _bucket_bytes(self.job))
+        owners = self.owners if self.owners and self.owners.stage > 1 else None
+        if owners is not None:
+            replicas = replace(replicas, pass_name=owners.pass_name, bucket_bytes=_bucket_bytes(self.job))
+        self.edit.on_behalf_of(replicas.pass_name)
+        reduce_gradients(self.edit.main, self.step, self.batch, replicas, owners)
+
+    def _divide_update(self) -> None:
+        blame = dict(self.split_by)
+        if self.owners is not None:
+            self.edit.on_behalf_of(self.owners.pass_name)
+            blame |= dict.fromkeys(self.owners.spans, self.owners.pass_name)
+        if self.pieces or self.owners:
+            Update(self.edit.main, self.step, self.pieces, self.owners, blame).place()
+
+    def _share_parameters(self) -> None:
+        if self.owners is None:
+            return
+        self.edit.on_behalf_of(self.owners.pass_name)
+        share_updated(self.edit.main, self.step, self.owners, buffer_views(self.job.startup), _bucket_bytes(self.job))
+        Lending(self.edit.main, self.step, self.owners).place()
+
+    def _start_equal(self) -> None:
+        """Owners make their own state, draws are made equal along each axis, and then owners hand out parameters."""
+        startup, owners = self.edit.startup, self.owners
+        makers = {} if owners is None else guard_initialisers(startup, owners)
+        drawn = drawn_state(self.job.startup)
+        for span, pass_name in self.split_by.items():
+            self.edit.on_behalf_of(pass_name)
+            state = [var for var in drawn if span not in self.pieces.get(var.name, ())]
+            if owners is not None and span == self.batch:
+                if owners.outer is not None:
+                    equalise(startup, [var for var in state if var.name in makers], owners.outer, makers)
+                state = [var for var in state if var.name not in makers]
+            equalise(startup, state, span, makers)
+        if owners is not None:
+            self.edit.on_behalf_of(owners.pass_name)
+            share_initial(startup, owners, [name for name in owners.shared if name in makers])
 
 
-def _share_gradients(edit: Edit, job: Job, step: Step, blame: dict[Span, str]) -> tuple[Owners | None, int]:
-    """Returns the owners, if there are any, and the size of their buckets."""
-    ownership = job.ownership
-    if BATCH_AXIS not in job.split or (span := job.mesh.span(BATCH_AXIS)) not in blame:
-        return None, 0
-    given = ownership.bucket_bytes if ownership else None
-    replicas = job.replicas or Replicas(blame[span], USUAL_BYTES if given is None else given)
-    limit = replicas.bucket_bytes if given is None else given
-    owners = choose_owners(job, step, ownership, replicas.local) if ownership and ownership.degree > 1 else None
-    if ownership and owners and ownership.stage > 1:
-        edit.on_behalf_of(ownership.pass_name)
-        reduce_gradients(edit.main, step, span, replace(replicas, bucket_bytes=limit), owners)
-    else:
-        edit.on_behalf_of(replicas.pass_name)
-        reduce_gradients(edit.main, step, span, replicas, None)
-    return owners, limit
+def _bucket_bytes(job: Job) -> int:
+    """The size of the buckets that go to and from owners."""
+    if job.ownership is not None and job.ownership.bucket_bytes is not None:
+        return job.ownership.bucket_bytes
+    return USUAL_BYTES if job.replicas is None else job.replicas.bucket_bytes
 
 
 def _demand_used_mesh(job: Job) -> None:
@@ -105,8 +126,8 @@ def _demand_used_mesh(job: Job) -> None:
             raise MeshpassError(f"no pass uses the mesh axis {axis}. Add -p {wanted}, or leave the axis out")
 
 
-def _pieces(job: Job, step: Step, blame: dict[Span, str]) -> dict[str, Spans]:
-    spans = {span.name: span for span in blame}
+def _pieces(job: Job, step: Step, split_over: Iterable[Span]) -> dict[str, Spans]:
+    spans = {span.name: span for span in split_over}
     batch = spans.pop(BATCH_AXIS, None)
     found = {
         name: split

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from meshpass import ops as table
+from meshpass.analysis.phases import Phase
 from meshpass.analysis.step import UNSCALE, Step
 from meshpass.errors import MeshpassError
 from meshpass.ir import DType, Guard, Op, Role, Span, Var, build
@@ -31,27 +32,47 @@ class Update:
         self.terms: dict[str, Spans] = {}  # values that are still to be summed over these spans
         self.owner = dict(owners.updates) if owners else {}  # values that only one position of a span holds
         self.owned_state = {name for name in self.owner if step.vars[name].persistable}
+        self.holders = owners.holders if owners else {}
         self.everywhere = set(owners.shared if owners else ())  # owned, but every rank has room for them
+        self.lent = set(owners.lent if owners else ())  # `parameters.py` sends these to each reader
+        last = owners.shared_after(step) if owners else None
+        self.shared_at = -1 if last is None else step.flow.position[last]
 
     def place(self) -> None:
-        for op in self.step.update:
-            reads = self.step.flow.reads[op]
-            owners = {self.owner[name] for name in reads if name in self.owner}
-            has_terms = not self.terms.keys().isdisjoint(reads)
-            if op.type == UNSCALE:
-                self._share_flag(op)
-            elif (has_terms or len(owners) > 1) and self._adds_up(op):
-                self._add_up(op)
+        for op in self.step.flow.ops:
+            if self.step.phase[op] is Phase.UPDATE:
+                self._place(op)
             else:
-                if has_terms:
-                    self._finish_terms(op, reads)
-                guard = self._guard(op, owners)
-                self._follow_pieces(op, guard)
-                for name in self.step.flow.writes[op]:
-                    if guard is None:
-                        self.owner.pop(name, None)
-                    else:
-                        self.owner[name] = guard
+                self._serve(op)
+
+    def _place(self, op: Op) -> None:
+        reads = self.step.flow.reads[op]
+        owners = {self.owner[name] for name in reads if name in self.owner}
+        has_terms = not self.terms.keys().isdisjoint(reads)
+        if op.type == UNSCALE:
+            self._share_flag(op)
+        elif (has_terms or len(owners) > 1) and self._adds_up(op):
+            self._add_up(op)
+        else:
+            self._finish_terms(op, reads)
+            guard = self._guard(op, owners)
+            self._follow_pieces(op, guard)
+            for name in self.step.flow.writes[op]:
+                if guard is None:
+                    self.owner.pop(name, None)
+                else:
+                    self.owner[name] = guard
+
+    def _serve(self, op: Op) -> None:
+        """An op outside the update runs on every rank, so it needs the whole of what it reads from the update."""
+        flow = self.step.flow
+        self._finish_terms(op, flow.reads[op])
+        for name in dict.fromkeys(flow.reads[op]):
+            handed_out = name in self.lent or (name in self.everywhere and flow.position[op] > self.shared_at)
+            if name in self.owner and not handed_out:
+                writer = flow.producer(name, op)
+                if name in self.holders or (writer is not None and self.step.phase[writer] is Phase.UPDATE):
+                    self._send(name, op)
 
     def _insert(self, anchor: Op, ops: list[Op], span: Span, reason: str, *, after: bool = False) -> None:
         self.edit.pass_name = self.blame[span]
@@ -77,9 +98,8 @@ class Update:
     def _send(self, name: str, reader: Op) -> None:
         var, owner = self.step.vars[name], self.owner[name]
         if (var.persistable and name not in self.everywhere) or min(var.shape, default=0) < 0:
-            raise MeshpassError(
-                f"{reader} needs {name} on ranks that do not own it. Use a lower stage, or data-parallel"
-            )
+            way_out = "stage 2" if name in self.lent else "data-parallel"
+            raise MeshpassError(f"{reader} needs {name} on ranks that do not own it. Use {way_out} instead")
         room = []
         if not var.persistable:
             room = build.guarded([build.empty(var, ROLE)], self.owner.pop(name)._replace(others=True))
