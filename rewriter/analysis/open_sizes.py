@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from meshpass import ops as table
 from meshpass.analysis.dataflow import flow_of
-from meshpass.ir import Op, Program, Var
+from meshpass.analysis.step import forward_name
+from meshpass.ir import Op, Program, Shape, Var
 from meshpass.ops import Factors
 
 
@@ -19,18 +20,24 @@ def with_known_sizes(program: Program) -> Program:
         if found.isdisjoint(op.reads) and not (op.type == "reshape2" and -1 in op.attr("shape", ())):
             continue
         with suppress(ValueError):  # the declared shapes contradict each other, so they stay as they are
-            for slot, shapes in (table.output_shapes(op, variables) or {}).items():
-                for name, shape in zip(op.outputs[slot], shapes):
-                    var = variables.get(name)
-                    if var is None or any(writer is not op and writer.type != "nop" for writer in flow.writers(name)):
-                        continue
-                    known = tuple(new if old < 0 else old for old, new in zip(var.shape, shape, strict=True))
-                    if known != var.shape:
-                        variables[name] = var.replace(shape=known)
-                        found.add(name)
+            for name, shape in _written_shapes(op, variables, found).items():
+                var = variables.get(name)
+                if var is None or any(writer is not op and writer.type != "nop" for writer in flow.writers(name)):
+                    continue
+                known = tuple(new if old < 0 else old for old, new in zip(var.shape, shape, strict=True))
+                if known != var.shape:
+                    variables[name] = var.replace(shape=known)
+                    found.add(name)
     if not found:
         return program
     return Program((replace(program.blocks[0], vars=variables), *program.blocks[1:]), program.extra)
+
+
+def _written_shapes(op: Op, variables: Mapping[str, Var], found: set[str]) -> dict[str, Shape]:
+    """By the op's rule, but a gradient has the shape of its value."""
+    by_slot = table.output_shapes(op, variables) or {}
+    shapes = {name: shape for slot, listed in by_slot.items() for name, shape in zip(op.outputs[slot], listed)}
+    return shapes | {name: variables[value].shape for name in op.writes if (value := forward_name(name)) in found}
 
 
 def factors_of(op: Op, variables: Mapping[str, Var]) -> Factors | None:
@@ -51,7 +58,8 @@ def _trailing_factors(op: Op, variables: Mapping[str, Var]) -> Factors | None:
     x, out = (variables[slots[slot][0]].shape for slot in (x_slot, out_slot))
     if len(target) != len(out) or (not gradient and len(slots.get("ShapeTensor", ())) != len(out)):
         return None
-    within = {math.prod(x[i:]): i for i in range(len(x)) if min(x[i:]) > 0 and x[i] > 1}
+    copied = [i for i, entry in enumerate(target) if entry == 0]  # a 0 would copy the size of a part
+    within = {math.prod(x[i:]): i for i in range(len(x)) if min(x[i:]) > 0 and x[i] > 1 and i not in copied}
     out_dims = tuple(
         within.get(math.prod(out[j:])) if min(out[j:]) > 0 and out[j] > 1 and target[j:] == out[j:] else None
         for j in range(len(out))

@@ -83,6 +83,19 @@ def _gather_nd_shapes(o: Operands) -> Shapes:
     return {"Out": [(*picks, *o.shape("X")[depth:])]} if depth >= 0 else {}
 
 
+def _repeat_each(o: Operands) -> Factors:
+    """The copies of an element lie side by side, so even the repeated dimension can be cut."""
+    o.without("RepeatsTensor")
+    dims = own_dims(o.shape("X"))
+    return relate(o, X=dims, Out=dims, uneven=[_picked_axis(o)])
+
+
+def _repeat_each_shapes(o: Operands) -> Shapes:
+    o.without("RepeatsTensor")
+    x, axis = o.shape("X"), _picked_axis(o)
+    return {"Out": [replaced(x, axis, max(x[axis] * o.static("Repeats"), -1))]}
+
+
 def _one_hot(o: Operands) -> Factors:
     dims = own_dims(o.shape("X"))
     return relate(o, X=dims, Out=(*dims, None))
@@ -109,7 +122,8 @@ ROWS = {
     "take_along_axis": _picking(shapes=like("Index", "Result")),
     "scatter": _picking(shapes=like("X"), grad_shape_only="Updates"),
     "set_value": _picking(shapes=like("Input")),
-    "masked_select repeat_interleave": _picking(),
+    "masked_select": _picking(),
+    "repeat_interleave": _picking(_repeat_each, _repeat_each_shapes, grad_shape_only="X"),
     "one_hot_v2": _picking(_one_hot, _one_hot_shapes),
     "top_k top_k_v2": pure(alike("X Out Indices", along()), _top_k_shapes),
     "argsort": pure(alike("X Out Indices", along()), like("X", "Out Indices"), grad_shape_only="X"),

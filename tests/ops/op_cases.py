@@ -134,6 +134,7 @@ LAYOUT = [
     Case("stack", {"X": [X, X]}, "Y", axis=-2),
     Case("unstack", {"X": X}, "Y*4", axis=1, num=4),
     Case("unbind", {"X": X}, "Out*4", axis=1),
+    Case("repeat_interleave", {"X": X}, Repeats=3, dim=1),
     Case("expand_v2", {"X": (-1, 1, 6)}, shape=[-1, 4, 6]),
     Case("expand_v2", {"X": (1, 6)}, shape=[2, 4, 6]),
     Case("expand_as_v2", {"X": (1, 6)}, target_shape=[2, 4, 6]),

@@ -48,4 +48,18 @@ class TensorParallel(Pass):
         Partition(edit.main, layout, job.mesh).run()
         slice_startup(edit, layout)
         agree_on_draws(edit, layout, [job.mesh.span(axis) for axis in axes])
+        _note_whole_updates(edit, layout)
         return edit
+
+
+def _note_whole_updates(edit: Edit, layout: Layout) -> None:
+    gathering = [
+        op
+        for op in layout.step.optimizers
+        if not layout.cuts.get(op) and any(any(layout.mappings[name]) for name in op.inputs["Param"])
+    ]
+    if gathering:
+        edit.note(
+            f"{gathering[0].type} needs whole tensors, so each update gathers the split parameters "
+            f"({len(gathering)}), with their gradients and state"
+        )

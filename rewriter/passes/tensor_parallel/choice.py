@@ -74,12 +74,13 @@ def _pair_up(edit: Edit, step: Step, axis: str, fixed: dict[str, str]) -> dict[s
 
 
 def _note_left_whole(edit: Edit, variables: dict[str, Var], chosen: dict[str, Mapping]) -> None:
-    """Name the weights that are at least as large as one that is split."""
-    least = min(variables[name].elements() for name in chosen)
-    weights = (var for var in variables.values() if var.is_parameter and len(var.shape) > 1)
-    left = [var for var in weights if var.name not in chosen and var.elements() >= least]
+    weights = [var for var in variables.values() if var.is_parameter and len(var.shape) > 1]
+    left = sorted((var for var in weights if var.name not in chosen), key=lambda var: -var.elements())
     if left:
-        left.sort(key=lambda var: -var.elements())
+        share = sum(var.elements() for var in left) / sum(var.elements() for var in weights)
         named = ", ".join(f"{var.name} {list(var.shape)}" for var in left[:_MOST_NAMED])
         others = f" and {len(left) - _MOST_NAMED} more" if len(left) > _MOST_NAMED else ""
-        edit.note(f"in no pair, and so left whole: {named}{others}. To split them too, give every split with --shard")
+        edit.note(
+            f"{share:.0%} of the weights' elements are in no pair and stay whole: {named}{others}. "
+            "To split them too, give every split with --shard"
+        )
