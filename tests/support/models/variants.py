@@ -6,7 +6,7 @@ from paddle.base.layer_helper import LayerHelper
 from paddle.nn import functional
 
 from support.feeds import BATCH
-from support.models.parts import adamw, classify, features, linear, momentum
+from support.models.parts import WIDTH, adamw, classify, cross_entropy, features, linear, momentum
 from support.models.sequence import HEAD_SIZE, HEADS, HIDDEN, LENGTH, causal_attention
 
 HEADS_FIRST = [0, 2, 1, 3]
@@ -65,6 +65,13 @@ def grouped_queries():
     def shared(x):
         few = heads(linear(x, HIDDEN // 2), HEADS // 2)
         return few.unsqueeze(2).tile([1, 1, 2, 1, 1]).reshape([0, HEADS, LENGTH, HEAD_SIZE])
+
+    return layer_with(lambda x: output(attend(heads(linear(x, HIDDEN)), shared(x), shared(x))))
+
+
+def interleaved_groups():
+    def shared(x):
+        return paddle.repeat_interleave(heads(linear(x, HIDDEN // 2), HEADS // 2), 2, axis=1)
 
     return layer_with(lambda x: output(attend(heads(linear(x, HIDDEN)), shared(x), shared(x))))
 
@@ -131,3 +138,23 @@ def old_mul():
         weight = paddle.static.create_parameter([x.shape[-1], width], "float32")
         x = paddle.tanh(product("mul", x, weight, x_num_col_dims=2, y_num_col_dims=1))
     return classify(nn.LayerNorm(HIDDEN)(x)), momentum()
+
+
+def biased_pair():
+    """Biases that start away from zero, so that one which is added twice shows at once."""
+    x = features()
+    for name, width in (("up", HIDDEN), ("down", WIDTH)):
+        bias = paddle.ParamAttr(f"{name}.b", nn.initializer.Uniform(0.5, 1.0))
+        x = paddle.tanh(linear(x, width, weight_attr=f"{name}.w", bias_attr=bias))
+    return cross_entropy(x), momentum()
+
+
+def clipped_pair():
+    """The clip acts at every step."""
+    return biased_pair()[0], momentum(grad_clip=nn.ClipGradByGlobalNorm(0.01))
+
+
+def two_dropouts():
+    """One between the column and the row, and one after them."""
+    hidden = functional.dropout(paddle.tanh(linear(features(), 2 * HIDDEN)), 0.5)
+    return cross_entropy(functional.dropout(linear(hidden, WIDTH), 0.5)), momentum()
