@@ -40,7 +40,7 @@ def _annotated(program: Program, job: Job, batch: dict[str, int]) -> Program:
     blocks = []
     for block in program.blocks:
         variables = {
-            name: var.replace(attrs={**var.attrs, **shared, DIMS_MAPPING: of(var)[0]})
+            name: var.replace(attrs={**var.attrs, **shared, DIMS_MAPPING: of(var)[0]}, mapping=None)
             if job.annotated or PASS in var.attrs
             else var
             for name, var in block.vars.items()
@@ -73,7 +73,7 @@ def _with_operands(op: Op, shared: dict[str, Attr], spelled: Callable[[str, str]
 def read_annotations(job: Job) -> Job:
     """Take the mesh and the mappings from the variables. Those on ops follow from them."""
     marked = [var for block in job.main.blocks for var in block.vars.values() if MESH_SHAPE in var.attrs]
-    meshes = {_mesh_of(var): var for var in marked}
+    meshes = {mesh_of(var): var for var in marked}
     if len(meshes) > 1:
         first, second, *_ = meshes.values()
         raise MeshpassError(f"{first.name} and {second.name} are annotated with different meshes")
@@ -84,7 +84,7 @@ def read_annotations(job: Job) -> Job:
     return replace(job, main=main, startup=startup, mesh=mesh, annotated=any(not var.inserted for var in marked))
 
 
-def _mesh_of(var: Var) -> Mesh:
+def mesh_of(var: Var) -> Mesh:
     axes, shape = tuple(filter(None, str(var.attr(MESH_AXES, "")).split(","))), var.attr(MESH_SHAPE)
     if (
         not isinstance(shape, tuple)
@@ -96,17 +96,22 @@ def _mesh_of(var: Var) -> Mesh:
     return Mesh(axes, shape)
 
 
-def _with_mappings(program: Program, mesh: Mesh) -> Program:
-    def mapped(var: Var) -> Var:
-        numbers = var.attr(DIMS_MAPPING)
-        if numbers is None:
-            return var
-        if len(numbers) != len(var.shape) or not all(-1 <= number < len(mesh.axes) for number in numbers):
-            raise MeshpassError(
-                f"{var.name} has the shape {list(var.shape)} and the mesh {mesh}, "
-                f"which its dims_mapping {list(numbers)} does not fit"
-            )
-        return var.replace(mapping=tuple(mesh.axes[number] if number >= 0 else None for number in numbers))
+def with_mapping(var: Var, mesh: Mesh) -> Var:
+    numbers = var.attr(DIMS_MAPPING)
+    if numbers is None:
+        return var
+    if not (
+        isinstance(numbers, tuple)
+        and len(numbers) == len(var.shape)
+        and all(-1 <= number < len(mesh.axes) for number in numbers)
+    ):
+        raise MeshpassError(
+            f"{var.name} has the shape {list(var.shape)} and the mesh {mesh}, "
+            f"which its dims_mapping {list(numbers) if isinstance(numbers, tuple) else numbers} does not fit"
+        )
+    return var.replace(mapping=tuple(mesh.axes[number] if number >= 0 else None for number in numbers))
 
-    blocks = (replace(block, vars={n: mapped(var) for n, var in block.vars.items()}) for block in program.blocks)
+
+def _with_mappings(program: Program, mesh: Mesh) -> Program:
+    blocks = (replace(b, vars={name: with_mapping(var, mesh) for name, var in b.vars.items()}) for b in program.blocks)
     return Program(tuple(blocks), program.extra)
