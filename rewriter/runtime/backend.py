@@ -1,0 +1,60 @@
+"""Paddle itself, with the differences between its versions evened out."""
+
+import re
+import zlib  # noqa: F401  Paddle 2.6.2 carries a zlib of its own, which crashes np.load if it is loaded first.
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+from numpy.typing import NDArray
+
+from meshpass.errors import MeshpassError
+from meshpass.ir import Program
+from meshpass.proto import write_program
+
+try:
+    import paddle
+    from paddle.base import core, framework
+except ImportError as error:
+    raise ImportError(
+        f"meshpass.runtime needs PaddlePaddle 2.6 or later ({error}). "
+        "Install meshpass[paddle] for the CPU, or paddlepaddle-gpu",
+        name="paddle",
+    ) from None
+
+__all__ = ["Array", "core", "failures", "loaded", "paddle", "static_mode"]
+
+Array = NDArray[Any]
+
+# What Paddle's C++ errors arrive as. Its Python side asserts.
+_ERRORS = (AssertionError, IndexError, MemoryError, NotImplementedError, OSError, RuntimeError, SystemError, ValueError)
+
+
+@contextmanager
+def static_mode() -> Iterator[None]:
+    """The mode in which ProgramDesc programs load and run. The script's own mode and flags are put back after it."""
+    program_desc_mode = getattr(paddle.pir_utils, "OldIrGuard", nullcontext)  # Paddle 3 starts in another IR
+    with framework._dygraph_guard(None), program_desc_mode():
+        yield
+
+
+def loaded(program: Program) -> Any:
+    """Call it in `static_mode`."""
+    return framework.Program.parse_from_string(write_program(program))
+
+
+@contextmanager
+def failures(doing: str) -> Iterator[None]:
+    """Paddle's errors run to a page. This keeps the cause, on one line; the whole stays as `__cause__`."""
+    try:
+        yield
+    except (*_ERRORS, TypeError, core.EnforceNotMet) as error:
+        raise MeshpassError(f"Paddle could not {doing}: {_summary(error)}") from error
+
+
+def _summary(error: Exception) -> str:
+    text = str(error).rpartition("Error Message Summary:")[2]
+    causes = list(re.finditer(r"^\s*(\(\w+\) |\w+Error: )", text, re.MULTILINE))
+    text = text[causes[-1].start() :] if causes else text
+    text = re.sub(r"\(at \S+:\d+\)|^-+$", "", text, flags=re.MULTILINE)
+    return " ".join(text.split()) or type(error).__name__

@@ -1,0 +1,52 @@
+"""One op, run by Paddle on the CPU, for the simulator."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from meshpass.ir import AttrKind, Block, DType, Op, Program, Var
+from meshpass.ir.op import NO_VARIABLE
+from meshpass.ir.variable import HALF
+from meshpass.runtime.backend import Array, core, failures, loaded, paddle, static_mode
+
+
+def run_op(op: Op, variables: Mapping[str, Var], values: Mapping[str, Array]) -> dict[str, list[Array | None]]:
+    """The outputs by slot, with None where Paddle wrote no data. Half variables are given, and run, as float32."""
+    reads = [*op.reads, *_named_by_attributes(op)]
+    declared = {name: _declared(name, variables, values) for name in (*reads, *op.writes)}
+    widened = {
+        name: DType.FLOAT32
+        for name, attr in op.attrs.items()
+        if name.endswith("dtype") and attr.kind == AttrKind.INT and attr.value in HALF
+    }
+    program = Program((Block(0, -1, declared, (op.with_attrs(widened),)),))
+    place, scope = paddle.CPUPlace(), core.Scope()
+    with failures(f"run {op}"), static_mode():
+        for name in filter(values.__contains__, reads):
+            scope.var(name).get_tensor().set(np.array(values[name], order="C"), place)
+        paddle.static.Executor(place).run(loaded(program), scope=scope)
+        return {slot: [_written(scope, slot, name) for name in names] for slot, names in op.outputs.items()}
+
+
+def _named_by_attributes(op: Op) -> list[str]:
+    single = [attr.value for attr in op.attrs.values() if attr.kind == AttrKind.VAR]
+    return single + [name for attr in op.attrs.values() if attr.kind == AttrKind.VARS for name in attr.value]
+
+
+def _declared(name: str, variables: Mapping[str, Var], values: Mapping[str, Array]) -> Var:
+    """Persistable, so that the executor neither hides nor frees it."""
+    var = variables[name]
+    shape = values[name].shape if name in values else var.shape
+    return Var(name, DType.FLOAT32 if var.dtype in HALF else var.dtype, shape, persistable=True)
+
+
+def _written(scope: Any, slot: str, name: str) -> Array | None:
+    found = None if name == NO_VARIABLE else scope.find_var(name)
+    if found is None:
+        return None
+    tensor = found.get_tensor()
+    if tensor._is_initialized():
+        return np.array(tensor)
+    # XShape has a shape and no data, and gradient ops read it. An empty result has no data either.
+    return np.zeros(tensor.shape(), "float32") if slot == "XShape" or 0 in tensor.shape()[1:] else None
