@@ -6,6 +6,7 @@ from typing import Literal
 import click
 
 from meshpass.cli.shared import format_option, print_json, say, startup_option
+from meshpass.cli.verify import print_verdict, simulate, verdict_json
 from meshpass.errors import MeshpassError
 
 
@@ -26,6 +27,7 @@ from meshpass.errors import MeshpassError
     help="legacy spells collectives c_*, for Paddle before 2.6.",
 )
 @click.option("--diff", "show_diff", is_flag=True, help="Show every change. This is the default without -o.")
+@click.option("--verify", is_flag=True, help="Simulate the job beside PROGRAM first, and write it only if they agree.")
 @format_option()
 def apply(
     program: str,
@@ -39,6 +41,7 @@ def apply(
     rank: int | None,
     target: Literal["current", "legacy"],
     show_diff: bool,
+    verify: bool,
     output_format: str,
 ) -> None:
     """Run passes on PROGRAM, and write the job that results.
@@ -51,7 +54,7 @@ def apply(
     from meshpass.diffing import compare
     from meshpass.files.load import load_job
     from meshpass.files.recipe import gather
-    from meshpass.files.save import demand_rank, demand_writable, save_job
+    from meshpass.files.save import AsWritten, demand_rank, demand_writable, save_job
     from meshpass.lower.ranks import Lowered
 
     plan = gather(recipe, mesh, shards, specs)
@@ -62,16 +65,17 @@ def apply(
     before = load_job(program, startup)
     lowered = Lowered(pipeline.run(before, plan.passes, plan.mesh, plan.shards), target)
     demand_rank(lowered.ranks, rank)
-    notes = list(lowered.notes)
-    if out is not None:
+    notes, originals = list(lowered.notes), {"main": before.main, "startup": before.startup}
+    verdict = simulate(originals, AsWritten(lowered)) if verify else None
+    failed = verdict is not None and verdict.mismatch is not None
+    if out is not None and not failed:
         notes += save_job(lowered, out, force=force, rank=rank)
     for note in notes:
         say("note", note)
 
-    originals = {"main": before.main, "startup": before.startup}
     difference = compare(originals, lowered.programs(rank or 0), lowered.explain_removed)
     if output_format == "json":
-        print_json({**difference.to_json(), "notes": notes})
+        print_json({**difference.to_json(), "notes": notes, **({"verify": verdict_json(verdict)} if verdict else {})})
     else:
         from meshpass.cli.render.summary import print_summary
         from meshpass.cli.render.terminal import print_diff
@@ -80,6 +84,11 @@ def apply(
             print_diff(difference)
         if plan.passes:
             print_summary(difference, list(dict.fromkeys(instance.name for instance in plan.passes)))
+        if verdict is not None:
+            print_verdict(verdict)
+    if failed:
+        say("error", "the rewrite does not train as the original does, so nothing was written")
+        raise SystemExit(1)
     say(*_outcome(out, lowered.ranks, rank))
 
 

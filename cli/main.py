@@ -8,10 +8,12 @@ from typing import Any
 import click
 
 from meshpass.cli.apply import apply
+from meshpass.cli.check import check
 from meshpass.cli.diff import diff
 from meshpass.cli.passes import passes
 from meshpass.cli.shared import say
 from meshpass.cli.show import show
+from meshpass.cli.verify import verify
 from meshpass.errors import MeshpassError
 from meshpass.version import VERSION
 
@@ -40,7 +42,9 @@ class Commands(click.Group):
 
 
 @click.group(
-    cls=Commands, commands=[apply, diff, show, passes], context_settings={"help_option_names": ["-h", "--help"]}
+    cls=Commands,
+    commands=[apply, diff, show, check, verify, passes],
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(VERSION, message="meshpass %(version)s")
 def cli() -> None:

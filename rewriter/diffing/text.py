@@ -20,3 +20,7 @@ def elided(items: Sequence[Any], show: Callable[[Any], str] = str, first: int = 
     shown = [show(item) for item in items[first : first + LONGEST_LIST // 2]]
     rest = len(items) - first - len(shown)
     return ", ".join([f"...{first} more"] * (first > 0) + shown + [f"...{rest} more"] * (rest > 0))
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

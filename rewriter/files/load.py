@@ -4,7 +4,7 @@ import hashlib
 import json
 import shlex
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from meshpass.errors import MeshpassError
 from meshpass.files.locate import STDIN, locate, read_bytes
@@ -46,6 +46,16 @@ def load_job(program: str, startup: str | None = None) -> Job:
         pipeline=tuple(manifest.get("pipeline", ())),
         shards=shards,
     )
+
+
+class Ranks(Protocol):
+    """The programs of a job, on disk or about to be written."""
+
+    mesh: Mesh
+
+    def manifest(self) -> dict[str, Any]: ...
+
+    def programs(self, rank: int) -> dict[str, Program]: ...
 
 
 class Stored:

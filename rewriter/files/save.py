@@ -9,9 +9,10 @@ from typing import Any
 from meshpass.errors import MeshpassError
 from meshpass.files.atomic import staged
 from meshpass.files.locate import MANIFEST
+from meshpass.ir import Program
 from meshpass.lower.lift import demand_whole
 from meshpass.lower.ranks import Lowered
-from meshpass.proto import write_program, write_text
+from meshpass.proto import read_program, write_program, write_text
 
 _WRITERS = {".pdmodel": write_program, ".pbtxt": write_text}
 _JOB_ENTRY = re.compile(r"meshpass\.json|rank\d+|(rank\d+/)?(main|startup)\.pdmodel")
@@ -40,6 +41,20 @@ def job_files(lowered: Lowered, only: int | None = None) -> Iterator[tuple[str, 
         for title, program in lowered.programs(rank).items():
             yield f"{prefix}{title}.pdmodel", write_program(program)
     yield MANIFEST, _manifest_text(lowered.manifest()).encode()
+
+
+class AsWritten:
+    """A job as it would be read back from its files."""
+
+    def __init__(self, lowered: Lowered) -> None:
+        self._lowered = lowered
+        self.mesh = lowered.mesh
+
+    def manifest(self) -> dict[str, Any]:
+        return self._lowered.manifest()
+
+    def programs(self, rank: int) -> dict[str, Program]:
+        return {title: read_program(write_program(program)) for title, program in self._lowered.programs(rank).items()}
 
 
 def demand_rank(ranks: int, rank: int | None) -> None:

@@ -23,3 +23,5 @@ def test_a_drawn_job_trains_as_the_serial_program(seed, tmp_path):
         assert found, result.stderr
         run("apply", serial, *arguments[: arguments.index("-p")], *shlex.split(order), "-o", job)
     compare.assert_trains_alike(serial, job, precision)
+    run("check", job)
+    run("verify", serial, job, "--updates", 2)

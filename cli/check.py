@@ -1,0 +1,92 @@
+"""`meshpass check`."""
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from meshpass.cli.shared import format_option, print_json, say, startup_option
+
+if TYPE_CHECKING:
+    from meshpass.check import Report
+    from meshpass.check.finding import Finding
+
+_MOST_SHOWN = 50
+
+
+@click.command(short_help="Find faults in a program or job, without running it.")
+@click.argument("program")
+@startup_option
+@click.option("--rank", type=int, help="Check this rank of a job alone.")
+@format_option()
+def check(program: str, startup: str | None, rank: int | None, output_format: str) -> None:
+    """Check the structure, dtypes, shapes, layouts, collectives, gradients and state of PROGRAM or a job.
+
+    Exits with 1 if there is an error.
+    """
+    from meshpass.check import check as find_faults
+    from meshpass.cli.render.progress import progress
+    from meshpass.diffing import printable
+    from meshpass.files.load import Stored
+    from meshpass.files.save import demand_rank
+    from meshpass.ir import Program
+
+    stored = Stored(program, startup)
+    demand_rank(stored.ranks, rank)
+    ranks = range(stored.ranks) if rank is None else [rank]
+    with progress() as show:
+
+        def programs_of(number: int) -> dict[str, Program]:
+            show(ranks.index(number), len(ranks), f"checking rank {number}")
+            return stored.programs(number)
+
+        report = find_faults(programs_of, stored.mesh, stored.manifest(), ranks)
+    unknown = sorted(map(printable, report.unknown))
+    findings = sorted(report.findings.values(), key=lambda finding: finding.flaw.severity)
+    if output_format == "json":
+        entries = [*map(_entry, findings)]
+        print_json(
+            {"ok": not report.count("error"), "findings": entries, "unknown_ops": unknown, "notes": report.notes}
+        )
+    else:
+        for note in report.notes:
+            say("note", note)
+        if unknown:
+            say("note", f"dtypes and shapes were not checked for ops outside the op table: {', '.join(unknown)}")
+        _print(report, findings, len(ranks))
+    if report.count("error"):
+        raise SystemExit(1)
+
+
+def _entry(finding: "Finding") -> dict[str, Any]:
+    from meshpass.analysis.source import source_line
+    from meshpass.diffing import op_text, printable
+
+    flaw, op = finding.flaw, finding.flaw.op
+    source = None if op is None else source_line(op)
+    return {
+        "severity": flaw.severity,
+        "rule": flaw.rule,
+        "ranks": finding.ranks,
+        "program": finding.program,
+        "op": None if op is None else op_text(op),
+        "source": source and printable(source),
+        "message": printable(f"{'the program' if op is None else op.type} {flaw.message}"),
+    }
+
+
+def _print(report: "Report", findings: "list[Finding]", ranks: int) -> None:
+    from meshpass.cli.render.lines import Page
+    from meshpass.diffing.text import counted, elided
+
+    page = Page()
+    for entry in map(_entry, findings[:_MOST_SHOWN]):
+        where = f"{'ranks' if entry['ranks'][1:] else 'rank'} {elided(entry['ranks'])}, {entry['program']}"
+        style = "old" if entry["severity"] == "error" else "changed"
+        page.line(f"{entry['severity']} [{entry['rule']}] {where}: {entry['message']}", style)
+        for detail in filter(None, (entry["op"], entry["source"])):
+            page.code(("plain", " "), 0, [("plain", detail)])
+    if len(findings) > _MOST_SHOWN:
+        page.line(f"...and {len(findings) - _MOST_SHOWN} more, which --format json lists")
+    totals = ", ".join(counted(report.count(severity), severity) for severity in ("error", "warning"))
+    checked = f"{counted(report.ops, 'op')} on {counted(ranks, 'rank')}"
+    page.line(f"{totals} in {checked}", "old" if report.count("error") else "new")

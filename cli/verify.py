@@ -1,0 +1,117 @@
+"""`meshpass verify`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from meshpass.cli.shared import format_option, print_json, say, startup_option
+from meshpass.errors import MeshpassError
+
+if TYPE_CHECKING:
+    from meshpass.files.load import Ranks
+    from meshpass.ir import Program
+    from meshpass.verify import Settings
+    from meshpass.verify.result import Verdict
+
+
+@click.command(short_help="Simulate a job beside its serial program, and compare them.")
+@click.argument("serial")
+@click.argument("job")
+@startup_option
+@click.option("--feeds", type=Path, metavar="FILE.npz", help="Batches by feed name, each [step, batch, ...].")
+@click.option("--updates", type=click.IntRange(2, 1000), default=3, show_default=True, help="Updates to compare.")
+@click.option(
+    "--batch", type=click.IntRange(1), help="Size of a made-up micro-batch, if the file leaves it open.  [default: 4]"
+)
+@click.option("--seed", type=click.IntRange(0), default=0, help="For the made-up batches and the random ops.")
+@format_option()
+def verify(
+    serial: str,
+    job: str,
+    startup: str | None,
+    feeds: Path | None,
+    updates: int,
+    batch: int | None,
+    seed: int,
+    output_format: str,
+) -> None:
+    """Train SERIAL and every rank of JOB for a few updates in numpy, and compare them.
+
+    It compares the loss, the gradients that reach the update, and every parameter, moment and statistic.
+    Exits with 1 at the first difference, and with 2 if it cannot tell.
+    """
+    from meshpass.files.load import Stored
+    from meshpass.verify import Settings
+
+    if feeds is not None and batch is not None:
+        raise MeshpassError("--batch has no effect with --feeds, which brings its own batches")
+    original = Stored(serial, startup)
+    if original.ranks > 1:
+        raise MeshpassError(f"{serial} is a job of {original.ranks} ranks. The serial program comes first")
+    settings = Settings(updates, batch or Settings.batch, seed, feeds)
+    verdict = simulate(original.programs(0), Stored(job), settings)
+    if output_format == "json":
+        print_json(verdict_json(verdict))
+    else:
+        print_verdict(verdict)
+    if verdict.mismatch is not None:
+        raise SystemExit(1)
+
+
+def simulate(serial: "dict[str, Program]", job: "Ranks", settings: "Settings | None" = None) -> "Verdict":
+    from meshpass.cli.render.progress import progress
+    from meshpass.verify import Settings
+    from meshpass.verify import verify as compare
+
+    with progress() as show:
+        return compare(serial, job, settings or Settings(), show)
+
+
+def verdict_json(verdict: "Verdict") -> dict[str, Any]:
+    from meshpass.analysis.source import source_line
+    from meshpass.diffing import op_text
+
+    found, mismatch = verdict.mismatch, None
+    if found is not None:
+        op, line = (op_text(found.op), source_line(found.op)) if found.op else (None, None)
+        mismatch = {
+            "when": found.when,
+            "tensor": found.tensor,
+            "rank": found.rank,
+            "op": op,
+            "source": line,
+            "problem": found.problem,
+        }
+    errors = {"loss": verdict.loss_error, "gradient": verdict.gradient_error, "state": verdict.state_error}
+    return {
+        "ok": found is None,
+        "updates": verdict.updates,
+        "errors": errors,
+        "mismatch": mismatch,
+        "notes": verdict.notes,
+    }
+
+
+def print_verdict(verdict: "Verdict") -> None:
+    from meshpass.cli.render.lines import Page
+    from meshpass.diffing import printable
+
+    for note in verdict.notes:
+        say("note", note)
+    page, mismatch = Page(), verdict_json(verdict)["mismatch"]
+    if mismatch is not None:
+        page.line(printable(f"mismatch in {mismatch['when']}"), "old")
+        for key in ("tensor", "rank", "op", "source", "problem"):
+            if mismatch[key] is not None:
+                page.line(printable(f"  {key:8} {mismatch[key]}"))
+        return
+    ranks = f"{verdict.ranks} ranks" if verdict.ranks > 1 else "1 rank"
+    page.line(f"verified: the job trains as the serial program does ({ranks}, {verdict.precision})", "new")
+    page.line(f"  compared {verdict.updates} updates of {verdict.tensors} tensors")
+    page.line(
+        f"  largest relative error: loss {verdict.loss_error:.1e}, gradient {verdict.gradient_error:.1e}, "
+        f"state {verdict.state_error:.1e}"
+    )
+    if verdict.overflows:
+        page.line("  a step that overflows changes nothing, and training goes on after it")

@@ -1,0 +1,24 @@
+"""What `check` reports."""
+
+from typing import Literal, NamedTuple
+
+from meshpass.ir import Op
+
+Rule = Literal["structure", "dtype", "shape", "layout", "collective", "gradient", "state"]
+
+
+class Flaw(NamedTuple):
+    """Something wrong in one program. The message completes a sentence whose subject is the op."""
+
+    rule: Rule
+    op: Op | None
+    message: str
+    severity: Literal["error", "warning"] = "error"
+
+
+class Finding(NamedTuple):
+    """A flaw, and every rank that has it."""
+
+    flaw: Flaw
+    program: str
+    ranks: list[int]

@@ -1,0 +1,1 @@
+"""A numpy interpreter for Paddle programs, on any number of ranks."""

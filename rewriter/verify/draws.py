@@ -1,0 +1,64 @@
+"""Random numbers: the same on both sides where Paddle's seeds allow it, and different where they do not."""
+
+import zlib
+from collections.abc import Hashable
+from itertools import count
+
+import numpy as np
+
+from meshpass.ir import Mesh, Op, Shape
+from meshpass.simulate.machine import Machine
+from meshpass.simulate.numbers import Array
+from meshpass.verify.names import Names, part_of, split_axes, whole_shape
+
+
+def _uniform(key: Hashable, shape: Shape) -> Array:
+    values = np.random.default_rng(zlib.crc32(repr(key).encode())).random(shape)
+    return np.clip(np.asarray(values), 2.0**-32, 1 - 2.0**-32)
+
+
+class Draws:
+    """Each place in the model (an op, a step, a part of the batch) has one agreed draw, and its first run gets it.
+
+    As in Paddle, another run with the same seed repeats a draw, and one with another seed does not. So a replay with
+    a new seed, replicas that disagree, and a mask that never changes all come out differently from the serial run.
+    """
+
+    def __init__(self, seed: int, names: Names, mesh: Mesh) -> None:
+        self.seed, self.names, self.mesh = seed, names, mesh
+        self.moments: dict[int, tuple[int, int]] = {}  # by rank: the step and the part of the batch; none in startup
+        self.apart = False  # during startup, whether each rank draws values of its own
+        self._fresh = count()
+        self._by_seed: dict[Hashable, Array] = {}
+        self._taken: set[Hashable] = set()
+
+    def __call__(self, machine: Machine, op: Op, shape: Shape) -> Array:
+        name = op.output("Out") or op.writes[0]
+        fixed = op.attr("seed", 0) if op.attr("fix_seed", True) else 0
+        if op.type == "seed" and not fixed:
+            return self._anew(shape)
+        if machine.rank not in self.moments:
+            return self._anew(shape) if self.apart else _uniform((self.seed, fixed or self.names.stem(name)), shape)
+        given = op.input("Seed")
+        if fixed and given is None:
+            return _uniform((self.seed, fixed), shape)
+        seed = machine.read(given, op).item() if given else 0
+        if seed and (seed, shape) in self._by_seed:
+            return self._by_seed[seed, shape]
+
+        axes = split_axes(self.mesh, machine.variables.get(name))
+        whole = whole_shape(self.mesh, axes, shape)
+        part, place = part_of(self.mesh, machine.rank, axes, whole), (self.names.stem(name), self.moments[machine.rank])
+        claim = place, tuple((dim, piece.start) for dim, piece in enumerate(part) if piece.start)
+        values = self._anew(shape) if claim in self._taken else _uniform((self.seed, place), whole)[part]
+        self._taken.add(claim)
+        if seed:
+            self._by_seed[seed, shape] = values
+        return np.asarray(values)
+
+    def again(self) -> None:
+        """Let the places be drawn for once more, for another run of the same step."""
+        self._taken.clear()
+
+    def _anew(self, shape: Shape) -> Array:
+        return _uniform((self.seed, "anew", next(self._fresh)), shape)

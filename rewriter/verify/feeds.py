@@ -1,0 +1,114 @@
+"""Batches: made up from a seed, or from the user's file."""
+
+import zipfile
+from pathlib import Path
+
+import numpy as np
+
+from meshpass.analysis.dataflow import Flow, flow_of
+from meshpass.errors import MeshpassError
+from meshpass.ir import Op, Program, Var, VarKind
+from meshpass.ir.variable import FLOATS
+from meshpass.simulate.numbers import NUMPY_TYPES, Array
+
+Batch = dict[str, Array]
+
+OPEN_SIZE = 4  # for a size that the file leaves open, other than the batch's
+_PASSES_ON = ("reshape", "squeeze", "unsqueeze", "flatten", "transpose", "cast", "assign", "slice", "split", "concat")
+
+
+def feed_variables(program: Program) -> list[Var]:
+    flow = flow_of(program)
+    return [
+        var
+        for name, var in program.vars.items()
+        if not var.persistable and var.kind == VarKind.DENSE and var.dtype in NUMPY_TYPES
+        if any(not op.blocks or var.is_feed for op in flow.readers(name))
+        if all(op.type == "feed" for op in flow.writers(name)) and (var.is_feed or "@GRAD" not in name)
+    ]
+
+
+class Feeds:
+    """Each batch is a list of micro-batches, one for each replica and micro-step."""
+
+    def __init__(self, program: Program, parts: int, size: int, seed: int, path: Path | None) -> None:
+        self.program, self.parts, self.size, self.seed = program, parts, size, seed
+        self.variables = feed_variables(program)
+        self.given = None if path is None else self._read(path)
+
+    def batch(self, step: int) -> list[Batch]:
+        if self.given is not None:
+            split = {name: np.split(steps[step % len(steps)], self.parts) for name, steps in self.given.items()}
+            return [{name: values[part] for name, values in split.items()} for part in range(self.parts)]
+        random = np.random.default_rng([self.seed, step])
+        return [{var.name: self._made_up(var, random) for var in self.variables} for _ in range(self.parts)]
+
+    def _made_up(self, var: Var, random: np.random.Generator) -> Array:
+        shape = tuple(size if size >= 0 else OPEN_SIZE if dim else self.size for dim, size in enumerate(var.shape))
+        uses = _uses(flow_of(self.program), var.name)
+        values: Array
+        if var.dtype in FLOATS:
+            is_label = any(slot in ("Label", "Labels", "Target") for _, slot in uses)
+            values = random.uniform(0.05, 0.95, shape) if is_label else random.standard_normal(shape)
+        else:
+            bounds = [bound for op, slot in uses if (bound := self._bound(op, slot)) > 0]
+            lowest = int(any(slot == "SequenceLength" for _, slot in uses))
+            values = random.integers(lowest, min(bounds, default=2), shape)
+        return np.asarray(values, NUMPY_TYPES[var.dtype])
+
+    def _bound(self, op: Op, slot: str) -> int:
+        """How many values an index in this slot can take; 0 where that is not known."""
+        variables = self.program.vars
+        if op.type == "one_hot_v2":
+            return int(op.attr("depth", 0))
+        indexed = {"Ids": ("W", 0), "Index": ("X", op.attr("axis", 0)), "Label": ("Logits", op.attr("axis", -1))}
+        source, axis = indexed.get(slot, ("", 0))
+        if slot == "Label" and source not in op.inputs:
+            source, axis = "X", 1 if op.type == "nll_loss" else -1
+        var = variables.get(op.input(source) or "")
+        return (
+            var.shape[axis]
+            if var is not None and isinstance(axis, int) and -len(var.shape) <= axis < len(var.shape)
+            else 0
+        )
+
+    def _read(self, path: Path) -> dict[str, Array]:
+        """Each array is [step, batch, ...], or [batch, ...] for one batch that is used at every step."""
+        try:
+            if not zipfile.is_zipfile(path):
+                raise ValueError("it is not an .npz archive" if path.is_file() else "there is no such file")
+            with np.load(path, allow_pickle=False) as archive:
+                arrays = dict(archive)
+        except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+            raise MeshpassError(f"cannot read the feeds in {path}: {error}") from error
+        wanted = [var.name for var in self.variables]
+        unknown = arrays.keys() - self.program.vars.keys()
+        if unknown or not arrays.keys() >= set(wanted):
+            raise MeshpassError(f"{path} holds {', '.join(arrays) or 'nothing'}, but the feeds are {', '.join(wanted)}")
+        return {var.name: self._fitted(var, np.asarray(arrays[var.name]), path) for var in self.variables}
+
+    def _fitted(self, var: Var, array: Array, path: Path) -> Array:
+        steps = array[None] if array.ndim == len(var.shape) else array
+        expected = [size * self.parts if dim == 0 else size for dim, size in enumerate(var.shape)]
+        fits = steps.ndim == len(expected) + 1 > 1 and all(
+            want < 0 or want == has for want, has in zip(expected, steps.shape[1:])
+        )
+        if not fits or not steps.size or steps.shape[1] % self.parts:
+            raise MeshpassError(
+                f"{var.name} in {path} has the shape {list(array.shape)}. It must be [step, batch, ...] for the "
+                f"variable's {list(var.shape)}, with a batch that splits into {self.parts} micro-batches"
+            )
+        if steps.dtype.kind not in ("fiub" if var.dtype in FLOATS else "iub"):
+            raise MeshpassError(f"{var.name} in {path} is {steps.dtype}, but the variable is {NUMPY_TYPES[var.dtype]}")
+        return steps.astype(NUMPY_TYPES[var.dtype])
+
+
+def _uses(flow: Flow, name: str) -> list[tuple[Op, str]]:
+    """The slots that read the variable, or a rearranged copy of it."""
+    found, names = [], [name]
+    for current in names:
+        for op in flow.readers(current):
+            found += [(op, slot) for slot, given in op.inputs.items() if current in given]
+            if op.type.startswith(_PASSES_ON) and not op.type.endswith("_grad"):
+                names += (written for written in op.writes if written not in names)
+    return found

@@ -1,0 +1,46 @@
+"""How a job's variables relate to the serial program's: by name, and by the part that a rank holds."""
+
+from collections.abc import Sequence
+
+from meshpass.ir import Mesh, Program, Var
+from meshpass.ir.attrs import DIMS_MAPPING
+from meshpass.ir.mesh import BATCH_AXIS
+
+Part = tuple[slice, ...]
+
+
+class Names:
+    """Passes name a copy of a variable by adding .suffix to it."""
+
+    def __init__(self, *programs: Program) -> None:
+        self.serial = {name for program in programs for block in program.blocks for name in block.vars}
+
+    def stem(self, name: str) -> str | None:
+        while name and name not in self.serial:
+            name = name.rpartition(".")[0]
+        return name or None
+
+
+def replica_of(mesh: Mesh, rank: int) -> int:
+    return mesh.span(BATCH_AXIS).position(rank) if BATCH_AXIS in mesh.axes else 0
+
+
+def split_axes(mesh: Mesh, var: Var | None) -> list[int]:
+    """For each dimension, the position of the mesh axis that splits it, or -1. The batch axis is left out."""
+    numbers = var.attr(DIMS_MAPPING, ()) if var is not None else ()
+    return [n if 0 <= n < len(mesh.axes) and mesh.axes[n] != BATCH_AXIS else -1 for n in numbers]
+
+
+def whole_shape(mesh: Mesh, axes: Sequence[int], shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(
+        size * mesh.shape[axis] if axis >= 0 else size for size, axis in zip(shape, [*axes, *[-1] * len(shape)])
+    )
+
+
+def part_of(mesh: Mesh, rank: int, axes: Sequence[int], shape: tuple[int, ...]) -> Part:
+    """The rank's part of a whole tensor of this shape."""
+    part = []
+    for size, axis in zip(shape, axes):
+        count, position = (mesh.shape[axis], mesh.span(mesh.axes[axis]).position(rank)) if axis >= 0 else (1, 0)
+        part.append(slice(position * size // count, (position + 1) * size // count))
+    return tuple(part)

@@ -1,0 +1,114 @@
+"""The serial side: what one update should give."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from meshpass import ops as table
+from meshpass.analysis.randomness import may_differ
+from meshpass.analysis.step import step_of
+from meshpass.errors import MeshpassError
+from meshpass.ir import Mesh, Op, Program
+from meshpass.simulate.machine import Hook, Hooks, Machine, RunError
+from meshpass.simulate.numbers import Array
+from meshpass.simulate.ranks import run_together
+from meshpass.verify.draws import Draws
+from meshpass.verify.feeds import Batch, feed_variables
+from meshpass.verify.names import Names
+
+Values = dict[str, Array]
+
+
+class Expected(NamedTuple):
+    loss: Array
+    gradients: Values  # by parameter, as they reach the clip
+    values: Values  # every variable, once the backward pass has ended
+
+
+class Jitter:
+    """A hook that moves every result as rounding to `bits` might. It shows how much rounding matters to a model."""
+
+    def __init__(self, bits: int, seed: int) -> None:
+        self.most, self.random = 2.0 ** -(bits + 1), np.random.default_rng(seed)
+
+    def moved(self, value: Array) -> Array:
+        if value.dtype != np.float32:
+            return value
+        return np.asarray(value * (1 + self.random.uniform(-self.most, self.most, value.shape)), np.float32)
+
+    def __call__(self, machine: Machine, op: Op) -> None:
+        if table.row(op.type).precision is not table.Precision.ANY and op.reads:  # constants and shapes stay exact
+            machine.values.update(
+                {name: self.moved(machine.values[name]) for name in op.writes if name in machine.values}
+            )
+
+
+class Reference:
+    """It runs the whole batch at once where the program allows: that needs no belief about what may be averaged.
+
+    With batch statistics, random ops or a fixed batch size, it runs micro-batch by micro-batch instead.
+    """
+
+    def __init__(
+        self, main: Program, startup: Program, names: Names, seed: int, micro_steps: int, rounds: bool
+    ) -> None:
+        self.main, self.startup, self.step = main, startup, step_of(main)
+        self.micro_steps = micro_steps
+        self.draws = Draws(seed, names, Mesh())
+        self.machine = Machine(0, self.draws, rounds=rounds)
+        fixed = any(var.shape[:1] != (-1,) for var in feed_variables(main))
+        random = any(may_differ(op) and not op.attr("is_test") for op in main.all_ops())
+        self.by_parts = fixed or random or bool(self.step.statistics())
+        update = set(self.step.update)
+        self._before_update = [op for op in main.ops if op not in update]
+
+    def start(self) -> Values:
+        self._run(self.startup, None)
+        self.machine.forget_temporaries(self.main)
+        return self.machine.values
+
+    def gradients(self, state: Values, batch: list[Batch], step: int, jitter: Jitter | None = None) -> Expected:
+        if jitter is not None:
+            state = state | {g.parameter: jitter.moved(state[g.parameter]) for g in self.step.gradients}
+            batch = [{name: jitter.moved(value) for name, value in part.items()} for part in batch]
+        if not self.by_parts or len(batch) == 1:
+            whole = {
+                name: np.concatenate([part[name] for part in batch]) if batch[1:] else batch[0][name]
+                for name in batch[0]
+            }
+            return self.one_part(state, whole, (step, 0), jitter)
+        results = []
+        statistics: Values = {}
+        for index, part in enumerate(batch):
+            results.append(self.one_part(state | statistics, part, (step, index), jitter))
+            if index < self.micro_steps:  # the job's statistics are those of its first replica
+                statistics = {name: results[-1].values[name] for name in self.step.statistics()}
+            results[:-1] = [result._replace(values={}) for result in results[:-1]]
+        mean = {name: np.mean([result.gradients[name] for result in results], 0) for name in results[0].gradients}
+        return Expected(np.asarray(np.mean([result.loss for result in results])), mean, results[-1].values | statistics)
+
+    def one_part(self, state: Values, feeds: Batch, moment: tuple[int, int], after: Hook | None = None) -> Expected:
+        self.machine.values = state | feeds
+        self.draws.moments[0] = moment
+        self.draws.again()
+        self._run(self.main, self._before_update, after)
+        values = self.machine.values
+        gradients = {gradient.parameter: values[gradient.name] for gradient in self.step.gradients}
+        return Expected(np.asarray(np.mean(values[self.step.loss or ""])), gradients, values)
+
+    def update(self, expected: Expected, gradients: Values) -> Values:
+        """The state after an update by these gradients."""
+        self.machine.values = expected.values | {g.name: gradients[g.parameter] for g in self.step.gradients}
+        self._run(self.main, self.step.update)
+        self.machine.forget_temporaries(self.main)
+        return self.machine.values
+
+    def _run(self, program: Program, ops: Iterable[Op] | None, after: Hook | None = None) -> None:
+        self.machine.hooks = Hooks(after=after)
+        try:
+            run_together([self.machine.play(program, ops)], {})
+        except RunError as error:
+            raise MeshpassError(
+                f"the serial program does not run: {error.op}: {error}. If it needs real data, give --feeds"
+            ) from error

@@ -1,0 +1,35 @@
+"""Refuse at once what is too large to simulate."""
+
+from meshpass import ops as table
+from meshpass.errors import MeshpassError
+from meshpass.ir import Program
+from meshpass.spellings import spell_size
+from meshpass.verify.feeds import Feeds
+
+MOST_BYTES = 8 * 10**9
+MOST_SECONDS = 15 * 60
+# Rough speeds of numpy on one core.
+_FLOPS, _ELEMENTS, _OPS = 1e10, 1e8, 2e4
+
+
+def demand_feasible(serial: Program, rank: Program, ranks: int, micro_steps: int, feeds: Feeds, updates: int) -> None:
+    batch = next((len(steps[0]) // feeds.parts for steps in (feeds.given or {}).values()), feeds.size)
+    (serial_bytes, serial_seconds), (rank_bytes, rank_seconds) = _cost(serial, batch), _cost(rank, batch)
+    memory = serial_bytes * (feeds.parts + 1) + rank_bytes * ranks
+    seconds = 2 * updates * (serial_seconds * feeds.parts + rank_seconds * ranks * micro_steps)
+    if memory > MOST_BYTES or seconds > MOST_SECONDS:
+        raise MeshpassError(
+            f"this job is too large to simulate: it would take about {spell_size(memory)} and {seconds / 60:.0f} "
+            f"minutes, where the limits are {spell_size(MOST_BYTES)} and {MOST_SECONDS // 60} minutes. Nothing was "
+            "verified. Run `check` on this job, and verify the same passes on fewer layers, ranks or samples"
+        )
+
+
+def _cost(program: Program, batch: int) -> tuple[int, float]:
+    """Bytes and seconds for one run. The simulator keeps every value of a run, as float32."""
+    elements = sum(var.elements(batch) for block in program.blocks for var in block.vars.values())
+    seconds = elements / _ELEMENTS
+    for block in program.blocks:
+        variables = program.visible(block.index)
+        seconds += sum((table.flops(op, variables, batch) or 0) / _FLOPS + 1 / _OPS for op in block.ops)
+    return 4 * elements, seconds

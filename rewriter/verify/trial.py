@@ -1,0 +1,231 @@
+"""One run of the job beside the serial program.
+
+Both sides start each update from the job's state, and the serial update is given the job's gradients. So errors do
+not add up from step to step, and the update can be held to fp32's tolerance whatever the precision before it.
+"""
+
+from collections.abc import Callable, Iterable
+from functools import cache, partial
+
+import numpy as np
+
+from meshpass.analysis.step import forward_name
+from meshpass.errors import MeshpassError
+from meshpass.ir import Op, Role
+from meshpass.simulate.machine import Hook, Machine, RunError
+from meshpass.simulate.numbers import Array
+from meshpass.verify import tolerance as measure
+from meshpass.verify.feeds import Feeds
+from meshpass.verify.names import part_of, replica_of
+from meshpass.verify.reference import Expected, Jitter, Reference, Values
+from meshpass.verify.result import Mismatch, Verdict
+from meshpass.verify.subject import Piece, Subject
+from meshpass.verify.tolerance import Tolerance, distance, norm
+from meshpass.verify.trace import Tracer
+
+Noisy = Callable[[int], Expected]  # the serial run with jitter, by seed
+
+_MOST_RESCALES = 16
+_RESCALE = 256.0
+
+
+class Trial:
+    def __init__(
+        self, reference: Reference, subject: Subject, feeds: Feeds, tolerance: Tolerance, verdict: Verdict, gain: int
+    ) -> None:
+        self.reference, self.subject, self.feeds = reference, subject, feeds
+        self.tolerance, self.verdict = tolerance, verdict
+        self.gain = gain  # how many times the serial gradient the job is meant to apply
+        self.loss = reference.step.loss or ""
+        self.steps = 0
+        self.state: Values = {}
+
+    def start(self) -> None:
+        expected = self.reference.start()
+        self.subject.start()
+        for name, value in expected.items():
+            rounding = self._rounding(name, value) + measure.storage_error(value)
+            self._demand(self.subject.state(name), value, rounding, "it starts from other values")
+        self._take_state(expected)
+
+    def start_apart(self) -> None:
+        """Startup must make replicas equal whatever each rank draws."""
+        names = self.reference.start()
+        self.subject.draws.apart = True
+        self.subject.start()
+        self._take_state(names)
+
+    def update(self) -> None:
+        for _ in range(_MOST_RESCALES):
+            before, step = self.state, self.steps
+            saved = [dict(machine.values) for machine in self.subject.machines]
+            try:
+                overflow = self._run()
+            except RunError:  # batches that the serial program cannot take are no fault of the job's
+                self.reference.gradients(before, self.feeds.batch(step), step)
+                raise
+            if self.subject.gradients:
+                try:
+                    self._compare(before, step)
+                except Mismatch:
+                    self._trace(before, step, saved)
+                    raise
+                return
+            if overflow is None:
+                raise Mismatch("no gradient reached the update")
+            self._demand_unchanged(before)
+            if not self.subject.loss_scales():
+                break
+            self.verdict.note("the loss scale overflows on these batches, so it was lowered faster than the job would")
+            for machine in self.subject.machines:
+                machine.values.update({n: machine.values[n] / _RESCALE for n in self.subject.loss_scales()})
+        raise overflow or Mismatch("every update is skipped")
+
+    def overflow(self, parameter: str) -> None:
+        """An infinity in one replica's gradient, and where that is split, in one part of it alone."""
+        before, mesh = self.state, self.subject.mesh
+        is_split = any(axis >= 0 for axis in self.subject.state(parameter)[0].axes)
+        ranks = [rank for rank in range(mesh.ranks) if replica_of(mesh, rank) == 0][-1 if is_split else 0 :]
+
+        def poison(machine: Machine, op: Op) -> None:
+            for name in op.writes if machine.rank in ranks and op.role & Role.BACKWARD and op.origin is None else ():
+                if name != parameter and forward_name(name) == parameter:
+                    machine.values[name] = np.full_like(machine.values[name], np.inf)
+
+        self.subject.step(self.feeds.batch(self.steps), self.steps, self.loss, poison)
+        self.steps += 1
+        self._demand_unchanged(before)
+        self.verdict.overflows += 1
+
+    def _run(self, also: Hook | None = None) -> Mismatch | None:
+        """One update of the job. Returns the first overflow in it."""
+        found: list[Mismatch] = []
+
+        def watch(machine: Machine, op: Op) -> None:
+            for name in () if found or not op.type.endswith("_grad") else op.writes:
+                if name in machine.values and not np.isfinite(machine.values[name]).all():
+                    found.append(Mismatch("it overflows, and every update is skipped", name, machine.rank, op))
+
+        self.subject.step(self.feeds.batch(self.steps), self.steps, self.loss, also or watch)
+        self.steps += 1
+        return found[0] if found else None
+
+    def _compare(self, before: Values, step: int) -> None:
+        run_serial = partial(self.reference.gradients, before, self.feeds.batch(step), step)
+        expected, noisy = run_serial(), cache(lambda seed: run_serial(Jitter(self.tolerance.bits, seed)))
+        if not all(np.isfinite(value).all() for value in (expected.loss, *expected.gradients.values())):
+            raise MeshpassError("the serial program gives NaN or infinity on these batches. Give others with --feeds")
+        self._compare_loss(expected.loss, noisy)
+        applied = {
+            name: self._compare_gradient(name, expected.gradients[name], scale, noisy)
+            for name, scale in measure.gradient_scales(expected.gradients).items()
+        }
+        after, statistics = self.reference.update(expected, applied), self.reference.step.statistics()
+        for name, value in after.items():
+            moved = distance(value, before.get(name, value * 0))
+            self._compare_state(name, value, moved, noisy if name in statistics else None)
+        self._take_state(after)
+        self.verdict.updates += 1
+        self.verdict.tensors = len(after)
+
+    def _compare_loss(self, expected: Array, noisy: Noisy) -> None:
+        losses, scale = self.subject.losses, max(norm(expected), 1e-6)
+        loss = losses[0]._replace(value=np.asarray(np.mean([np.mean(piece.value) for piece in losses])))
+        limit = self._limit(loss.value, expected, self.tolerance.loss, scale, lambda seed: noisy(seed).loss)
+        error = self._demand([loss], expected, limit, "the loss differs")
+        self.verdict.loss_error = max(self.verdict.loss_error, error / scale)
+
+    def _compare_gradient(self, name: str, expected: Array, scale: float, noisy: Noisy) -> Array:
+        """Returns the job's gradient."""
+        pieces, expected, scale = [*self.subject.gradients[name].values()], expected * self.gain, scale * self.gain
+        if not pieces:
+            raise Mismatch("its gradient never reaches the update", name)
+        found = self.subject.joined(pieces)
+        limit = self._limit(
+            found, expected, self.tolerance.tensor, scale, lambda seed: noisy(seed).gradients[name] * self.gain
+        )
+        error = self._demand(pieces, expected, limit, "the gradient that reaches the update differs")
+        self.verdict.gradient_error = max(self.verdict.gradient_error, error / (scale or 1))
+        return found.reshape(expected.shape)
+
+    def _compare_state(self, name: str, expected: Array, moved: float, noisy: Noisy | None) -> None:
+        """`noisy` is given for a statistic, which the forward pass moves in its own precision."""
+        pieces, limit = self.subject.state(name), self._rounding(name, expected) + measure.storage_error(expected)
+        if noisy is None:
+            limit += measure.UPDATE * moved
+        else:
+            found = self.subject.joined(pieces)
+            limit += self._limit(found, expected, self.tolerance.tensor, moved, lambda seed: noisy(seed).values[name])
+        error = self._demand(pieces, expected, limit, "it differs after the update")
+        if moved > measure.storage_error(expected) / measure.UPDATE:
+            self.verdict.state_error = max(self.verdict.state_error, error / moved)
+
+    def _limit(self, found: Array, expected: Array, usual: float, scale: float, noisy: Callable[[int], Array]) -> float:
+        """Some models amplify rounding. Where the usual limit is passed, the serial program shows by how much."""
+        error = distance(found, expected)
+        if error <= usual * scale or not scale:
+            return usual * scale
+        # A ReLU that flips, or a maximum that moves, does so in some runs only.
+        limits = (measure.NOISE_MARGIN * distance(noisy(seed), expected) for seed in range(measure.NOISY_RUNS))
+        widened = next((limit for limit in limits if error <= limit < float("inf")), None)
+        if widened is None:
+            return usual * scale
+        if error / scale > self.tolerance.telling:
+            raise MeshpassError(
+                f"the results differ by {error / scale:.0%}, but rounding alone does as much to the serial program, "
+                "so nothing can be told. Try a larger --batch, or real --feeds"
+            )
+        self.verdict.widened = max(self.verdict.widened, error / scale)
+        return widened
+
+    def _rounding(self, name: str, value: Array) -> float:
+        """For state that the job alone stores in half, with no master."""
+        first = self.subject.state(name)[0]
+        stored, serial = (
+            self.subject.ranks[first.rank]["main"].vars.get(first.variable),
+            self.reference.main.vars.get(name),
+        )
+        return self.tolerance.step * norm(value) if stored and serial and stored.dtype != serial.dtype else 0.0
+
+    def _demand(self, pieces: Iterable[Piece], expected: Array, limit: float, problem: str) -> float:
+        worst = 0.0
+        for piece in pieces:
+            wanted = np.asarray(expected)
+            wanted = wanted[part_of(self.subject.mesh, piece.rank, piece.axes, wanted.shape)]
+            error = distance(piece.value, wanted)
+            if error > limit:
+                raise Mismatch(
+                    f"{problem}: {measure.describe(piece.value, wanted)}", piece.variable, piece.rank, piece.op
+                )
+            worst = max(worst, error)
+        return worst
+
+    def _take_state(self, names: Iterable[str]) -> None:
+        """The job's state, in which replicas must agree, and half parameters with their masters."""
+        self.state = {}
+        for name in names:
+            pieces = self.subject.state(name)
+            value = self.state[name] = self.subject.joined(pieces)
+            slack = measure.storage_error(value)
+            self._demand(pieces, value, slack, f"it differs from its replica on rank {pieces[0].rank}")
+            slack += self.tolerance.step * norm(value) + (value.size**0.5 * 2.0**-24 if self.tolerance.step else 0)
+            self._demand(self.subject.working_copies(name), value, slack, "it differs from its master")
+        for name in self.subject.loss_scales():
+            scales = [self.subject.piece(rank, name) for rank in range(len(self.subject.ranks))]
+            self._demand(scales, scales[0].value, 0.0, "the loss scale differs from rank 0's")
+
+    def _demand_unchanged(self, before: Values) -> None:
+        step = self.reference.step
+        for name in dict.fromkeys(name for op in step.update for name in step.flow.writes[op] if name in before):
+            self._demand(self.subject.state(name), before[name], 0.0, "it changed in a step that overflows")
+        self._take_state(before)
+
+    def _trace(self, before: Values, step: int, saved: list[Values]) -> None:
+        """Run the step again beside the serial values, and raise at the first op that gives others."""
+        parts = enumerate(self.feeds.batch(step))
+        serial = [self.reference.one_part(before, part, (step, index)).values for index, part in parts]
+        for machine, values in zip(self.subject.machines, saved):
+            machine.values = values
+        self.subject.draws.again()
+        self.steps = step
+        self._run(Tracer(self.subject, serial, self.loss, 10 * self.tolerance.tensor))
