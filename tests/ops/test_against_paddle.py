@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from op_cases import CASES
-from op_runner import Case, run
 from paddle.base import core
 
 from meshpass import ops
 from meshpass.ir.attrs import AttrKind, make_attr
 from meshpass.ops.table import ROWS
+from support.op_cases import CASES
+from support.op_runner import Case, run
 
 PARTS = 2
 

@@ -4,13 +4,13 @@ import contextlib
 import random
 
 import pytest
-from op_cases import CASES
 
 from meshpass import ops
 from meshpass.ir import Attr, AttrKind, DType, Var, VarKind, make_op
 from meshpass.ops import Effect, Precision, table
 from meshpass.proto import read_program
 from support import models
+from support.op_cases import CASES
 
 BUILDERS = models.ZOO | {name: models.with_optimizer(name) for name in models.OPTIMIZERS}
 BUILDERS |= {

@@ -10,7 +10,6 @@ from meshpass.ir import Block, DType, Program, Var
 from meshpass.proto import read_program, write_program
 
 BATCH = 4  # what a size of -1 is at run time
-_DTYPES = {"float32": DType.FLOAT32, "int64": DType.INT64, "int32": DType.INT32, "bool": DType.BOOL}
 
 
 @dataclass(frozen=True)
@@ -25,11 +24,15 @@ class Draw:
     def value(self, random):
         shape = [BATCH if size < 0 else size for size in self.shape]
         drawn = random.uniform(self.low, self.high, shape)
-        return np.asarray(drawn if self.dtype == "float32" else np.floor(drawn)).astype(self.dtype)
+        return np.asarray(drawn if self.dtype.startswith("float") else np.floor(drawn)).astype(self.dtype)
 
 
 class Case:
-    """One op. An input is a shape, a `Draw` or a list of them. `Out*2` is two outputs, `ParamOut=Param` in place."""
+    """One op. An input is a shape, a `Draw`, an array or a list of them.
+
+    Among the outputs, `Out*2` is two of them, and `ParamOut=Param` is written in place. `Out:int32` declares
+    a dtype, for the few ops whose own Paddle does not infer.
+    """
 
     def __init__(self, op_type, inputs, outputs="Out", *, gradient=True, **attrs):
         self.type, self.inputs, self.outputs, self.gradient, self.attrs = op_type, inputs, outputs, gradient, attrs
@@ -42,16 +45,17 @@ class Case:
         values, inputs, outputs = {}, {}, {}
         for slot, given in self.inputs.items():
             for i, entry in enumerate(given if isinstance(given, list) else [given]):
-                draw = entry if isinstance(entry, Draw) else Draw(entry, 0.1, 0.9)
-                values[f"{slot}_{i}"] = draw.value(random)
+                draw = entry if isinstance(entry, Draw | np.ndarray) else Draw(entry, 0.1, 0.9)
+                values[f"{slot}_{i}"] = draw.value(random) if isinstance(draw, Draw) else draw.copy()
                 var = block.create_var(name=f"{slot}_{i}", shape=draw.shape, dtype=draw.dtype)
                 inputs.setdefault(slot, []).append(var)
         for entry in self.outputs.split():
-            slot, _, updated = entry.partition("=")
+            slot, _, dtype = entry.partition(":")
+            slot, _, updated = slot.partition("=")
             slot, _, count = slot.partition("*")
             fresh = range(0 if updated else int(count or 1))
             outputs[slot] = inputs.get(updated) or [
-                block.create_var(name=f"{slot}_out{i}", dtype="float32") for i in fresh
+                block.create_var(name=f"{slot}_out{i}", dtype=dtype or "float32") for i in fresh
             ]
         op = block.append_op(type=self.type, inputs=inputs, outputs=outputs, attrs=self.attrs)
         op.desc.check_attrs()  # fills in the defaults, which gradient ops do not get
@@ -76,7 +80,7 @@ def run(ops, values, shapes):
     variables = {name: Var(name, DType.FLOAT32, shape, persistable=True) for name, shape in shapes.items()}
     scope = core.Scope()
     for name, value in values.items():
-        variables[name] = Var(name, _DTYPES.get(value.dtype.name, DType.UINT8), value.shape, persistable=True)
+        variables[name] = Var(name, DType[value.dtype.name.upper()], value.shape, persistable=True)
         scope.var(name).get_tensor().set(np.array(value, order="C"), paddle.CPUPlace())
     program = paddle.static.Program.parse_from_string(write_program(Program((Block(0, -1, variables, tuple(ops)),))))
     paddle.static.Executor(paddle.CPUPlace()).run(program, scope=scope)

@@ -1,6 +1,6 @@
 """Forms of every op that has factors. Sizes are even, so that each dimension can be halved."""
 
-from op_runner import Case, Draw
+from support.op_runner import Case, Draw
 
 X = (-1, 4, 6)
 IMAGE, IMAGE_LAST, VOLUME = (-1, 4, 6, 6), (-1, 6, 6, 4), (-1, 2, 4, 4, 4)
