@@ -22,7 +22,7 @@ except ImportError as error:
         name="paddle",
     ) from None
 
-__all__ = ["Array", "core", "failures", "loaded", "paddle", "static_mode"]
+__all__ = ["Array", "core", "failures", "framework", "loaded", "paddle", "static_mode"]
 
 Array = NDArray[Any]
 

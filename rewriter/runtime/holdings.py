@@ -1,0 +1,144 @@
+"""The state that one rank holds in its scope."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from meshpass import ops as table
+from meshpass.errors import MeshpassError
+from meshpass.ir import DType, Op, Program, VarKind
+from meshpass.ir.attrs import DIMS_MAPPING, MASTER_OF, MICRO_STEPS, PASS
+from meshpass.ir.variable import HALF, dtype_name
+from meshpass.runtime.backend import Array, core, paddle
+
+SERIAL, ADDED = "state/", "added/"  # a key is one of these and a name: the serial program's, or a pass's
+
+
+class Holdings:
+    def __init__(self, programs: Mapping[str, Program], state: Mapping[str, Any], place: Any) -> None:
+        self.scope, self._place = core.Scope(), place
+        self._main = main = programs["main"]
+        declared = programs["startup"].vars | main.vars
+        self._vars = {name: var for name, var in declared.items() if var.persistable and var.kind == VarKind.DENSE}
+        self._needed = _read_before_written(main, 0, set()) & self._vars.keys()
+        self._counter = next((var for var in self._vars.values() if MICRO_STEPS in var.attrs), None)
+        # For each key, the variables here that hold it, the most precise first.
+        copies = {SERIAL + name: [entry["variable"], name] for name, entry in state.items()}
+        copies |= {ADDED + name: [name] for name in self._added()}
+        held = {key: [name for name in dict.fromkeys(names) if name in self._vars] for key, names in copies.items()}
+        self._copies = {key: names for key, names in held.items() if names}
+        self._derived = _derived(programs) - self._needed
+
+    def inventory(self) -> dict[str, Any]:
+        """What rank 0 needs to know about this rank, after startup."""
+        unset = {name for name in self._needed if not self._has_value(name)}
+        for name in sorted(unset):
+            if self._vars[name].inserted:
+                raise MeshpassError(f"no startup initialises {name}, which a pass added. Give the whole job folder")
+        tensors = {}
+        for key, names in self._copies.items():
+            var = self._vars[names[0]]
+            tensors[key] = {
+                "shape": self._tensor(var.name).shape() if self._has_value(var.name) else var.shape,
+                "dtype": "float32" if var.dtype in HALF else dtype_name(var.dtype),
+                "dims_mapping": var.attr(DIMS_MAPPING, ()),
+                "needed": not self._needed.isdisjoint(names),
+                "unset": not unset.isdisjoint(names),
+                "derived": var.name in self._derived,
+            }
+        optimizers = [op for op in self._main.all_ops() if table.row(op.type).updates_parameter]
+        masters = (zip(op.inputs.get("Param", ()), op.inputs.get("MasterParam", ())) for op in optimizers)
+        return {
+            "tensors": tensors,
+            "rates": self._rates(optimizers),
+            "masters": {SERIAL + name: SERIAL + master for pairs in masters for name, master in pairs},
+        }
+
+    def read(self, keys: Iterable[str]) -> dict[str, Array]:
+        """This rank's pieces. One that has no value yet is left out."""
+        names = {key: self._copies[key][0] for key in keys}
+        return {key: widened(np.array(self._tensor(name))) for key, name in names.items() if self._has_value(name)}
+
+    def write(self, key: str, piece: Array) -> None:
+        """`set` keeps the tensor's memory, so a view of a buffer, such as an RNN's weight, stays one."""
+        for name in self._copies.get(key, ()):
+            tensor = self._tensor(name)
+            on_cpu = self._has_value(name) and tensor._place().is_cpu_place()  # as counters are, even beside a GPU
+            tensor.set(_stored(piece, self._vars[name].dtype), paddle.CPUPlace() if on_cpu else self._place)
+
+    def fill(self, key: str, value: float) -> None:
+        if key in self._copies:
+            name = self._copies[key][0]
+            shape = self._tensor(name).shape() if self._has_value(name) else self._vars[name].shape
+            self.write(key, np.full(shape, value))
+
+    def micro_step(self) -> int:
+        """How many micro-steps have run since the last update."""
+        return 0 if self._counter is None else int(np.array(self._tensor(self._counter.name)).item())
+
+    def _tensor(self, name: str) -> Any:
+        return self.scope.var(name).get_tensor()
+
+    def _has_value(self, name: str) -> bool:
+        return bool(self._tensor(name)._is_initialized())
+
+    def _added(self) -> list[str]:
+        """What passes added and training moves, such as the loss scale. Merged gradients are zero between updates."""
+        merging = None if self._counter is None else self._counter.attr(PASS)
+        moved = self._needed & {name for op in self._main.all_ops() for name in op.writes}
+        added = (self._vars[name] for name in sorted(moved) if self._vars[name].inserted)
+        return [var.name for var in added if var.attr(PASS) != merging and MASTER_OF not in var.attrs]
+
+    def _rates(self, optimizers: list[Op]) -> dict[str, str | None]:
+        """The variables that the learning rates come from, each with the op that computes it, if there is one."""
+        writers: defaultdict[str, list[Op]] = defaultdict(list)
+        for op in self._main.all_ops():
+            for name in () if op.blocks or op.type == "nop" else op.writes:
+                writers[name].append(op)
+        rates = {}
+        for name in {name for op in optimizers for name in op.inputs.get("LearningRate", ())}:
+            seen = {name}
+            while name not in self._vars and (source := _multiplied(writers[name])) and source not in seen:
+                seen.add(name := source)
+            rates[name] = str(writers[name][-1]) if writers[name] else None if name in self._vars else "a feed"
+        return rates
+
+
+def _multiplied(writers: list[Op]) -> str | None:
+    """A parameter with a rate of its own reads a multiple of the optimizer's."""
+    plain = len(writers) == 1 and writers[0].type in ("scale", "cast", "assign") and len(writers[0].reads) == 1
+    return writers[0].reads[0] if plain and not writers[0].attr("bias") else None
+
+
+def _read_before_written(program: Program, block: int, written: set[str]) -> set[str]:
+    found: set[str] = set()
+    for op in program.blocks[block].ops:
+        for inner in op.blocks:
+            found |= _read_before_written(program, inner, set(written))  # it may not run, so its writes do not count
+        found.update(name for name in op.reads if name not in written)
+        written.update(() if op.blocks else op.writes)
+    return found
+
+
+def _derived(programs: Mapping[str, Program]) -> set[str]:
+    """Unless main needs their old values, these are no state: what main writes, and the buffers behind views."""
+    buffers = (op.outputs.get("FusedOutput", ()) for op in programs["startup"].ops if op.type == "coalesce_tensor")
+    outputs = (op.writes for op in programs["main"].ops if not op.blocks)
+    return {name for names in (*buffers, *outputs) for name in names}
+
+
+def widened(value: Array) -> Array:
+    """Half values as float32. Paddle gives bfloat16, which numpy lacks, as its bits in a uint16."""
+    if value.dtype == np.uint16:
+        return np.asarray(value.astype(np.uint32) << 16).view(np.float32)
+    return value.astype(np.float32) if value.dtype == np.float16 else value
+
+
+def _stored(value: Array, dtype: int | None) -> Array:
+    if dtype != DType.BFLOAT16:
+        return np.array(value, dtype_name(dtype), order="C")
+    bits = np.array(value, np.float32, order="C", ndmin=1).view(np.uint32)
+    nearest = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16  # ties to even
+    return np.where(np.isnan(value), 0x7FC0, nearest.reshape(value.shape)).astype(np.uint16)

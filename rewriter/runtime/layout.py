@@ -1,0 +1,131 @@
+"""Where each whole tensor lies among the ranks. Only rank 0 keeps this."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+from typing import Any
+
+import numpy as np
+
+from meshpass.errors import MeshpassError
+from meshpass.ir import Mesh, Shape, Span
+from meshpass.ir.mesh import BATCH_AXIS
+from meshpass.runtime.backend import Array
+from meshpass.runtime.holdings import SERIAL, widened
+
+Index = tuple[int | slice, ...]
+
+
+@dataclass
+class Tensor:
+    piece: Shape
+    dtype: np.dtype[Any]
+    cuts: Sequence[Span | None]  # by dimension
+    replicas: Span | None  # each has a value of its own, and the whole tensor stacks them
+    sources: list[int]  # the ranks to read it from, one for each piece
+    holders: list[int]
+    needed: bool  # main reads its old value
+    derived: bool  # no state, though persistable
+
+    @property
+    def shape(self) -> Shape:
+        stacked = (self.replicas.size,) if self.replicas else ()
+        return stacked + tuple(size * cut.size if cut else size for size, cut in zip(self.piece, self.cuts))
+
+    def index(self, rank: int) -> Index:
+        index: Index = (self.replicas.position(rank),) if self.replicas else ()
+        for size, cut in zip(self.piece, self.cuts):
+            index += (slice(cut.position(rank) * size, (cut.position(rank) + 1) * size) if cut else slice(None),)
+        return index
+
+
+class Layout:
+    def __init__(self, state: Mapping[str, Any], mesh: Mesh, inventories: Sequence[Mapping[str, Any]]) -> None:
+        self._mesh = mesh
+        self.tensors: dict[str, Tensor] = {}
+        self._masters = {key: master for inventory in inventories for key, master in inventory["masters"].items()}
+        for key in sorted({key for inventory in inventories for key in inventory["tensors"]}):
+            held = {rank: found["tensors"][key] for rank, found in enumerate(inventories) if key in found["tensors"]}
+            first = next(iter(held.values()))
+            entry = state[name_of(key)] if key.startswith(SERIAL) else first | {"ranks": list(held)}
+            self.tensors[key] = self._tensor(key, entry, held)
+
+    def sent_by(self, rank: int) -> list[str]:
+        return [key for key, tensor in self.tensors.items() if rank in tensor.sources and not tensor.derived]
+
+    def joined(self, pieces: Sequence[Mapping[str, Array]]) -> dict[str, Array]:
+        """Whole tensors, from what each rank sent."""
+        wholes = {}
+        for key, tensor in self.tensors.items():
+            if all(key in pieces[rank] for rank in tensor.sources):
+                wholes[key] = pieces[tensor.sources[0]][key]
+                if len(tensor.sources) > 1:
+                    wholes[key] = np.empty(tensor.shape, tensor.dtype)
+                    for rank in tensor.sources:
+                        wholes[key][tensor.index(rank)] = pieces[rank][key]
+        return wholes
+
+    def pieces(self, wholes: Mapping[str, Array], rank: int) -> dict[str, Array]:
+        held = (key for key in wholes if rank in self.tensors[key].holders)
+        return {key: np.asarray(wholes[key][self.tensors[key].index(rank)]) for key in held}
+
+    def accepted(self, given: Mapping[str, Any]) -> dict[str, Array]:
+        """All are checked before any is written."""
+        if unknown := [name_of(key) for key in given if key not in self.tensors]:
+            near = get_close_matches(unknown[0], [name_of(key) for key in self.tensors if key.startswith(SERIAL)], 1)
+            hint = f"Did you mean {near[0]}?" if near else "Names are those of the serial program's variables"
+            raise MeshpassError(f"the job has no state named {listed(unknown)}. {hint}")
+        wholes = {key: self._fitted(key, value) for key, value in given.items() if not self.tensors[key].derived}
+        # A master that the serial program has of its own would undo new weights at the first update.
+        return {master: wholes[key] for key, master in self._masters.items() if key in wholes} | wholes
+
+    def _fitted(self, key: str, given: Any) -> Array:
+        tensor, name = self.tensors[key], name_of(key)
+        try:
+            value = np.asarray(given)
+        except (TypeError, ValueError) as error:
+            raise MeshpassError(f"the value for {name} is not an array: {error}") from error
+        if "bfloat16" in str(getattr(given, "dtype", "")):  # a tensor of Paddle's or an array of ml_dtypes
+            value = widened(value.view(np.uint16))
+        if value.dtype.kind.replace("u", "i") != tensor.dtype.kind.replace("u", "i"):
+            raise MeshpassError(f"{name} holds {tensor.dtype}, and the value given is {value.dtype}. Convert it")
+        if value.shape in ((), (1,)) and tensor.shape in ((), (1,)):  # Paddle changed its scalars' shape in 2.5
+            return value.reshape(tensor.shape)
+        if value.ndim != len(tensor.shape) or any(0 <= size != got for size, got in zip(tensor.shape, value.shape)):
+            stacked = ", with a value for each replica" if tensor.replicas else ""
+            raise MeshpassError(f"{name} has the shape {list(tensor.shape)}{stacked}, not {list(value.shape)}")
+        return value
+
+    def _tensor(self, key: str, entry: Mapping[str, Any], held: Mapping[int, Mapping[str, Any]]) -> Tensor:
+        mesh, ranks = self._mesh, entry["ranks"]
+        replicas = mesh.span(BATCH_AXIS) if entry.get("per_replica") and BATCH_AXIS in mesh.axes else None
+        if replicas:
+            ranks = [rank + i * replicas.stride for rank in ranks for i in range(replicas.size)]
+        if not ranks or not held.keys() >= set(ranks) or max(entry["dims_mapping"], default=-1) >= len(mesh.axes):
+            raise MeshpassError(f"the manifest and the programs disagree on {name_of(key)}. Write the job again")
+        piece = tuple(held[ranks[0]]["shape"])
+        axes = dict(enumerate(entry["dims_mapping"]))
+        cuts = [mesh.span(mesh.axes[axes[i]]) if axes.get(i, -1) >= 0 else None for i in range(len(piece))]
+        spans = [span for span in (replicas, *cuts) if span]
+        sources = {tuple(span.position(rank) for span in spans): rank for rank in reversed(ranks)}
+        if len(sources) != np.prod([span.size for span in spans]):
+            raise MeshpassError(f"the manifest names no rank for a piece of {name_of(key)}. Write the job again")
+        return Tensor(
+            piece,
+            np.dtype(held[ranks[0]]["dtype"]),
+            cuts,
+            replicas,
+            sorted(sources.values()),
+            holders=list(held),
+            needed=any(found["needed"] for found in held.values()),
+            derived=all(found["derived"] for found in held.values()),
+        )
+
+
+def name_of(key: str) -> str:
+    return key.partition("/")[2]
+
+
+def listed(names: Iterable[str]) -> str:
+    ordered = sorted(names)
+    return ", ".join(ordered[:3]) + (f" and {len(ordered) - 3} more" if len(ordered) > 3 else "")
