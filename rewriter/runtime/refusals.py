@@ -30,11 +30,8 @@ def demand_launched(job: str, mesh: Mesh, process: Process) -> None:
 
 def demand_runnable(manifest: Mapping[str, Any], programs: Iterable[Program], process: Process) -> None:
     rings = manifest["rings"]
-    if rings and manifest.get("target") == "legacy" and int(paddle.version.major) >= 3:
-        raise MeshpassError(
-            f"the job has the legacy collectives, which Paddle {paddle.__version__} lacks. "
-            "Write it again without --target legacy"
-        )
+    if rings and manifest.get("target") == "legacy":
+        _demand_legacy_ops(process)
     if process.gpu is None:
         _demand_one_group(manifest, process.ranks)
     for program in programs:
@@ -46,6 +43,13 @@ def demand_runnable(manifest: Mapping[str, Any], programs: Iterable[Program], pr
                     f"{op} uses ring {op.attr('ring_id', 0)}, which no manifest gives this rank. "
                     "Give the whole job folder, made from a program with no collectives of its own"
                 )
+
+
+def _demand_legacy_ops(process: Process) -> None:
+    gone = int(paddle.version.major) >= 3
+    if gone or process.gpu is None:
+        why = f"Paddle {paddle.__version__} lacks" if gone else "ignore the job's rings on the CPU"
+        raise MeshpassError(f"the job has the legacy collectives, which {why}. Write it again without --target legacy")
 
 
 def _demand_one_group(manifest: Mapping[str, Any], ranks: int) -> None:

@@ -17,6 +17,9 @@ _made: dict[str, Sequence[int]] = {}  # Paddle keeps a ring for the life of the 
 
 def make_rings(process: Process, rings: Rings, target: Target) -> None:
     groups = {ring: group for ring in sorted(rings, key=int) if (group := group_of(rings, ring, process.rank))}
+    if groups and target == "legacy":  # these ops otherwise look for rings of an older kind
+        with failures("give the legacy collectives their rings"):
+            paddle.set_flags({"FLAGS_dynamic_static_unified_comm": True})
     for ring, group in groups.items():
         if ring not in _made:
             with failures(f"make ring {ring}"):

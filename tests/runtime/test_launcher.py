@@ -1,0 +1,216 @@
+"""Jobs as real processes under Paddle's launcher, over Gloo, with their files as they were written."""
+
+import pickle
+import re
+import runpy
+
+import numpy as np
+import pytest
+
+from meshpass.runtime import Trainer
+from support import feeds, scenes
+from support.commands import ROOT, passes, rewrite
+from support.compare import TOLERANCES, distance, serial_run
+from support.launcher import launch
+from support.models.parts import classify, features, linear, momentum
+
+DP = ["data-parallel"]
+STAGES = {"dp": DP} | {f"stage {n}": [*DP, f"sharding:stage={n}"] for n in (1, 2, 3)}
+# Title -> model, mesh, passes
+TWO = {title: ("gpt", "dp=2", specs) for title, specs in STAGES.items()} | {
+    "tensor parallel": ("gpt", "mp=2", ["tensor-parallel"]),
+    "merge": ("gpt", "dp=2", [*DP, "gradient-merge:steps=2"]),
+    "stage 3, recompute, merge": ("gpt", "dp=2", ["recompute", *STAGES["stage 3"], "gradient-merge:steps=2"]),
+    "two rings of one group": ("mlp", "dp=2", ["data-parallel:rings=2,bucket_mb=0.001"]),
+    "schedule": ("schedule", "dp=2", STAGES["stage 2"]),
+    "loss scale": ("mlp", "dp=2", ["amp:custom_black_list=matmul_v2", *STAGES["stage 2"]]),
+}
+FOUR = {title: ("gpt", "dp=4", specs) for title, specs in STAGES.items()} | {
+    "more ranks than parameters": ("line", "dp=4", STAGES["stage 3"]),
+}
+# These start from other weights, and take another learning rate.
+RESTARTED = {
+    "restarted stage 1": ("finetune", "dp=2", STAGES["stage 1"]),
+    "restarted stage 3": ("finetune", "dp=2", STAGES["stage 3"]),
+    "restarted tensor parallel": ("gpt", "mp=2", ["tensor-parallel"]),
+    "restarted rnn": ("lstm", "dp=2", STAGES["stage 2"]),
+    "larger than a message": (lambda: (classify(linear(linear(features(), 1500), 1500)), momentum()), "dp=2", DP),
+}
+RATE = 0.03
+
+
+def job(model, name, mesh, specs):
+    return rewrite(model(name), "--mesh", mesh, *passes(*specs))
+
+
+def other_weights(folder):
+    random, start = np.random.default_rng(1), serial_run(folder).start
+    names = [name for name in Trainer(folder).state() if re.search(r"\.[wb]_\d+$", name)]
+    assert names
+    return {name: start[name] + random.normal(0, 0.01, start[name].shape).astype("float32") for name in names}
+
+
+def played(ranks, folder, plan):
+    """{title: [each rank's result]}"""
+    (folder / "plan.pickle").write_bytes(pickle.dumps(plan))
+    launch(ranks, folder, scenes.__file__)
+    results = [pickle.loads((folder / f"rank{rank}.pickle").read_bytes()) for rank in range(ranks)]
+    return {title: [result[title] for result in results] for title in plan}
+
+
+def training(model, cases):
+    return {title: ("train", job(model, *case), feeds.batches(model(case[0])), {}) for title, case in cases.items()}
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    return tmp_path_factory.mktemp("saved")
+
+
+@pytest.fixture(scope="module")
+def two(model, saved, tmp_path_factory):
+    gpt, mlp, convnet = (feeds.batches(model(name)) for name in ("gpt", "mlp", "convnet"))
+    plan = training(model, TWO)
+    for title, (*scene, _) in training(model, RESTARTED).items():
+        plan[title] = *scene, {"state": other_weights(model(RESTARTED[title][0])), "rate": RATE}
+    plan["save"] = "train", job(model, *TWO["stage 2"]), gpt[:1], {"save": saved / "gpt.npz"}
+    plan["resume split"] = "train", job(model, *TWO["tensor parallel"]), gpt[1:], {"load": saved / "gpt.npz"}
+    skipping = job(model, "mlp", "dp=2", ["data-parallel:skip=linear_0.w_0"])
+    plan["skip"] = "train", skipping, mlp, {}
+    plan["skip, save"] = "train", skipping, mlp[:1], {"save": saved / "skip.npz"}
+    plan["skip, resume"] = "train", skipping, mlp[1:], {"load": saved / "skip.npz"}
+    plan["skip, none"] = "loading", job(model, "mlp", "dp=2", DP), saved / "skip.npz"
+    weights = other_weights(model("convnet"))
+    plan["statistics"] = "fetch_after", job(model, "convnet", "dp=2", DP), weights, convnet[0], list(weights)
+    for stage in (1, 3):  # one parameter for each owner, since the CPU cannot make a bucket of half tensors
+        half = job(model, "line", "dp=2", ["amp:level=o2", *DP, f"sharding:stage={stage}"])
+        plan[f"half {stage}"] = "half_copies", half, other_weights(model("line"))
+    plan["mistakes"] = "mistakes", job(model, "mlp", "dp=2", DP), mlp[0]
+    plan["two jobs"] = "starting", job(model, *TWO["stage 1"]), job(model, *TWO["stage 2"])
+    return played(2, tmp_path_factory.mktemp("two"), plan)
+
+
+@pytest.fixture(scope="module")
+def four(model, two, saved, tmp_path_factory):
+    plan = training(model, FOUR)
+    plan["resume"] = "train", job(model, *FOUR["stage 3"]), feeds.batches(model("gpt"))[1:], {"load": saved / "gpt.npz"}
+    plan["skip"] = "loading", job(model, "mlp", "dp=4", ["data-parallel:skip=linear_0.w_0"]), saved / "skip.npz"
+    plan["second ring"] = "making", {"8": [[0, 1]], "9": [[2, 3]]}
+    plan["ring again"] = "making", {"1": [[0, 1], [2, 3]]}
+    return played(4, tmp_path_factory.mktemp("four"), plan)
+
+
+def assert_alike(ranks, folder, losses, state):
+    loss_tolerance, tolerance = TOLERANCES["float32"]
+    np.testing.assert_allclose(np.mean([rank["losses"] for rank in ranks], axis=0), losses, rtol=loss_tolerance)
+    for rank in ranks:
+        assert rank["updates"] == feeds.STEPS
+        assert rank["state"].keys() == state.keys()
+        for name, value in rank["state"].items():
+            assert (value.shape, value.dtype) == (state[name].shape, state[name].dtype), name
+            rounding = np.finfo("float32").eps * distance(value, 0)
+            assert distance(value, state[name]) <= tolerance * serial_run(folder).yardsticks[name] + rounding, name
+
+
+def assert_like_serial(ranks, folder, first=0):
+    serial = serial_run(folder)
+    assert_alike(ranks, folder, serial.losses[first:], serial.end)
+
+
+@pytest.mark.parametrize("title", TWO)
+def test_two_processes_match_the_serial_run(two, model, title):
+    assert_like_serial(two[title], model(TWO[title][0]))
+
+
+@pytest.mark.parametrize("title", FOUR)
+def test_four_processes_match_the_serial_run(four, model, title):
+    assert_like_serial(four[title], model(FOUR[title][0]))
+
+
+def test_ranks_know_their_replica(two):
+    assert [[rank["replica"] for rank in two[title]] for title in ("dp", "tensor parallel")] == [[0, 1], [0, 0]]
+
+
+def test_a_checkpoint_of_two_ranks_in_stage_2_resumes_on_four_in_stage_3(four, model):
+    assert_like_serial(four["resume"], model("gpt"), first=1)
+
+
+def test_it_also_resumes_split_and_serial(two, model, saved):
+    assert_like_serial(two["resume split"], model("gpt"), first=1)
+    serial = scenes.train(model("gpt"), feeds.batches(model("gpt"))[1:], load=saved / "gpt.npz")
+    assert_like_serial([serial], model("gpt"), first=1)
+
+
+@pytest.mark.parametrize("title", RESTARTED)
+def test_weights_and_the_learning_rate_reach_every_rank(two, model, title):
+    folder = model(RESTARTED[title][0])
+    serial = scenes.train(folder, feeds.batches(folder), other_weights(folder), RATE)
+    assert not np.allclose(serial["losses"], serial_run(folder).losses, rtol=1e-4)
+    assert_alike(two[title], folder, serial["losses"], serial["state"])
+
+
+def test_statistics_reach_every_replica(two, model):
+    weights = other_weights(model("convnet"))
+    serial = scenes.fetch_after(model("convnet"), weights, feeds.batches(model("convnet"))[0], list(weights))
+    for fetched in two["statistics"]:
+        for name in weights:
+            np.testing.assert_allclose(fetched[name], serial[name], rtol=1e-4, atol=1e-6, err_msg=name)
+
+
+@pytest.mark.parametrize(("stage", "copies"), [(1, 2), (3, 1)])
+def test_owners_get_masters_and_every_holder_the_half_copy(two, model, stage, copies):
+    ranks = two[f"half {stage}"]
+    for name, value in other_weights(model("line")).items():
+        np.testing.assert_array_equal(ranks[1]["state"][name], value, strict=True)
+        held = [rank["own"][name] for rank in ranks if name in rank["own"]]
+        assert len(held) == copies
+        for copy in held:
+            np.testing.assert_array_equal(copy, value.astype("float16"), strict=True)
+
+
+def test_each_replica_resumes_with_its_own_values(two):
+    first, second = two["skip"][0]["state"]["linear_0.w_0"]
+    assert distance(first, second) > 0
+    for whole, resumed in zip(two["skip"], two["skip, resume"]):
+        assert resumed["losses"] == whole["losses"][1:]
+
+
+def test_such_values_do_not_resume_on_another_mesh(two, four):
+    for message in two["skip, none"] + four["skip"]:
+        assert "replicas have values of their own for linear_0.w_0" in message
+
+
+def test_every_rank_gets_the_error_and_training_goes_on(two, model):
+    for rank in two["mistakes"]:
+        assert "no state named nonsense" in rank["unknown"]
+        assert "cannot write notes.txt/checkpoint.npz" in rank["unwritable"]
+        assert "rank 0 called save and rank 1 state" in rank["out of step"]
+    assert np.mean([rank["loss"] for rank in two["mistakes"]]) == pytest.approx(serial_run(model("mlp")).losses[0])
+
+
+def test_ranks_with_different_jobs_are_refused(two):
+    assert all("rank 1 has another job" in message for message in two["two jobs"])
+
+
+def test_a_ring_that_paddle_sends_elsewhere_is_noticed(four):
+    assert all(re.match(r"Paddle sends ring \d to the ranks \[0, 1, 2, 3\], not", text) for text in four["second ring"])
+    assert all("an earlier job made ring 1 of other ranks" in text for text in four["ring again"])
+
+
+def test_the_example_script_resumes_under_the_launcher(tmp_path, monkeypatch, capsys):
+    def serially(*arguments):
+        monkeypatch.setattr("sys.argv", ["train.py", "example:gpt", *arguments])
+        runpy.run_path(script, run_name="__main__")
+        return losses(capsys.readouterr().out)
+
+    def losses(printed):
+        return {int(update): float(loss) for update, loss in re.findall(r"update (\d+): loss (\S+)", printed)}
+
+    script, checkpoint = str(ROOT / "examples/train.py"), str(tmp_path / "gpt.npz")
+    expected = serially("--updates", "6")
+    assert expected[6] < expected[1] - 0.3
+    serially("--updates", "3", "--save", checkpoint)
+    sharded = rewrite("example:gpt", "--mesh", "dp=2", *passes(*STAGES["stage 2"], "gradient-merge:steps=2"))
+    printed = launch(2, tmp_path, script, sharded, "--updates", 5, "--resume", checkpoint, "--save", checkpoint)
+    assert list(losses(printed)) == [4, 5]
+    assert serially("--updates", "6", "--resume", checkpoint) == {6: pytest.approx(expected[6], abs=2e-4)}
