@@ -50,7 +50,11 @@ def verify(
     if original.ranks > 1:
         raise MeshpassError(f"{serial} is a job of {original.ranks} ranks. The serial program comes first")
     settings = Settings(updates, batch or Settings.batch, seed, feeds)
-    verdict = simulate(original.programs(0), Stored(job), settings)
+    written = Stored(job)
+    verdict = simulate(original.programs(0), written, settings)
+    made_from = (written.manifest().get("source") or {}).get("sha256")
+    if made_from and made_from != (original.manifest().get("source") or {}).get("sha256", original.sha256()):
+        verdict.note(f"the job was not written from these files of {serial}. They may differ where no update shows it")
     if output_format == "json":
         print_json(verdict_json(verdict))
     else:

@@ -10,6 +10,7 @@ from meshpass.check.collectives import Call, calls_of, collective_flaws
 from meshpass.check.finding import Finding, Flaw
 from meshpass.check.gradients import Sum, gradient_flaws
 from meshpass.check.layouts import Layouts
+from meshpass.check.manifest import manifest_flaws
 from meshpass.check.operands import operand_flaws
 from meshpass.check.structure import state_flaws, structure_flaws
 from meshpass.ir import Mesh, Op, Program
@@ -71,7 +72,9 @@ class _Rank:
         main, startup = programs["main"], programs.get("startup")
         if startup is not None:
             yield from (("main", flaw) for flaw in state_flaws(main, startup, self.manifest.get("has_startup", True)))
-        yield from (("main", flaw) for flaw in (*self._distribution(unfold(main)), *self._listed_state(programs)))
+        flat = unfold(main)
+        listed = manifest_flaws(programs | {"main": flat}, self.rank, self.mesh, self.manifest)
+        yield from (("main", flaw) for flaw in (*self._distribution(flat), *listed))
 
     def _distribution(self, main: Program) -> Iterator[Flaw]:
         is_job = self.mesh.ranks > 1
@@ -82,12 +85,6 @@ class _Rank:
             yield from gradient_flaws(main, self._sum, self.mesh.sizes().get(BATCH_AXIS, 1), local)
         else:  # the groups are not known, but one ring is the same as itself
             yield from gradient_flaws(main, lambda op: Sum(op.attr("ring_id"), 1, True), None, local)
-
-    def _listed_state(self, programs: Programs) -> Iterator[Flaw]:
-        for name, entry in self.manifest.get("state", {}).items():
-            held = any(entry["variable"] in program.vars for program in programs.values())
-            if self.rank in entry["ranks"] and not held:
-                yield Flaw("state", None, f"lacks {entry['variable']}, in which the manifest says that it keeps {name}")
 
     def _group(self, op: Op) -> Sequence[int]:
         return group_of(self.manifest.get("rings", {}), op.attr("ring_id"), self.rank) or [self.rank]

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from meshpass.ir import Op
 
-Rule = Literal["structure", "dtype", "shape", "layout", "collective", "gradient", "state"]
+Rule = Literal["structure", "dtype", "shape", "layout", "collective", "gradient", "state", "manifest"]
 
 
 class Flaw(NamedTuple):

@@ -6,6 +6,7 @@ from meshpass import ops as table
 from meshpass.analysis.collectives import exchange_of
 from meshpass.analysis.dataflow import flow_of
 from meshpass.analysis.layouts import agreeing_cuts, laid_out, mapping_problem, operands, partial_axes, whole
+from meshpass.analysis.open_sizes import factors_of
 from meshpass.analysis.phases import Phase, phases
 from meshpass.check.finding import Flaw
 from meshpass.errors import MeshpassError
@@ -87,10 +88,14 @@ class Layouts:
     def _unsplit(self, op: Op) -> Op:
         """The op as it would be spelled for whole operands."""
         op = op.replace(type=op.type.replace("c_embedding", "lookup_table_v2"))
+        if table.forward_type(op.type) == "reshape2" and (out := op.output("Out") or op.input("Out@GRAD")):
+            # The table leaves out a reshape that takes some of its sizes from tensors.
+            sizes = zip(op.attr("shape", ()), self.vars[out].shape)
+            op = op.with_attrs({"shape": tuple(size if min(given, size) > 0 else given for given, size in sizes)})
         return op.with_attrs(table.local_attrs(op, self.vars))
 
     def _against_rules(self, op: Op, made: dict[str, Axes]) -> Iterator[Flaw]:
-        factors = table.factors(self._unsplit(op) if self.split else op, self.vars)
+        factors = factors_of(self._unsplit(op) if self.split else op, self.vars)
         every = [entry for slots in (op.inputs, op.outputs) for entry in operands(slots, factors)]
         cuts = agreeing_cuts(((dims, self.mappings.get(name, ())) for _, name, dims in every), factors)
         for slot, name, dims in operands(op.outputs, factors):

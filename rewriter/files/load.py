@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import math
 import shlex
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -65,6 +67,7 @@ class Stored:
         self._name = program
         self._located = locate(program)
         self._startup = startup
+        self._last_read: list[bytes] = []
         self._manifest = read_manifest(self._located.manifest) if self._located.manifest else {}
         self.mesh = Mesh(tuple(self._manifest.get("mesh", ())), tuple(self._manifest.get("mesh", {}).values()))
 
@@ -87,7 +90,13 @@ class Stored:
         if located.main is None:
             raise MeshpassError(f"{self._name} has a manifest but no main.pdmodel")
         paths = {"main": located.main, "startup": Path(self._startup) if self._startup else located.startup}
-        return {title: parse(read_bytes(path), path) for title, path in paths.items() if path is not None}
+        found = {title: (read_bytes(path), path) for title, path in paths.items() if path is not None}
+        self._last_read = [data for data, _ in found.values()]
+        return {title: parse(*entry) for title, entry in found.items()}
+
+    def sha256(self) -> str:
+        """Of the programs that were read last, as a manifest's `source` has it."""
+        return hashlib.sha256(b"".join(self._last_read)).hexdigest()
 
 
 def parse(data: bytes, path: Path) -> Program:
@@ -112,14 +121,40 @@ def read_manifest(path: Path) -> dict[str, Any]:
         if key in manifest and not fits(manifest[key]):
             raise MeshpassError(f"{path} is damaged: {key} has the wrong form. Write the job again")
     try:
-        checked_mesh(manifest.get("mesh", {}).items())
+        mesh = checked_mesh(manifest.get("mesh", {}).items())
     except MeshpassError as error:
         raise MeshpassError(f"{path}: {error}") from error
+    if problem := next(_contradictions(manifest, mesh), None):
+        raise MeshpassError(f"{path} is damaged: {problem}. Write the job again")
     return manifest
 
 
+def _contradictions(manifest: dict[str, Any], mesh: Mesh) -> Iterator[str]:
+    yield from (f"it has no {key}" for key in ("mesh", "rings", "micro_steps", "loss", "state") if key not in manifest)
+
+    def are_ranks(ranks: list[int]) -> bool:
+        return len(set(ranks)) == len(ranks) > 0 and 0 <= min(ranks) <= max(ranks) < mesh.ranks
+
+    wanted = f"must list ranks from 0 to {mesh.ranks - 1}, and none twice"
+    for ring, groups in manifest["rings"].items():
+        if not ring.isdecimal():
+            yield f"{ring!r} is not a ring's number"
+        if not all(groups) or not are_ranks([rank for group in groups for rank in group]):
+            yield f"the groups of ring {ring} {wanted}"
+    for name, entry in manifest["state"].items():
+        if not are_ranks(entry["ranks"]):
+            yield f"the state entry for {name} {wanted}"
+        axes = [axis for axis in entry["dims_mapping"] if axis != -1]
+        if len(set(axes)) < len(axes) or not all(0 <= axis < len(mesh.axes) for axis in axes):
+            yield f"the dims_mapping of {name} must name axes of the mesh, and none twice"
+        spans = [mesh.span(mesh.axes[axis]) for axis in axes]
+        parts = {tuple(span.position(rank) for span in spans) for rank in entry["ranks"]} if spans else {()}
+        if len(parts) < math.prod(span.size for span in spans):
+            yield f"the ranks listed for {name} do not hold all its parts"
+
+
 def _list_of(kind: type, value: object) -> bool:
-    return isinstance(value, list) and all(isinstance(item, kind) for item in value)
+    return isinstance(value, list) and all(type(item) is kind for item in value)
 
 
 def _is_state(entry: object) -> bool:
@@ -135,7 +170,7 @@ _KEYS: dict[str, Any] = {
     "pipeline": lambda value: _list_of(str, value),
     "shard": lambda value: _list_of(str, value),
     "has_startup": lambda value: isinstance(value, bool),
-    "micro_steps": lambda value: isinstance(value, int) and value > 0,
+    "micro_steps": lambda value: type(value) is int and value > 0,
     "loss": lambda value: isinstance(value, str | None),
     "source": lambda value: (
         value is None

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from meshpass.analysis.caveats import batch_caveats
 from meshpass.analysis.demands import demand_backward, demand_dense, demand_gradients
 from meshpass.analysis.step import step_of
 from meshpass.errors import MeshpassError
@@ -16,12 +17,14 @@ from meshpass.ir import DType, Mesh, Program
 from meshpass.ir.attrs import GATE
 from meshpass.ir.mesh import BATCH_AXIS
 from meshpass.ir.variable import HALF, dtype_name
+from meshpass.passes.gradient_merge import GradientMerge
+from meshpass.registry import parse_pass
 from meshpass.simulate.foreign import demand_runnable
 from meshpass.simulate.machine import RunError, is_simulated
 from meshpass.verify.feeds import Feeds
 from meshpass.verify.names import Names
 from meshpass.verify.reference import Reference
-from meshpass.verify.result import Mismatch, Verdict
+from meshpass.verify.result import Mismatch, UnfitBatchError, Verdict
 from meshpass.verify.size import demand_feasible
 from meshpass.verify.subject import Subject
 from meshpass.verify.tolerance import TOLERANCES
@@ -42,27 +45,50 @@ class Settings:
 
 def verify(serial: Programs, job: Ranks, settings: Settings, progress: Progress) -> Verdict:
     """Raises MeshpassError where it cannot tell: that is neither a pass nor a mismatch."""
-    mesh, manifest = job.mesh, job.manifest()
-    _demand_comparable(serial, manifest)
-    main, first = serial["main"], job.programs(0)
-    micro_steps = manifest.get("micro_steps", 1)
-    feeds = Feeds(main, mesh.sizes().get(BATCH_AXIS, 1) * micro_steps, settings.batch, settings.seed, settings.feeds)
-    demand_feasible(main, first["main"], mesh.ranks, micro_steps, feeds, settings.updates)
-    ranks = [first, *map(job.programs, range(1, mesh.ranks))]
-    precision = _precision(first["main"])
+    mesh, manifest, first = job.mesh, job.manifest(), job.programs(0)
+    _demand_comparable(serial, first, manifest)
+    main, micro_steps = serial["main"], manifest.get("micro_steps", 1)
+    usual = Feeds(main, mesh.sizes().get(BATCH_AXIS, 1) * micro_steps, settings.batch, settings.seed, settings.feeds)
+    ranks: list[Programs] = []
+    failures = []
+    for feeds in usual.alternatives():
+        demand_feasible(main, first["main"], mesh.ranks, micro_steps, feeds, settings.updates)
+        ranks = ranks or [first, *map(job.programs, range(1, mesh.ranks))]
+        try:
+            verdict = _verify_on(feeds, serial, ranks, job, settings, progress)
+        except UnfitBatchError as error:
+            failures.append(error)
+            continue
+        if feeds is not usual:
+            kind = f"micro-batches of {feeds.size}{' with positive values' if feeds.positive else ''}"
+            verdict.note(f"the serial program cannot take the usual made-up batches, so it got {kind}")
+        return verdict
+    raise failures[0]
+
+
+def _verify_on(
+    feeds: Feeds, serial: Programs, ranks: list[Programs], job: Ranks, settings: Settings, progress: Progress
+) -> Verdict:
+    mesh, manifest, main = job.mesh, job.manifest(), serial["main"]
+    micro_steps, precision = manifest.get("micro_steps", 1), _precision(ranks[0]["main"])
     verdict = Verdict(mesh.ranks, dtype_name(precision))
     for programs in (serial, *ranks):
         _demand_kernels(programs, verdict)
 
     names = Names(*serial.values())
-    sums = any(spec.startswith("gradient-merge") and "avg=false" in spec for spec in manifest.get("pipeline", ()))
+    merges = (parse_pass(spec) for spec in manifest.get("pipeline", ()) if spec.partition(":")[0] == GradientMerge.name)
+    sums = any(isinstance(merge, GradientMerge) and not merge.avg for merge in merges)
+    for caveat in batch_caveats(main, averaged=not sums) if feeds.parts > 1 else ():
+        verdict.note(caveat)
 
     def trial(dtype: DType) -> Trial:
         rounds = dtype != DType.FLOAT32
         reference = Reference(main, serial["startup"], names, settings.seed, micro_steps, rounds)
         if reference.by_parts and feeds.parts > 1:
-            verdict.note("the serial program ran one micro-batch at a time, for its statistics, draws or fixed batch")
-        subject = Subject(ranks, mesh, manifest, names, settings.seed, rounds)
+            verdict.note(
+                "the serial program ran one micro-batch at a time, as the job does, not the whole batch at once"
+            )
+        subject = Subject(ranks, mesh, manifest, names, settings.seed, rounds, reference.step.statistics())
         return Trial(reference, subject, feeds, TOLERANCES[dtype], verdict, micro_steps if sums else 1)
 
     stages = list(_stages(trial, precision, _precision(main), mesh, settings.updates))
@@ -118,8 +144,12 @@ def _precision(program: Program) -> DType:
     return next((dtype for dtype in (DType.BFLOAT16, DType.FLOAT16) if dtype in halves), DType.FLOAT32)
 
 
-def _demand_comparable(serial: Programs, manifest: dict[str, Any]) -> None:
+def _demand_comparable(serial: Programs, job: Programs, manifest: dict[str, Any]) -> None:
     step = step_of(serial["main"])
+    if "startup" not in job or (not manifest and any(op.origin for op in job["main"].all_ops())):
+        raise MeshpassError(
+            "verify needs the whole job, not one file or rank of it. Give the folder with meshpass.json"
+        )
     if "startup" not in serial or not manifest.get("has_startup", True):
         raise MeshpassError("verify needs the startup program on both sides. Give --startup, here and to apply")
     if any(GATE in op.attrs for op in serial["main"].ops):

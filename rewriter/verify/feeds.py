@@ -1,6 +1,8 @@
 """Batches: made up from a seed, or from the user's file."""
 
+import copy
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -35,6 +37,20 @@ class Feeds:
         self.program, self.parts, self.size, self.seed = program, parts, size, seed
         self.variables = feed_variables(program)
         self.given = None if path is None else self._read(path)
+        self.positive = False
+
+    def alternatives(self) -> "Iterator[Feeds]":
+        """These batches, and then others for a model that cannot take them.
+
+        It may divide by a length or take a logarithm, or fix the batch size of some feeds and not of others.
+        """
+        yield self
+        fixed = [var.shape[0] for var in self.variables if var.shape and var.shape[0] > 0]
+        for size in dict.fromkeys([self.size, *fixed]) if self.given is None else ():
+            for positive in (True,) if size == self.size else (False, True):
+                other = copy.copy(self)
+                other.size, other.positive = size, positive
+                yield other
 
     def batch(self, step: int) -> list[Batch]:
         if self.given is not None:
@@ -49,10 +65,10 @@ class Feeds:
         values: Array
         if var.dtype in FLOATS:
             is_label = any(slot in ("Label", "Labels", "Target") for _, slot in uses)
-            values = random.uniform(0.05, 0.95, shape) if is_label else random.standard_normal(shape)
+            values = random.uniform(0.05, 0.95, shape) if is_label or self.positive else random.standard_normal(shape)
         else:
             bounds = [bound for op, slot in uses if (bound := self._bound(op, slot)) > 0]
-            lowest = int(any(slot == "SequenceLength" for _, slot in uses))
+            lowest = int((self.positive and not bounds) or any(slot == "SequenceLength" for _, slot in uses))
             values = random.integers(lowest, min(bounds, default=2), shape)
         return np.asarray(values, NUMPY_TYPES[var.dtype])
 

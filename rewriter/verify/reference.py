@@ -1,14 +1,14 @@
 """The serial side: what one update should give."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from meshpass import ops as table
+from meshpass.analysis.caveats import batch_caveats
 from meshpass.analysis.randomness import may_differ
-from meshpass.analysis.step import step_of
-from meshpass.errors import MeshpassError
+from meshpass.analysis.step import Step, step_of
 from meshpass.ir import Mesh, Op, Program
 from meshpass.simulate.machine import Hook, Hooks, Machine, RunError
 from meshpass.simulate.numbers import Array
@@ -16,6 +16,7 @@ from meshpass.simulate.ranks import run_together
 from meshpass.verify.draws import Draws
 from meshpass.verify.feeds import Batch, feed_variables
 from meshpass.verify.names import Names
+from meshpass.verify.result import UnfitBatchError
 
 Values = dict[str, Array]
 
@@ -24,6 +25,12 @@ class Expected(NamedTuple):
     loss: Array
     gradients: Values  # by parameter, as they reach the clip
     values: Values  # every variable, once the backward pass has ended
+    statistics: Sequence[Values] = ()  # of each replica
+
+    def finite(self) -> "Expected":
+        if not all(np.isfinite(value).all() for value in (self.loss, *self.gradients.values())):
+            raise UnfitBatchError("the serial program gives NaN or infinity on these batches. Give others with --feeds")
+        return self
 
 
 class Jitter:
@@ -47,7 +54,8 @@ class Jitter:
 class Reference:
     """It runs the whole batch at once where the program allows: that needs no belief about what may be averaged.
 
-    With batch statistics, random ops or a fixed batch size, it runs micro-batch by micro-batch instead.
+    With batch statistics, a loss that pools the batch, random ops or a fixed batch size, it runs one micro-batch at a
+    time instead.
     """
 
     def __init__(
@@ -59,9 +67,10 @@ class Reference:
         self.machine = Machine(0, self.draws, rounds=rounds)
         fixed = any(var.shape[:1] != (-1,) for var in feed_variables(main))
         random = any(may_differ(op) and not op.attr("is_test") for op in main.all_ops())
-        self.by_parts = fixed or random or bool(self.step.statistics())
-        update = set(self.step.update)
-        self._before_update = [op for op in main.ops if op not in update]
+        self.by_parts = fixed or random or bool(batch_caveats(main, averaged=False))
+        self._update = _from_the_update_on(self.step)
+        self._before_update = [op for op in main.ops if op not in self._update]
+        self._statistics = [name for name, op in self.step.statistics().items() if op not in self._update]
 
     def start(self) -> Values:
         self._run(self.startup, None)
@@ -78,15 +87,20 @@ class Reference:
                 for name in batch[0]
             }
             return self.one_part(state, whole, (step, 0), jitter)
-        results = []
-        statistics: Values = {}
+        losses, gradients = [], []
+        statistics: list[Values] = []
+        first: Values = {}
         for index, part in enumerate(batch):
-            results.append(self.one_part(state | statistics, part, (step, index), jitter))
-            if index < self.micro_steps:  # the job's statistics are those of its first replica
-                statistics = {name: results[-1].values[name] for name in self.step.statistics()}
-            results[:-1] = [result._replace(values={}) for result in results[:-1]]
-        mean = {name: np.mean([result.gradients[name] for result in results], 0) for name in results[0].gradients}
-        return Expected(np.asarray(np.mean([result.loss for result in results])), mean, results[-1].values | statistics)
+            if index % self.micro_steps == 0:  # another replica, with statistics of its own
+                statistics.append({})
+            result = self.one_part(state | statistics[-1], part, (step, index), jitter)
+            losses.append(result.loss)
+            gradients.append(result.gradients)
+            statistics[-1] = {name: result.values[name] for name in self._statistics}
+            if index < self.micro_steps:  # the job's state is that of its first replica
+                first = result.values
+        mean = {name: np.mean([each[name] for each in gradients], 0) for name in gradients[0]}
+        return Expected(np.asarray(np.mean(losses)), mean, first, statistics)
 
     def one_part(self, state: Values, feeds: Batch, moment: tuple[int, int], after: Hook | None = None) -> Expected:
         self.machine.values = state | feeds
@@ -100,7 +114,7 @@ class Reference:
     def update(self, expected: Expected, gradients: Values) -> Values:
         """The state after an update by these gradients."""
         self.machine.values = expected.values | {g.name: gradients[g.parameter] for g in self.step.gradients}
-        self._run(self.main, self.step.update)
+        self._run(self.main, self._update)
         self.machine.forget_temporaries(self.main)
         return self.machine.values
 
@@ -109,6 +123,19 @@ class Reference:
         try:
             run_together([self.machine.play(program, ops)], {})
         except RunError as error:
-            raise MeshpassError(
+            raise UnfitBatchError(
                 f"the serial program does not run: {error.op}: {error}. If it needs real data, give --feeds"
             ) from error
+
+
+def _from_the_update_on(step: Step) -> dict[Op, None]:
+    """The update, and the later ops that cannot run ahead of it, such as a layer that reads the new parameters."""
+    ops: dict[Op, None] = {}
+    update, read, written = set(step.update), set[str](), set[str]()
+    for op in step.flow.ops:
+        reads, writes = step.flow.reads[op], step.flow.writes[op]
+        if op in update or not written.isdisjoint(reads + writes) or not read.isdisjoint(writes):
+            ops[op] = None
+            read.update(reads)
+            written.update(writes)
+    return ops

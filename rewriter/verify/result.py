@@ -2,7 +2,12 @@
 
 from dataclasses import dataclass, field
 
+from meshpass.errors import MeshpassError
 from meshpass.ir import Op
+
+
+class UnfitBatchError(MeshpassError):
+    """The serial program itself cannot train on these batches, which says nothing about the job."""
 
 
 class Mismatch(Exception):

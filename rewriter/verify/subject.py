@@ -1,11 +1,12 @@
 """The job's side: all ranks of the written files, and what can be seen of them under serial names."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from meshpass.analysis.dataflow import flow_of
 from meshpass.analysis.step import UNSCALE, forward_name
 from meshpass.ir import Mesh, Op, Program, Role
 from meshpass.simulate.machine import Hook, Hooks, Machine, RunError
@@ -35,8 +36,10 @@ class Subject:
         names: Names,
         seed: int,
         rounds: bool,
+        statistics: Collection[str],
     ) -> None:
         self.ranks, self.mesh, self.manifest, self.names = ranks, mesh, manifest, names
+        self.statistics = statistics  # state that differs from replica to replica
         self.micro_steps: int = manifest.get("micro_steps", 1)
         self.draws = Draws(seed, names, mesh)
         self.machines = [Machine(rank, self.draws, rounds=rounds) for rank in range(len(ranks))]
@@ -52,6 +55,8 @@ class Subject:
 
     def step(self, batch: list[Batch], step: int, loss: str, also: Hook | None = None) -> None:
         """One update. `also` is called after each op."""
+        if (loss := self.manifest.get("loss", loss)) is None:
+            raise RunError("the manifest names no loss")
         self.gradients.clear()
         self.losses, self._also = [], also
         for micro in range(self.micro_steps):
@@ -62,7 +67,7 @@ class Subject:
                 machine.hooks = Hooks(self._before, self._after)
                 self.draws.moments[machine.rank] = step, index
             self._run("main")
-            self.losses += [self.piece(rank, self.manifest.get("loss") or loss) for rank in range(len(self.ranks))]
+            self.losses += [self.piece(rank, loss) for rank in range(len(self.ranks))]
 
     def piece(self, rank: int, name: str, axes: Sequence[int] = ()) -> Piece:
         if name not in self.machines[rank].values:
@@ -70,12 +75,31 @@ class Subject:
         return Piece(rank, name, self.machines[rank].values[name], axes, self._writers[rank].get(name))
 
     def state(self, name: str) -> list[Piece]:
-        """The most precise value of a serial tensor, on each rank that the manifest names."""
-        entry = self.manifest.get("state", {}).get(name)
-        if entry is None and "state" in self.manifest:
+        """The most precise value of a serial tensor: on the ranks that the manifest names, and on any that reads it."""
+        return self.everywhere(name, 0 if name in self.statistics else None)
+
+    def everywhere(self, name: str, replica: int | None = None) -> list[Piece]:
+        """As `state`, but a statistic too is taken from every replica, or from the one given."""
+        plain: dict[str, Any] = {"variable": name, "dims_mapping": [], "ranks": [0]}
+        entry = self.manifest["state"].get(name) if self.manifest else plain
+        if entry is None:
             raise RunError(f"the manifest has no state entry for {name}")
-        entry = entry or {"variable": name, "dims_mapping": [], "ranks": [0]}
-        return [self.piece(rank, entry["variable"], entry["dims_mapping"]) for rank in entry["ranks"]]
+        variable = entry["variable"]
+        readers = [
+            rank
+            for rank, main in enumerate(programs["main"] for programs in self.ranks)
+            if variable in main.vars and main.vars[variable].persistable and flow_of(main).readers(variable)
+            if replica in (None, replica_of(self.mesh, rank))
+        ]
+        ranks = dict.fromkeys(readers if replica else entry["ranks"] + readers)
+        return [self.piece(rank, variable, entry["dims_mapping"]) for rank in ranks]
+
+    def align_statistics(self, state: dict[str, Array]) -> None:
+        """Every replica goes on from these, so that each update is compared alone."""
+        for name in filter(state.__contains__, self.statistics):
+            for piece in self.everywhere(name):
+                part = part_of(self.mesh, piece.rank, piece.axes, state[name].shape)
+                self.machines[piece.rank].values[piece.variable] = np.asarray(state[name][part])
 
     def working_copies(self, name: str) -> Iterator[Piece]:
         """The half parameter that the model reads, where a master stands behind it."""
@@ -88,18 +112,16 @@ class Subject:
     def joined(self, pieces: Sequence[Piece]) -> Array:
         """The whole tensor. Where ranks hold the same part, the first one's counts."""
         first = pieces[0]
-        whole = np.full(whole_shape(self.mesh, first.axes, first.value.shape), np.nan).astype(first.value.dtype)
+        whole = np.empty(whole_shape(self.mesh, first.axes, first.value.shape), first.value.dtype)
+        filled = np.zeros(whole.shape, bool)
         for piece in reversed(pieces):
             part = part_of(self.mesh, piece.rank, piece.axes, whole.shape)
             if whole[part].shape != piece.value.shape:
                 raise RunError(f"{piece.variable} has another shape than on rank {first.rank}", piece.rank, piece.op)
-            whole[part] = piece.value
+            whole[part], filled[part] = piece.value, True
+        if not filled.all():
+            raise RunError(f"only a part of {first.variable} reaches the update, and no rank has the rest")
         return whole
-
-    def loss_scales(self) -> list[str]:
-        """The dynamic loss scales."""
-        ops = [op for programs in self.ranks[:1] for op in programs["main"].all_ops()]
-        return [op.outputs["LossScaling"][0] for op in ops if op.type == "update_loss_scaling"]
 
     def _run(self, title: str) -> None:
         runs = [

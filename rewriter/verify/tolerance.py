@@ -32,6 +32,11 @@ def norm(value: Array) -> float:
     return float(np.linalg.norm(np.ravel(value).astype(np.float64)))
 
 
+def finite_norm(value: Array) -> float:
+    """State such as a mask may hold infinities."""
+    return norm(value[np.isfinite(value)])
+
+
 def distance(first: Array, second: Array) -> float:
     """Infinite where the sizes differ, or where one has a NaN or an infinity that the other has not."""
     if first.size != second.size:
@@ -42,8 +47,13 @@ def distance(first: Array, second: Array) -> float:
     return found if np.isfinite(found) else float("inf")
 
 
+def moved(before: Array | None, after: Array) -> float:
+    """State that main writes before it reads it has no earlier value, or one of another size."""
+    return distance(after, before) if before is not None and before.size == after.size else finite_norm(after)
+
+
 def storage_error(value: Array) -> float:
-    return _STORAGE * norm(value[np.isfinite(value)])
+    return _STORAGE * finite_norm(value)
 
 
 def gradient_scales(gradients: dict[str, Array]) -> dict[str, float]:

@@ -44,7 +44,7 @@ class Tracer:
         if stem not in serial or not (stem == name or is_copy) or name not in machine.values:
             return
         owner = machine.variables.get(forward_name(stem))
-        if (owner is not None and owner.persistable) or stem in self.subject.manifest.get("state", ()):
+        if (owner is not None and owner.persistable) or forward_name(stem) in self.subject.manifest.get("state", ()):
             return  # state and the gradients of parameters are compared as wholes
         expected, found = serial[stem], machine.values[name]
         if forward_name(stem) != stem and self.loss_gradient in machine.values:  # the loss may be scaled

@@ -18,9 +18,10 @@ from meshpass.verify import tolerance as measure
 from meshpass.verify.feeds import Feeds
 from meshpass.verify.names import part_of, replica_of
 from meshpass.verify.reference import Expected, Jitter, Reference, Values
-from meshpass.verify.result import Mismatch, Verdict
+from meshpass.verify.result import Mismatch, UnfitBatchError, Verdict
+from meshpass.verify.scaling import LossScale
 from meshpass.verify.subject import Piece, Subject
-from meshpass.verify.tolerance import Tolerance, distance, norm
+from meshpass.verify.tolerance import Tolerance, distance, finite_norm, norm
 from meshpass.verify.trace import Tracer
 
 Noisy = Callable[[int], Expected]  # the serial run with jitter, by seed
@@ -37,16 +38,20 @@ class Trial:
         self.tolerance, self.verdict = tolerance, verdict
         self.gain = gain  # how many times the serial gradient the job is meant to apply
         self.loss = reference.step.loss or ""
+        self.scale = LossScale(subject)
         self.steps = 0
         self.state: Values = {}
 
     def start(self) -> None:
         expected = self.reference.start()
         self.subject.start()
+        if extra := self.subject.manifest.get("state", {}).keys() - self.subject.names.serial:
+            raise Mismatch("the job has this state, and the serial program has not", min(extra))
         for name, value in expected.items():
             rounding = self._rounding(name, value) + measure.storage_error(value)
-            self._demand(self.subject.state(name), value, rounding, "it starts from other values")
+            self._demand(self.subject.everywhere(name), value, rounding, "it starts from other values")
         self._take_state(expected)
+        self.scale.start()
 
     def start_apart(self) -> None:
         """Startup must make replicas equal whatever each rank draws."""
@@ -56,7 +61,7 @@ class Trial:
         self._take_state(names)
 
     def update(self) -> None:
-        for _ in range(_MOST_RESCALES):
+        for attempt in range(_MOST_RESCALES):
             before, step = self.state, self.steps
             saved = [dict(machine.values) for machine in self.subject.machines]
             try:
@@ -70,15 +75,17 @@ class Trial:
                 except Mismatch:
                     self._trace(before, step, saved)
                     raise
+                self.scale.follow(overflowed=False)
                 return
+            if not attempt:
+                self.reference.gradients(before, self.feeds.batch(step), step).finite()
             if overflow is None:
                 raise Mismatch("no gradient reached the update")
             self._demand_unchanged(before)
-            if not self.subject.loss_scales():
+            if not self.scale.is_dynamic:
                 break
             self.verdict.note("the loss scale overflows on these batches, so it was lowered faster than the job would")
-            for machine in self.subject.machines:
-                machine.values.update({n: machine.values[n] / _RESCALE for n in self.subject.loss_scales()})
+            self.scale.divide(_RESCALE)
         raise overflow or Mismatch("every update is skipped")
 
     def overflow(self, parameter: str) -> None:
@@ -92,9 +99,10 @@ class Trial:
                 if name != parameter and forward_name(name) == parameter:
                     machine.values[name] = np.full_like(machine.values[name], np.inf)
 
-        self.subject.step(self.feeds.batch(self.steps), self.steps, self.loss, poison)
-        self.steps += 1
+        self.scale.about_to_shrink()
+        self._run(poison)
         self._demand_unchanged(before)
+        self.scale.about_to_grow()
         self.verdict.overflows += 1
 
     def _run(self, also: Hook | None = None) -> Mismatch | None:
@@ -112,18 +120,22 @@ class Trial:
 
     def _compare(self, before: Values, step: int) -> None:
         run_serial = partial(self.reference.gradients, before, self.feeds.batch(step), step)
-        expected, noisy = run_serial(), cache(lambda seed: run_serial(Jitter(self.tolerance.bits, seed)))
-        if not all(np.isfinite(value).all() for value in (expected.loss, *expected.gradients.values())):
-            raise MeshpassError("the serial program gives NaN or infinity on these batches. Give others with --feeds")
+        expected, noisy = run_serial().finite(), cache(lambda seed: run_serial(Jitter(self.tolerance.bits, seed)))
         self._compare_loss(expected.loss, noisy)
         applied = {
             name: self._compare_gradient(name, expected.gradients[name], scale, noisy)
             for name, scale in measure.gradient_scales(expected.gradients).items()
         }
-        after, statistics = self.reference.update(expected, applied), self.reference.step.statistics()
+        after = self.reference.update(expected, applied)
         for name, value in after.items():
-            moved = distance(value, before.get(name, value * 0))
-            self._compare_state(name, value, moved, noisy if name in statistics else None)
+            again = partial(lambda name, seed: self.reference.update(noisy(seed), applied)[name], name)
+            self._compare_state(
+                name, self.subject.state(name), value, again if name in self.subject.statistics else None
+            )
+        for replica, statistics in list(enumerate(expected.statistics))[1:]:
+            for name, value in statistics.items():
+                again = partial(lambda at, name, seed: noisy(seed).statistics[at][name], replica, name)
+                self._compare_state(name, self.subject.everywhere(name, replica), value, again)
         self._take_state(after)
         self.verdict.updates += 1
         self.verdict.tensors = len(after)
@@ -148,14 +160,18 @@ class Trial:
         self.verdict.gradient_error = max(self.verdict.gradient_error, error / (scale or 1))
         return found.reshape(expected.shape)
 
-    def _compare_state(self, name: str, expected: Array, moved: float, noisy: Noisy | None) -> None:
+    def _compare_state(
+        self, name: str, pieces: list[Piece], expected: Array, noisy: Callable[[int], Array] | None
+    ) -> None:
         """`noisy` is given for a statistic, which the forward pass moves in its own precision."""
-        pieces, limit = self.subject.state(name), self._rounding(name, expected) + measure.storage_error(expected)
+        moved = measure.moved(self.state.get(name), expected)
+        if not np.isfinite(moved):
+            raise UnfitBatchError(f"the serial program makes {name} NaN or infinite. Give other batches with --feeds")
+        limit = self._rounding(name, expected) + measure.storage_error(expected)
         if noisy is None:
             limit += measure.UPDATE * moved
-        else:
-            found = self.subject.joined(pieces)
-            limit += self._limit(found, expected, self.tolerance.tensor, moved, lambda seed: noisy(seed).values[name])
+        elif pieces:
+            limit += self._limit(self.subject.joined(pieces), expected, self.tolerance.tensor, moved, noisy)
         error = self._demand(pieces, expected, limit, "it differs after the update")
         if moved > measure.storage_error(expected) / measure.UPDATE:
             self.verdict.state_error = max(self.verdict.state_error, error / moved)
@@ -179,13 +195,11 @@ class Trial:
         return widened
 
     def _rounding(self, name: str, value: Array) -> float:
-        """For state that the job alone stores in half, with no master."""
-        first = self.subject.state(name)[0]
-        stored, serial = (
-            self.subject.ranks[first.rank]["main"].vars.get(first.variable),
-            self.reference.main.vars.get(name),
-        )
-        return self.tolerance.step * norm(value) if stored and serial and stored.dtype != serial.dtype else 0.0
+        """For frozen state that the job alone stores in half. What moves needs a master, or small steps are lost."""
+        first, serial = self.subject.state(name)[0], self.reference.main.vars.get(name)
+        stored = self.subject.ranks[first.rank]["main"].vars.get(first.variable)
+        is_narrowed = stored and serial and stored.dtype != serial.dtype and not self.reference.step.flow.writers(name)
+        return self.tolerance.step * finite_norm(value) if is_narrowed else 0.0
 
     def _demand(self, pieces: Iterable[Piece], expected: Array, limit: float, problem: str) -> float:
         worst = 0.0
@@ -193,7 +207,7 @@ class Trial:
             wanted = np.asarray(expected)
             wanted = wanted[part_of(self.subject.mesh, piece.rank, piece.axes, wanted.shape)]
             error = distance(piece.value, wanted)
-            if error > limit:
+            if not error <= limit < float("inf"):  # a limit of NaN must not pass everything
                 raise Mismatch(
                     f"{problem}: {measure.describe(piece.value, wanted)}", piece.variable, piece.rank, piece.op
                 )
@@ -208,17 +222,18 @@ class Trial:
             value = self.state[name] = self.subject.joined(pieces)
             slack = measure.storage_error(value)
             self._demand(pieces, value, slack, f"it differs from its replica on rank {pieces[0].rank}")
-            slack += self.tolerance.step * norm(value) + (value.size**0.5 * 2.0**-24 if self.tolerance.step else 0)
+            slack += self.tolerance.step * finite_norm(value) + (
+                value.size**0.5 * 2.0**-24 if self.tolerance.step else 0
+            )
             self._demand(self.subject.working_copies(name), value, slack, "it differs from its master")
-        for name in self.subject.loss_scales():
-            scales = [self.subject.piece(rank, name) for rank in range(len(self.subject.ranks))]
-            self._demand(scales, scales[0].value, 0.0, "the loss scale differs from rank 0's")
+        self.subject.align_statistics(self.state)
 
     def _demand_unchanged(self, before: Values) -> None:
         step = self.reference.step
         for name in dict.fromkeys(name for op in step.update for name in step.flow.writes[op] if name in before):
             self._demand(self.subject.state(name), before[name], 0.0, "it changed in a step that overflows")
         self._take_state(before)
+        self.scale.follow(overflowed=True)
 
     def _trace(self, before: Values, step: int, saved: list[Values]) -> None:
         """Run the step again beside the serial values, and raise at the first op that gives others."""

@@ -20,6 +20,11 @@ SPLIT = "gpt", "--mesh mp=2 -p tensor-parallel"
 SPLIT_DROPOUT = "gpt_dropout", "--mesh mp=2 -p tensor-parallel"
 REPLAYED_DROPOUT = "gpt_dropout", "-p recompute"
 REPLAYED_NORM = "convnet", "-p recompute"
+SPLIT_SCALED = "mlp", "--mesh mp=2 -p tensor-parallel -p amp:level=o2,init_loss_scaling=256"
+REPLICATED_NORM = "convnet", "--mesh dp=2 -p data-parallel"
+REPLICATED_DROPOUT = "gpt_dropout", "--mesh dp=2,mp=2 -p tensor-parallel -p data-parallel"
+FROZEN = "finetune", "--mesh dp=2 -p data-parallel"
+BFLOAT = "mlp", "-p amp:level=o2,dtype=bfloat16"
 
 FAULTS = []
 is_replay = having("meshpass.recomputed", True)
@@ -236,6 +241,84 @@ def replicas_draw_different_masks(job):
 @fault(SPLIT, verify="differs after the update")
 def other_weight_decay(job):
     job.set("adamw", which=0, attributes={"coeff": 0.5})
+
+
+@fault(SPLIT_SCALED, verify="only a part of")
+def rank_never_updates_its_parts(job):
+    job.drop("conditional_block", ranks=[1])
+
+
+@fault(SCALED, verify="no op moves it")
+def loss_scale_never_moves(job):
+    job.drop("update_loss_scaling", ranks=[1])
+
+
+@fault(SCALED, verify="after an overflow it is 512, where amp's options give 204.8")
+def loss_scale_grows_on_an_overflow(job):
+    job.set("update_loss_scaling", attributes={"decr_ratio": 2.0})
+
+
+@fault(SCALED, verify="after a good update it is 204.8, where amp's options give 409.6")
+def loss_scale_never_grows(job):
+    job.set("update_loss_scaling", attributes={"incr_ratio": 1.0})
+
+
+@fault(SCALED, verify="loss_scaling.good_steps")
+def loss_scale_counts_twice(job):
+    job.double("update_loss_scaling")
+
+
+@fault(BFLOAT, verify="update 1 in bfloat16")
+def master_kept_in_half(job):
+    for variable in job.variables("linear_0.w_0.master"):
+        variable.type.lod_tensor.tensor.data_type = Kind.BF16
+
+
+@fault(REPLICATED_NORM, verify="differs after the update")
+def statistics_of_the_second_replica_move_otherwise(job):
+    job.set("batch_norm", ranks=[1], attributes={"momentum": 0.5})
+
+
+@fault(REPLICATED_DROPOUT, verify="dropout")
+def replicas_share_one_mask(job):
+    job.set("seed", which=None, program="startup", attributes={"seed": 7})
+
+
+@fault(BUCKETED, verify="it is 1, not 0.02")
+def other_learning_rate_on_a_rank_that_the_manifest_leaves_out(job):
+    for entry in job.manifest["state"].values():
+        entry["ranks"] = [0]
+    job.set("fill_constant", writing("learning_rate"), ranks=[1], program="startup", attributes={"str_value": "1"})
+
+
+@fault(FROZEN, check="has no state entry", verify="has no state entry")
+def state_missing_from_the_manifest(job):
+    del job.manifest["state"]["linear_0.w_0"]
+
+
+@fault(FROZEN, check="lacks ghost", verify="the serial program has not")
+def state_that_the_model_lacks(job):
+    job.manifest["state"]["ghost"] = {"variable": "ghost", "dims_mapping": [], "ranks": [0]}
+
+
+@fault(BFLOAT, check="most precisely in")
+def manifest_passes_over_a_master(job):
+    job.manifest["state"]["linear_0.w_0"]["variable"] = "linear_0.w_0"
+
+
+@fault(SPLIT_SCALED, check="does not split", verify="differs from its replica")
+def manifest_calls_a_part_whole(job):
+    job.manifest["state"]["linear_0.w_0"]["dims_mapping"] = [-1, -1]
+
+
+@fault(MERGED, check="the manifest says 4", verify="update 1")
+def wrong_micro_steps_in_the_manifest(job):
+    job.manifest["micro_steps"] = 4
+
+
+@fault(MERGED, check="the manifest names none", verify="names no loss")
+def no_loss_in_the_manifest(job):
+    job.manifest["loss"] = None
 
 
 @pytest.mark.parametrize(("job", "plant", "said"), FAULTS)
