@@ -9,8 +9,9 @@ import meshpass
 from meshpass.errors import MeshpassError
 from support import descs, feeds
 from support.cluster import Cluster
-from support.commands import contents, passes, refusal, rewrite
+from support.commands import contents, passes, refusal, report, rewrite
 from support.compare import assert_trains_alike
+from support.models.owned import read_between_writes
 from support.precision import Written
 
 MESH = "--mesh", "dp=2"
@@ -119,3 +120,8 @@ def test_op_role_var_names_what_each_op_really_touches(model, specs):
             assert set(names[1::2]) <= {name for slot in op.outputs for name in slot.arguments}
             handed_over += names[::2]
     assert sorted(handed_over) == sorted(v.name for v in written.main.blocks[0].vars if v.is_parameter)
+
+
+def test_a_layer_between_two_writes_reads_a_fresh_half_parameter(model):
+    serial = model(read_between_writes)
+    assert report("verify", serial, rewrite(serial, "-p", "amp:level=o2,dtype=bfloat16"))["ok"]

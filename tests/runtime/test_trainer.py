@@ -210,8 +210,8 @@ def test_a_part_of_a_job_is_refused(model):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda manifest: manifest.pop("state"), "state is missing"),
-        (lambda manifest: manifest["state"][WEIGHT].update(ranks=[1]), f"disagree on {WEIGHT}"),
+        (lambda manifest: manifest.pop("state"), "has no state"),
+        (lambda manifest: manifest["state"][WEIGHT].update(ranks=[1]), f"entry for {WEIGHT}"),
     ],
 )
 def test_a_damaged_manifest_is_refused(model, tmp_path, damage, message):

@@ -38,7 +38,12 @@ def store_in_half(edit: Edit, step: Step, policy: Policy) -> dict[Op, list[Op]]:
             edit.main.declare(exact)
             edit.startup.declare(exact)
             masters[name] = exact.name
-            refreshes[updates[-1]].append(build.cast(exact, stored, Role.OPTIMIZE))
+            # A layer may run between two writes, such as the optimizer's and a clamp's.
+            seen = {
+                step.flow.producer(name, op) for op in step.flow.readers(name) if step.phase[op] is not Phase.UPDATE
+            }
+            for op in (op for op in updates if op in seen or op is updates[-1]):
+                refreshes[op].append(build.cast(exact, stored, Role.OPTIMIZE))
         else:
             exact = edit.startup.temporary(f"{name}.float32", var)
         initial[name] = exact.name
