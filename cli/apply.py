@@ -1,13 +1,29 @@
 """`meshpass apply`."""
 
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import click
 
-from meshpass.cli.shared import format_option, print_json, say, startup_option
-from meshpass.cli.verify import print_verdict, simulate, verdict_json
+from meshpass.cli.shared import batch_option, format_option, full_option, max_memory_option, say, startup_option
 from meshpass.errors import MeshpassError
+
+if TYPE_CHECKING:
+    from meshpass.cli.render.report import Report
+    from meshpass.costs import Costs
+    from meshpass.ir.job import Job
+    from meshpass.lower.ranks import Lowered
+
+_REPORT_FORMATS = {
+    ".md": "markdown",
+    ".markdown": "markdown",
+    ".html": "html",
+    ".htm": "html",
+    ".json": "json",
+    ".txt": "terminal",
+    ".diff": "terminal",
+}
 
 
 @click.command(short_help="Run passes on a program, and write a job.")
@@ -18,7 +34,7 @@ from meshpass.errors import MeshpassError
 @click.option("-p", "--pass", "specs", metavar="PASS[:KEY=VALUE,...]", multiple=True, help="A pass. They run in order.")
 @click.option("--recipe", type=Path, metavar="FILE", help="A TOML file with the mesh, the shards and the passes.")
 @click.option("-o", "--out", type=Path, metavar="OUT", help="A job folder, or one .pdmodel or .pbtxt file.")
-@click.option("--force", is_flag=True, help="Replace an earlier output.")
+@click.option("--force", is_flag=True, help="Replace an earlier output or report.")
 @click.option("--rank", type=int, help="Write and show this rank alone.")
 @click.option(
     "--target",
@@ -26,78 +42,153 @@ from meshpass.errors import MeshpassError
     default="current",
     help="legacy spells collectives c_*, for Paddle before 2.6.",
 )
-@click.option("--diff", "show_diff", is_flag=True, help="Show every change. This is the default without -o.")
+@click.option("--diff", "show_diff", is_flag=True, help="Show the changes. This is the default without -o.")
+@full_option
+@click.option("--stat", is_flag=True, help="Show only the counts by pass, and the costs.")
+@click.option("--report", type=Path, metavar="FILE", help="Also write a report: .md, .html, .json or .txt.")
+@batch_option
+@max_memory_option
 @click.option("--verify", is_flag=True, help="Simulate the job beside PROGRAM first, and write it only if they agree.")
-@format_option()
-def apply(
-    program: str,
-    startup: str | None,
-    mesh: str | None,
-    shards: tuple[str, ...],
-    specs: tuple[str, ...],
-    recipe: Path | None,
-    out: Path | None,
-    force: bool,
-    rank: int | None,
-    target: Literal["current", "legacy"],
-    show_diff: bool,
-    verify: bool,
-    output_format: str,
-) -> None:
+@click.option("--check", is_flag=True, help="Write no job, and exit with 1 if OUT is out of date.")
+@format_option("markdown", "html")
+def apply(**arguments: Any) -> None:
     """Run passes on PROGRAM, and write the job that results.
 
     \b
     Example:
       meshpass apply example:gpt --mesh dp=4 -p data-parallel -p gradient-merge:steps=4 -o job
     """
-    from meshpass import pipeline
-    from meshpass.diffing import compare
-    from meshpass.files.load import load_job
-    from meshpass.files.recipe import gather
-    from meshpass.files.save import AsWritten, demand_rank, demand_writable, save_job
-    from meshpass.lower.ranks import Lowered
+    _Apply(**arguments).run()
 
-    plan = gather(recipe, mesh, shards, specs)
-    if out is not None:
-        demand_writable(out, force)
-    elif force:
-        raise MeshpassError("--force has nothing to replace without -o")
-    before = load_job(program, startup)
-    lowered = Lowered(pipeline.run(before, plan.passes, plan.mesh, plan.shards), target)
-    demand_rank(lowered.ranks, rank)
-    notes, originals = list(lowered.notes), {"main": before.main, "startup": before.startup}
-    verdict = simulate(originals, AsWritten(lowered)) if verify else None
-    failed = verdict is not None and verdict.mismatch is not None
-    if out is not None and not failed:
-        notes += save_job(lowered, out, force=force, rank=rank)
-    for note in notes:
-        say("note", note)
 
-    difference = compare(originals, lowered.programs(rank or 0), lowered.explain_removed)
-    if output_format == "json":
-        print_json({**difference.to_json(), "notes": notes, **({"verify": verdict_json(verdict)} if verdict else {})})
-    else:
-        from meshpass.cli.render.summary import print_summary
-        from meshpass.cli.render.terminal import print_diff
+@dataclass(frozen=True)
+class _Apply:
+    program: str
+    startup: str | None
+    mesh: str | None
+    shards: tuple[str, ...]
+    specs: tuple[str, ...]
+    recipe: Path | None
+    out: Path | None
+    force: bool
+    rank: int | None
+    target: Literal["current", "legacy"]
+    show_diff: bool
+    full: bool
+    stat: bool
+    report: Path | None
+    batch: int | None
+    max_memory: int | None
+    verify: bool
+    check: bool
+    output_format: str
 
-        if show_diff or out is None:
-            print_diff(difference)
-        if plan.passes:
-            print_summary(difference, list(dict.fromkeys(instance.name for instance in plan.passes)))
-        if verdict is not None:
+    def run(self) -> None:
+        from meshpass import pipeline
+        from meshpass.cli.render.report import print_report
+        from meshpass.cli.stats import over_budget
+        from meshpass.cli.verify import print_verdict, simulate, verdict_json
+        from meshpass.files.load import load_job
+        from meshpass.files.recipe import gather
+        from meshpass.files.save import AsWritten, demand_rank, save_job
+        from meshpass.files.stale import stale_files
+        from meshpass.lower.ranks import Lowered
+
+        plan = gather(self.recipe, self.mesh, self.shards, self.specs)
+        self._demand_outputs()
+        before = load_job(self.program, self.startup)
+        lowered = Lowered(pipeline.run(before, plan.passes, plan.mesh, plan.shards), self.target)
+        demand_rank(lowered.ranks, self.rank)
+        costs, notes = self._costs(before, lowered), list(lowered.notes)
+
+        failures = [*filter(None, [over_budget(costs[1], self.batch, self.max_memory)])]
+        verdict = simulate(before.programs, AsWritten(lowered)) if self.verify else None
+        if verdict is not None and verdict.mismatch is not None:
+            failures.append("the rewrite does not train as the original does")
+        if self.out is not None and self.check:
+            if stale := stale_files(lowered, self.out, self.rank):
+                failures.append(
+                    "\n".join([f"{self.out} is out of date. Run this with --force for --check", *stale[:10]])
+                )
+        elif self.out is not None and not failures:
+            notes += save_job(lowered, self.out, force=self.force, rank=self.rank)
+
+        report = self._report(before, lowered, costs, notes, {"verify": verdict_json(verdict)} if verdict else {})
+        if self.report is not None:
+            self._write_report(report, self.report)
+        show_ops = not self.stat and (self.show_diff or self.full or (self.out is None and self.report is None))
+        print_report(report, self.output_format, ops=show_ops, tables=bool(plan.passes) or self.stat)
+        for note in report.notes:
+            say("note", note)
+        if verdict is not None and self.output_format == "terminal":
             print_verdict(verdict)
-    if failed:
-        say("error", "the rewrite does not train as the original does, so nothing was written")
-        raise SystemExit(1)
-    say(*_outcome(out, lowered.ranks, rank))
+        self._conclude(failures, lowered.ranks)
 
+    def _demand_outputs(self) -> None:
+        from meshpass.files.save import demand_writable
 
-def _outcome(out: Path | None, ranks: int, rank: int | None) -> tuple[str, str]:
-    if out is None:
-        return "note", f"nothing was written; add -o OUT{f'. This is rank {rank or 0} of {ranks}' if ranks > 1 else ''}"
-    if ranks == 1:
-        return "wrote", str(out)
-    return (
-        "wrote",
-        f"{out}, {ranks} ranks; the figures are rank 0's" if rank is None else f"{out}, rank {rank} of {ranks}",
-    )
+        if self.check and self.out is None:
+            raise MeshpassError("--check needs -o, the stored output to compare with")
+        if self.out is not None and not self.check:
+            demand_writable(self.out, self.force)
+        elif self.force and self.report is None:
+            raise MeshpassError(f"--force has nothing to replace {'with --check' if self.check else 'without -o'}")
+        if self.report is None:
+            return
+        if self.report.suffix.lower() not in _REPORT_FORMATS:
+            raise MeshpassError(f"--report {self.report} must end in .md, .html, .json or .txt, which gives its format")
+        if self.out is not None and self.report.resolve().is_relative_to(self.out.resolve()):
+            raise MeshpassError(f"--report {self.report} is inside the job folder, which holds only the job")
+        if self.report.is_dir():
+            raise MeshpassError(f"{self.report} is a folder. Choose another name")
+        if self.report.exists() and not self.force:
+            raise MeshpassError(f"{self.report} exists. Add --force to replace it")
+
+    def _costs(self, before: "Job", lowered: "Lowered") -> "tuple[Costs, Costs]":
+        from meshpass.costs import costs_of
+        from meshpass.lower.ranks import Lowered
+
+        ranks = lowered.representatives() if self.rank is None else {self.rank: self.rank}
+        return costs_of(Lowered(before), self.batch or 1), costs_of(lowered, self.batch or 1, ranks)
+
+    def _report(
+        self, before: "Job", lowered: "Lowered", costs: "tuple[Costs, Costs]", notes: list[str], extra: dict[str, Any]
+    ) -> "Report":
+        from meshpass.cli.render.report import Report
+        from meshpass.cli.render.tables import cost_notes
+        from meshpass.cli.stats import batch_notes
+        from meshpass.diffing import compare
+
+        rank, added = self.rank or 0, lowered.job.pipeline[len(before.pipeline) :]
+        difference = compare(before.programs, lowered.programs(rank), lowered.explain_removed)
+        notes = [*notes, *(cost_notes(costs[1]) if added else ()), *batch_notes(costs[1], self.batch)]
+        after = "its rewrite" if self.out is None else str(self.out)
+        return Report(
+            self.program, after, difference, rank, lowered.manifest(), added, costs, tuple(notes), self.full, extra
+        )
+
+    def _write_report(self, report: "Report", path: Path) -> None:
+        from contextlib import redirect_stdout
+
+        from meshpass.cli.render.report import print_report
+        from meshpass.files.atomic import staged
+
+        with staged(path) as draft, draft.open("w", encoding="utf-8") as stream, redirect_stdout(stream):
+            print_report(report, _REPORT_FORMATS[path.suffix.lower()], ops=not self.stat, tables=True)
+
+    def _conclude(self, failures: list[str], ranks: int) -> None:
+        shown = f"rank {self.rank or 0} of {ranks}"
+        if self.report is not None:
+            say("wrote", str(self.report))
+        for failure in failures:
+            say("error", failure if self.check or self.out is None else f"{failure}, so {self.out} was not written")
+        if failures:
+            raise SystemExit(1)
+        if self.out is None:
+            say("note", f"no job was written; add -o OUT{f'. This is {shown}' if ranks > 1 else ''}")
+        elif self.check:
+            say("note", f"{self.out} is up to date")
+        elif ranks == 1 or self.rank is not None:
+            say("wrote", f"{self.out}{f', {shown}' if ranks > 1 else ''}")
+        else:
+            say("wrote", f"{self.out}, {ranks} ranks; the ops counted are rank 0's")

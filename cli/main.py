@@ -13,6 +13,7 @@ from meshpass.cli.diff import diff
 from meshpass.cli.passes import passes
 from meshpass.cli.shared import say
 from meshpass.cli.show import show
+from meshpass.cli.stats import stats
 from meshpass.cli.verify import verify
 from meshpass.errors import MeshpassError
 from meshpass.version import VERSION
@@ -43,7 +44,7 @@ class Commands(click.Group):
 
 @click.group(
     cls=Commands,
-    commands=[apply, diff, show, check, verify, passes],
+    commands=[apply, diff, show, stats, check, verify, passes],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(VERSION, message="meshpass %(version)s")

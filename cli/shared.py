@@ -1,6 +1,7 @@
 """Options and output that several commands share."""
 
 import os
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -9,6 +10,24 @@ import click
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 startup_option = click.option("--startup", metavar="FILE", help="The startup program, if PROGRAM is not a folder.")
+full_option = click.option("--full", is_flag=True, help="Show every change, instead of folding repeats.")
+batch_option = click.option(
+    "--batch", type=click.IntRange(1, 2**40), metavar="N", help="One rank's micro-batch, for the costs.  [default: 1]"
+)
+
+
+def _size(text: str) -> int:
+    from meshpass.spellings import parse_size
+
+    try:
+        return parse_size(text)
+    except ValueError:
+        raise ValueError(f"{text!r} is not a size such as 40GB or 40GiB") from None
+
+
+max_memory_option = click.option(
+    "--max-memory", type=_size, metavar="SIZE", help="Exit with 1 if the fullest rank needs more, as in 40GB."
+)
 
 
 def format_option(*more: str) -> Callable[[Command], Command]:
@@ -20,6 +39,7 @@ def say(kind: str, message: str) -> None:
     """A message on stderr. It may quote a user's file, so it is made printable."""
     from meshpass.diffing.text import printable
 
+    sys.stdout.flush()  # so that the two streams keep their order in one log
     label = click.style(f"{kind}:", fg="red" if kind == "error" else "yellow", bold=True)
     text = "\n  ".join(map(printable, message.split("\n")))
     click.echo(f"{label} {text}", err=True, color=False if os.environ.get("NO_COLOR") else None)

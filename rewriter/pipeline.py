@@ -61,7 +61,7 @@ def _run(job: Job, passes: Sequence[Pass], observe: Observer | None = None) -> J
 
 def _peak_bytes(later: Sequence[Pass], job: Job, batch: int) -> int:
     lowered = Lowered(_run(job, later))
-    return max(timeline(lowered.programs(rank)["main"], batch).peak for rank in lowered.distinct_ranks())
+    return max(timeline(lowered.programs(rank)["main"], batch).peak for rank in {*lowered.representatives().values()})
 
 
 def _working_order(job: Job, passes: Sequence[Pass]) -> str:

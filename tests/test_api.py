@@ -11,7 +11,8 @@ def test_the_api_gives_what_the_commands_give(model, tmp_path):
     job = meshpass.apply(serial, SPECS, mesh="dp=2")
     assert meshpass.save(job, tmp_path / "job") == []
     assert contents(tmp_path / "job") == contents(rewrite(model("line"), "--mesh", "dp=2", *passes(*SPECS)))
-    assert meshpass.diff(serial, job, rank=1) == report("diff", model("line"), tmp_path / "job", "--rank", 1)
+    printed = report("diff", model("line"), tmp_path / "job", "--rank", 1)
+    assert meshpass.diff(serial, job, rank=1) == {key: printed[key] for key in ("changes", "variables")}
 
 
 def test_passes_can_be_applied_one_at_a_time_and_leave_their_input_alone(model, tmp_path):

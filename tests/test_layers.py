@@ -10,7 +10,7 @@ from support.commands import ROOT
 # A layer may import itself and those before it.
 LAYERS = [
     *("version", "errors", "ir", "proto", "diffing", "ops", "analysis", "spellings", "passes", "registry"),
-    *("lower", "files", "pipeline", "check", "runtime", "simulate", "verify", "api", "cli"),
+    *("lower", "files", "pipeline", "costs", "check", "runtime", "simulate", "verify", "api", "cli"),
 ]
 SHARED_BY_PASSES = {"base", "options", "shards"}
 FOLDERS = {"rewriter": (), "cli": ("cli",), "proto": ("proto",)}

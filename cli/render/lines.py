@@ -19,6 +19,7 @@ _CODES = {
     "title": "1",
     "heading": "36",
     "faint": "2",
+    "count": "1;36",
 }
 _NARROWEST = 20
 _HANG = 4
@@ -30,6 +31,12 @@ def encodable(text: str) -> str:
         return text
     encoding = sys.stdout.encoding or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def write_utf8(text: str) -> None:
+    """For formats that are UTF-8 whatever the locale."""
+    sys.stdout.flush()
+    sys.stdout.buffer.write(text.encode())
 
 
 class Page:

@@ -7,6 +7,7 @@ from meshpass.diffing import op_text, printable, variable_text
 from meshpass.diffing.attributes import role_name
 from meshpass.diffing.op_text import op_pieces
 from meshpass.diffing.outline import walk
+from meshpass.diffing.text import counted
 from meshpass.diffing.variable_text import mapping_text
 from meshpass.ir import Block, Op, Program, Role
 
@@ -17,7 +18,7 @@ def print_program(title: str, program: Program, variables: bool) -> None:
     page = Page()
     nodes = walk(program)
     declared = [var for block in program.blocks for var in block.vars.values()]
-    sizes = (_count(len(nodes), "op"), _count(len(declared), "variable"), _count(len(program.blocks), "block"))
+    sizes = (counted(len(nodes), "op"), counted(len(declared), "variable"), counted(len(program.blocks), "block"))
     page.line(f"{printable(title)}: {', '.join(sizes)}", "title")
     scopes = [program.scopes(block) for block in range(len(program.blocks))]
     heading = ""
@@ -59,7 +60,3 @@ def _note(op: Op, scopes: list[Block]) -> str:
     mapping = next((mapping_text(scope.vars[result]) for scope in scopes if result in scope.vars), "")
     maker = printable(op.origin.pass_name) if op.origin else ""
     return f"{mapping} {maker}".strip()
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

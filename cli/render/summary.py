@@ -1,31 +1,33 @@
-"""A table of what each pass did."""
-
-from collections.abc import Sequence
+"""Tables on a terminal."""
 
 from meshpass.cli.render.lines import Page, encodable
-from meshpass.diffing import Diff, Kind, Tally, printable
+from meshpass.cli.render.tables import Table
 
-_COLUMNS: dict[Kind, str] = {"inserted": "green", "removed": "red", "changed": "yellow", "moved": "magenta"}
-_COMMONEST = 3
+_COLOURS = {"inserted": "green", "removed": "red", "changed": "yellow", "moved": "magenta", "peak": "bold"}
 
 
-def print_summary(diff: Diff, passes: Sequence[str]) -> None:
-    """A row for each of `passes`, then for any other pass that the diff names, then for unexplained changes."""
+def print_tables(*tables: Table) -> None:
+    """With a blank line between them. One that has no rows is left out."""
     from rich import box
     from rich.console import Console
-    from rich.table import Table
+    from rich.table import Table as Grid
     from rich.text import Text
 
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    table.add_column("pass", overflow="fold")
-    for kind, colour in _COLUMNS.items():
-        table.add_column(kind, justify="right", style=colour, no_wrap=True)
-    table.add_column("most inserted", overflow="fold")
-    tallies = diff.by_pass()
-    for name in dict.fromkeys([*passes, *sorted(tallies, key=lambda name: name is None)]):
-        tally = tallies.get(name, Tally())
-        types = ", ".join(f"{count:,} {op_type}" for op_type, count in tally.inserted_types.most_common(_COMMONEST))
-        cells = ["(other)" if name is None else name, *(f"{tally.kinds[kind]:,}" for kind in _COLUMNS), types]
-        table.add_row(*(Text(encodable(printable(cell))) for cell in cells))
     page = Page()
-    Console(force_terminal=page.colour, width=page.width or 120).print(table)
+    console = Console(force_terminal=page.colour, width=page.width or 120)
+    for index, table in enumerate(table for table in tables if table.rows):
+        grid = Grid(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+        for column, title in enumerate(table.header):
+            numeric = column in table.numeric
+            grid.add_column(
+                title,
+                justify="right" if numeric else "left",
+                style=_COLOURS.get(title),
+                overflow="fold",
+                no_wrap=numeric,
+            )
+        for row in table.rows:
+            grid.add_row(*(Text(encodable(cell)) for cell in row))
+        if index:
+            page.line()
+        console.print(grid)

@@ -1,4 +1,4 @@
-"""Reshapes that leave sizes open. Only a dimension of known size can be split, so these would keep attention whole."""
+"""Sizes that the file leaves open, and what they come to."""
 
 import math
 from collections.abc import Mapping
@@ -13,7 +13,10 @@ from meshpass.ops import Factors
 
 
 def with_known_sizes(program: Program) -> Program:
-    """Paddle declares the heads of reshape([0, 0, -1, 64]) as -1, and all that follows too. Fill such sizes in."""
+    """Paddle declares the heads of reshape([0, 0, -1, 64]) as -1, and all that follows too. Fill such sizes in.
+
+    Only a dimension of known size can be split, so these would keep attention whole.
+    """
     variables, flow = dict(program.vars), flow_of(program)
     found: set[str] = set()
     for op in program.ops:
@@ -31,6 +34,38 @@ def with_known_sizes(program: Program) -> Program:
     if not found:
         return program
     return Program((replace(program.blocks[0], vars=variables), *program.blocks[1:]), program.extra)
+
+
+def shapes_at(program: Program, batch: int) -> dict[str, Shape]:
+    """The shapes in which a -1 is not the batch size, such as the rows after reshape([-1, hidden])."""
+    declared = {name: var for block in reversed(program.blocks) for name, var in block.vars.items()}
+    is_open = {name for name, var in declared.items() if -1 in var.shape}
+    variables = declared | {
+        name: declared[name].replace(shape=tuple([batch if size < 0 else size for size in declared[name].shape]))
+        for name in is_open
+    }
+    found: set[str] = set()
+    for op in program.all_ops() if is_open else ():
+        if is_open.isdisjoint(op.writes) or op.type == "nop":
+            continue
+        with suppress(ValueError):  # a guess that does not fit, so the usual one stays
+            for name, shape in (
+                _written_shapes(op, variables, found) or _same_elements(op, variables, declared)
+            ).items():
+                var = variables.get(name)
+                if name in is_open and var is not None and shape != var.shape and min(shape, default=0) >= 0:
+                    variables[name] = var.replace(shape=shape)
+                    found.add(name)
+    return {name: variables[name].shape for name in found}
+
+
+def _same_elements(op: Op, variables: Mapping[str, Var], declared: Mapping[str, Var]) -> dict[str, Shape]:
+    """A reshape by tensors keeps the elements. Its last open size is taken to be what is left of them."""
+    x, out = variables.get(op.input("X") or ""), variables.get(op.output("Out") or "")
+    if op.type != "reshape2" or x is None or out is None or -1 not in declared[out.name].shape or not out.elements():
+        return {}
+    last = max(dim for dim, size in enumerate(declared[out.name].shape) if size < 0)
+    return {out.name: (*out.shape[:last], x.elements() * out.shape[last] // out.elements(), *out.shape[last + 1 :])}
 
 
 def _written_shapes(op: Op, variables: Mapping[str, Var], found: set[str]) -> dict[str, Shape]:

@@ -60,9 +60,17 @@ class _Matcher:
 
     def join(self, pairs: Iterable[tuple[Node, Node]]) -> None:
         for a, b in pairs:
-            if a not in self.partners and b not in self.partners and a.maker == b.maker:
+            if a not in self.partners and b not in self.partners and a.maker == b.maker and not self._apart(a, b):
                 self.partners[a], self.partners[b] = b, a
                 self.unexplored.append((a, b))
+
+    def _apart(self, a: Node, b: Node) -> bool:
+        """Whether they update different state that both sides know, as the optimizer ops of two owners do."""
+        if a.op.writes == b.op.writes:
+            return False
+        ours, theirs = (side.fixed.intersection(node.op.writes) for side, node in ((self.old, a), (self.new, b)))
+        stems = [{self.stem(name) for name in names} & self.common for names in (ours, theirs)]
+        return all(stems) and stems[0].isdisjoint(stems[1])
 
     def unfinished(self) -> bool:
         self.single = [[node for node in side if node not in self.partners] for side in self.single]

@@ -4,12 +4,14 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from meshpass.diffing.attributes import role_name
 from meshpass.diffing.op_text import Edit, op_text
 from meshpass.diffing.text import printable
 from meshpass.diffing.variable_text import variable_text
 from meshpass.ir import Op, Origin, Var
 
-Kind = Literal["inserted", "removed", "changed", "moved", "same"]
+Kind = Literal["inserted", "removed", "changed", "moved", "same", "hidden"]  # hidden: by a filter
+CHANGE_KINDS: tuple[Kind, ...] = ("inserted", "removed", "changed", "moved")
 
 
 class Cause(NamedTuple):
@@ -33,17 +35,25 @@ class Change(NamedTuple):
     causes: tuple[Cause, ...] = ()
 
     @property
+    def is_change(self) -> bool:
+        return self.kind in CHANGE_KINDS
+
+    @property
     def origins(self) -> list[Origin]:
         return list(dict.fromkeys(cause.origin for cause in self.causes if cause.origin))
 
     def to_json(self) -> dict[str, Any]:
-        entry = {
+        entry: dict[str, Any] = {
             "kind": self.kind,
             "type": printable(self.op.type),
             "program": self.program,
             "block": self.block,
+            "role": role_name(self.op.role),
             "op": op_text(self.op),
         }
+        if self.edits and self.before is not None:
+            entry["before"] = op_text(self.before)
+            entry["edits"] = [{"part": edit.part, "name": printable(edit.name)} for edit in self.edits]
         if origins := self.origins:
             entry["pass"], entry["reason"] = map(printable, origins[0])
         return entry
@@ -76,10 +86,10 @@ class Diff:
 
     @property
     def changes(self) -> list[Change]:
-        return [change for change in self.ops if change.kind != "same"]
+        return [change for change in self.ops if change.is_change]
 
     def __bool__(self) -> bool:
-        return bool(self.variables) or any(change.kind != "same" for change in self.ops)
+        return bool(self.variables) or any(change.is_change for change in self.ops)
 
     def by_pass(self) -> dict[str | None, Tally]:
         """An op counts for each pass that touched it. Under None is what no pass answers for."""

@@ -90,13 +90,20 @@ def _is_one_file(out: Path) -> bool:
     return out.suffix.lower() in _WRITERS
 
 
-def _save_file(lowered: Lowered, out: Path, rank: int | None) -> list[str]:
+def output_files(lowered: Lowered, out: Path, rank: int | None) -> Iterator[tuple[Path, bytes]]:
+    """What `save_job` writes."""
+    if not _is_one_file(out):
+        return ((out / name, data) for name, data in job_files(lowered, rank))
     if lowered.ranks > 1 and rank is None:
         raise MeshpassError(f"one file cannot hold {lowered.ranks} ranks. Write a folder, or pick one with --rank")
-    programs = lowered.programs(rank or 0)
+    return iter([(out, _WRITERS[out.suffix.lower()](lowered.programs(rank or 0)["main"]))])
+
+
+def _save_file(lowered: Lowered, out: Path, rank: int | None) -> list[str]:
+    ((_, data),) = output_files(lowered, out, rank)
     with staged(out) as path:
-        path.write_bytes(_WRITERS[out.suffix.lower()](programs["main"]))
-    if any(op.origin or op.changes for op in programs["startup"].ops):
+        path.write_bytes(data)
+    if any(op.origin or op.changes for op in lowered.programs(rank or 0)["startup"].ops):
         return [f"{out} holds the main program alone. It needs the rewritten startup too: write a folder to get both"]
     return []
 

@@ -68,3 +68,7 @@ class Job:
     lifted: bool = False  # False: the programs are still exactly as they were read
     # For a pass with a memory budget: the fullest rank's peak at a batch size, once the passes after it have run.
     peak_bytes: "Callable[[Job, int], int] | None" = None
+
+    @property
+    def programs(self) -> dict[str, Program]:
+        return {"main": self.main, "startup": self.startup}

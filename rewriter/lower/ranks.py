@@ -19,6 +19,7 @@ class Lowered:
     def __init__(self, job: Job, target: Target = "current") -> None:
         self._unplaced = job
         self._target = target
+        self._manifest: dict[str, Any] | None = None
         self._placed = place_collectives(job) if job.lifted else Placed(job)
         self.job = job = self._placed.job
         self.mesh = job.mesh if job.split and job.mesh.ranks > 1 else Mesh()
@@ -42,18 +43,21 @@ class Lowered:
     def ranks(self) -> int:
         return self.mesh.ranks
 
-    def distinct_ranks(self) -> list[int]:
-        """One rank for each set of ranks that run the same ops."""
+    def representatives(self) -> dict[int, int]:
+        """For each rank, the first one that runs the same ops."""
         spans = {op.place.guard.span for op in self.job.main.ops if op.place.guard is not None}
-        return sorted({tuple(span.position(rank) for span in spans): rank for rank in range(self.ranks)}.values())
+        first: dict[tuple[int, ...], int] = {}
+        return {rank: first.setdefault(tuple(s.position(rank) for s in spans), rank) for rank in range(self.ranks)}
 
     def programs(self, rank: int) -> dict[str, Program]:
         if not self._programs:
-            return {"main": self.job.main, "startup": self.job.startup}
+            return self.job.programs
         return {title: fold(selector.of(rank)) for title, selector in self._programs.items()}
 
     def manifest(self) -> dict[str, Any]:
-        return manifest(self._unplaced, self._placed, self.mesh, self._rings, self._target)
+        if self._manifest is None:
+            self._manifest = manifest(self._unplaced, self._placed, self.mesh, self._rings, self._target)
+        return self._manifest
 
     def explain_removed(self, op: Op) -> Origin | None:
         """Why an op of the input is missing from a rank."""

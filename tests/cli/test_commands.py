@@ -26,7 +26,7 @@ def test_version():
 def test_without_an_output_apply_shows_the_diff_and_writes_nothing(model, here):
     result = run("apply", model("line"), *PARALLEL)
     assert "+ linear_0.w_0@GRAD = all_reduce(" in result.stdout
-    assert "nothing was written" in result.stderr
+    assert "no job was written" in result.stderr
     assert not any(here.iterdir())
 
 

@@ -85,7 +85,10 @@ def test_an_op_moved_into_inserted_blocks_takes_their_passes():
         "type": "sgd",
         "program": "main",
         "block": 2,
+        "role": "forward",
         "op": "w = sgd(X=w, Y=loss.merged)",
+        "before": "w = sgd(X=w, Y=loss)",
+        "edits": [{"part": "input", "name": "Y"}],
         "pass": "amp",
         "reason": "if finite",
     }

@@ -5,7 +5,8 @@ import sys
 import pytest
 
 from meshpass.cli.render.listing import print_program, program_json
-from meshpass.cli.render.summary import print_summary
+from meshpass.cli.render.summary import print_tables
+from meshpass.cli.render.tables import pass_table
 from meshpass.cli.render.terminal import print_diff
 from meshpass.ir import DType, Role
 from support.sketch import annotated, changed, diff_of, inserted, op, program, runs, tensor
@@ -58,10 +59,9 @@ def test_diff(printed):
         "+ conditional_block(X=go)  # merge: every 2nd step",
         ">     w = sgd(X=w, Y=h4)  # merge: every 2nd step",
         "@@ main: variables @@",
-        "+ x.half: float32[-1, 16]",
+        "+ x2 x.half, go: temporary",
         "~ h0: float32 -> float16 [-1, 16]",
-        "+ go: float32[-1, 16]",
-        "~ h1, h2: annotated {dp, -}",
+        "~ x2 h1, h2: annotated {dp, -}",
     ]
 
 
@@ -96,14 +96,14 @@ def test_names_stay_text(printed, encoding):
     name = "[/red]\x1b[2J\u202e\udcff权"
     odd = program([inserted(op(name, name, name, **{name: name}), name, name)])
     diff = diff_of(BEFORE, odd)
-    for report in ((print_diff, diff), (print_summary, diff, [name]), (print_program, name, odd, True)):
+    for report in ((print_diff, diff), (print_tables, pass_table(diff, [name])), (print_program, name, odd, True)):
         text = printed(*report, encoding=encoding)
         assert "[/red]\\x1b[2J\\u202e\\udcff" in text
         assert text.replace("\n", "").isprintable()
 
 
 def test_summary(printed):
-    lines = printed(print_summary, DIFF, ["merge", "idle", "amp"]).splitlines()
+    lines = printed(print_tables, pass_table(DIFF, ["merge", "idle", "amp"])).splitlines()
     assert [" ".join(line.split()) for line in lines[:1] + lines[2:]] == [
         "pass inserted removed changed moved most inserted",
         "merge 1 0 0 1 1 conditional_block",

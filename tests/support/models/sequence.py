@@ -1,5 +1,7 @@
 """Models of token sequences."""
 
+import functools
+
 import numpy as np
 import paddle
 from paddle import nn
@@ -25,11 +27,11 @@ def causal_attention(x, position=lambda heads: heads, **options):
     return linear(mixed.transpose([0, 2, 1, 3]).reshape([0, 0, HIDDEN]), HIDDEN, **options)
 
 
-def gpt(drop=lambda x: x):
+def gpt(drop=lambda x: x, layers=LAYERS):
     """The output layer shares the embedding's table."""
     embedding = nn.Embedding(VOCABULARY, HIDDEN)
     x = embedding(tokens()) + paddle.static.create_parameter([LENGTH, HIDDEN], "float32")
-    for _ in range(LAYERS):
+    for _ in range(layers):
         x = x + drop(causal_attention(nn.LayerNorm(HIDDEN)(x)))
         x = x + drop(linear(functional.gelu(linear(nn.LayerNorm(HIDDEN)(x), 2 * HIDDEN)), HIDDEN))
     logits = paddle.matmul(nn.LayerNorm(HIDDEN)(x), embedding.weight, transpose_y=True)
@@ -99,3 +101,8 @@ def gru():
 
 
 BUILDERS = [gpt, gpt_dropout, gpt_fixed_dropout, llama, sparse_embedding, transformer, lstm, gru]
+
+
+@functools.cache
+def deep_gpt(layers):
+    return functools.partial(gpt, layers=layers)

@@ -1,0 +1,68 @@
+"""Everything that a report of a rewrite can show, and the formats that it comes in."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from meshpass.cli.render.tables import Table, cost_table, pass_table
+from meshpass.costs import Costs
+from meshpass.diffing import Diff
+
+
+@dataclass(frozen=True)
+class Report:
+    """Its texts are as the user or a file gave them: not yet printable, and not escaped."""
+
+    before: str  # the names of the two sides
+    after: str
+    diff: Diff
+    rank: int = 0  # of the second side
+    manifest: dict[str, Any] = field(default_factory=dict)  # of the second side, if it is a job
+    pipeline: tuple[str, ...] = ()  # the passes between the two sides, as -p spells them
+    costs: tuple[Costs, Costs] | None = None
+    notes: tuple[str, ...] = ()
+    full: bool = False  # show every change, folding none
+    extra: dict[str, Any] = field(default_factory=dict)  # more keys for the JSON
+
+    @property
+    def passes(self) -> list[str]:
+        return [spec.partition(":")[0] for spec in self.pipeline]
+
+    def tables(self) -> list[Table]:
+        return [pass_table(self.diff, self.passes), *([cost_table(*self.costs)] if self.costs else [])]
+
+    def to_json(self) -> dict[str, Any]:
+        costs = {"costs": dict(zip(("before", "after"), map(Costs.to_json, self.costs)))} if self.costs else {}
+        return {**self.diff.to_json(), "rank": self.rank, **costs, "notes": list(self.notes), **self.extra}
+
+
+def as_text(report: Report, output_format: str) -> str:
+    """The report as json, markdown or html."""
+    if output_format == "markdown":
+        from meshpass.cli.render.markdown import markdown
+
+        return markdown(report)
+    if output_format == "html":
+        from meshpass.cli.render.html import html
+
+        return html(report)
+    return json.dumps(report.to_json(), indent=2) + "\n"
+
+
+def print_report(report: Report, output_format: str, *, ops: bool, tables: bool) -> None:
+    """On a terminal the tables come first, where a pager opens."""
+    from meshpass.cli.render.lines import Page, write_utf8
+    from meshpass.cli.render.pager import paged
+    from meshpass.cli.render.summary import print_tables
+    from meshpass.cli.render.terminal import print_diff
+
+    if output_format != "terminal":
+        write_utf8(as_text(report, output_format))
+        return
+    with paged():
+        if tables:
+            print_tables(*report.tables())
+        if tables and ops and report.diff:
+            Page().line()
+        if ops:
+            print_diff(report.diff, full=report.full)

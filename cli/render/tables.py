@@ -1,0 +1,105 @@
+"""The tables of a report, as printable text that each format lays out in its own way."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from meshpass.costs import Costs
+from meshpass.costs.rank import RankCosts
+from meshpass.diffing import Diff, Tally, printable
+from meshpass.diffing.result import CHANGE_KINDS
+from meshpass.diffing.text import elided
+from meshpass.ir.mesh import BATCH_AXIS
+from meshpass.spellings import spell_size
+
+_COMMONEST = 3
+MEMORY: dict[str, Callable[[RankCosts], int]] = {
+    "parameters": lambda rank: rank.parameter_bytes,
+    "gradients": lambda rank: rank.gradient_bytes,
+    "optimizer": lambda rank: rank.optimizer_bytes,
+    "activations": lambda rank: rank.activation_bytes,
+    "peak": lambda rank: rank.peak_bytes,
+}
+
+
+class Table(NamedTuple):
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    numeric: range  # the columns that align right
+
+
+def pass_table(diff: Diff, passes: Sequence[str]) -> Table:
+    """A row for each of `passes`, then for any other pass that the diff names, then for unexplained changes."""
+    tallies, rows = diff.by_pass(), []
+    for name in dict.fromkeys([*passes, *sorted(tallies, key=lambda name: name is None)]):
+        tally = tallies.get(name, Tally())
+        types = ", ".join(f"{count:,} {op_type}" for op_type, count in tally.inserted_types.most_common(_COMMONEST))
+        cells = ["(other)" if name is None else name, *(f"{tally.kinds[kind]:,}" for kind in CHANGE_KINDS), types]
+        rows.append([*map(printable, cells)])
+    return Table(["pass", *CHANGE_KINDS, "most inserted"], rows, range(1, 1 + len(CHANGE_KINDS)))
+
+
+def cost_table(before: Costs, after: Costs) -> Table:
+    """Each figure is that of the rank that has the most of it."""
+
+    def row(title: str, figure: Callable[[Costs], int], spell: Callable[[int], str] = spell_size) -> list[str]:
+        was, now = figure(before), figure(after)
+        return [title, spell(was), spell(now), f"{now / was - 1:+.0%}" if was and now != was else ""]
+
+    def most(figure: Callable[[RankCosts], int]) -> Callable[[Costs], int]:
+        return lambda costs: max(map(figure, costs.ranks))
+
+    rows = [
+        row("ops", lambda costs: costs.by_type.total(), "{:,}".format),
+        *(row(f"memory: {title}", most(figure)) for title, figure in MEMORY.items()),
+        row(
+            "an update: batches, on all ranks",
+            lambda costs: costs.micro_steps * costs.mesh.sizes().get(BATCH_AXIS, 1),
+            str,
+        ),
+        row("an update: FLOPs", most(lambda rank: rank.flops), spell_count),
+        row("an update: sent", most(lambda rank: sum(ring.sent_bytes for ring in rank.rings.values()))),
+    ]
+    return Table([f"for a rank{batch_words(after)}", "before", "after", "change"], rows, range(1, 4))
+
+
+def memory_table(costs: Costs) -> Table:
+    rows = _by_rank(costs, lambda rank: [tuple(spell_size(figure(rank)) for figure in MEMORY.values())])
+    return Table(["ranks", *MEMORY], rows, range(1, 1 + len(MEMORY)))
+
+
+def ring_table(costs: Costs) -> Table:
+    def rings(rank: RankCosts) -> list[tuple[str, ...]]:
+        return [
+            (printable(ring), f"{each.collectives:,}", spell_size(each.payload_bytes), spell_size(each.sent_bytes))
+            for ring, each in sorted(rank.rings.items())
+        ]
+
+    return Table(["ranks", "ring", "collectives an update", "payload", "sent"], _by_rank(costs, rings), range(1, 5))
+
+
+def _by_rank(costs: Costs, rows_of: Callable[[RankCosts], list[tuple[str, ...]]]) -> list[list[str]]:
+    """Ranks with the same figures share a row."""
+    ranks: dict[tuple[str, ...], list[int]] = {}
+    for rank in costs.ranks:
+        for row in rows_of(rank):
+            ranks.setdefault(row, []).append(rank.rank)
+    return [["all" if len(own) == costs.mesh.ranks > 1 else elided(own), *row] for row, own in ranks.items()]
+
+
+def batch_words(costs: Costs) -> str:
+    return f", at batch {costs.batch:,}" if costs.open_sizes else ""
+
+
+def spell_count(count: int) -> str:
+    power = min((len(str(count)) - 1) // 3, 6)
+    return f"{count / 1000**power:.2f} {' KMGTPE'[power]}" if power else str(count)
+
+
+def cost_notes(costs: Costs) -> list[str]:
+    notes = []
+    if costs.uncosted:
+        listed = ", ".join(f"{count:,} {op_type}" for op_type, count in costs.uncosted.most_common())
+        notes.append(f"the FLOPs leave out ops that could not be costed: {listed}")
+    if costs.open_sizes > 1:
+        notes.append(f"a feed has several open sizes, and each counts as {costs.batch}. Fix them with -p set-shape")
+    return notes

@@ -1,0 +1,82 @@
+"""What a CI step uses: `apply --check`, `--report` and `--max-memory`."""
+
+import json
+import shutil
+
+import pytest
+
+from support.commands import contents, refusal, report, run
+
+PARALLEL = "--mesh", "dp=2", "-p", "data-parallel"
+
+
+@pytest.fixture
+def job(model, tmp_path):
+    run("apply", model("mlp"), *PARALLEL, "-o", tmp_path / "job")
+    return tmp_path / "job"
+
+
+def test_check_passes_however_the_input_is_spelled(model, job, tmp_path):
+    moved = shutil.copytree(model("mlp"), tmp_path / "moved")
+    assert "up to date" in run("apply", moved, *PARALLEL, "-o", job, "--check").stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("--mesh dp=2 -p data-parallel:bucket_mb=0", "main.pdmodel differs"),
+        ("--mesh dp=3 -p data-parallel", "is missing"),
+        ("-p amp", "is left over"),
+    ],
+)
+def test_check_fails_on_a_stale_job_and_leaves_it(model, job, arguments, words):
+    before = contents(job)
+    assert words in run("apply", model("mlp"), *arguments.split(), "-o", job, "--check", status=1).stderr
+    assert contents(job) == before
+
+
+def test_check_of_one_file_and_of_nothing(model, tmp_path):
+    out = tmp_path / "half.pdmodel"
+    assert "is missing" in run("apply", model("mlp"), "-p", "amp", "-o", out, "--check", status=1).stderr
+    run("apply", model("mlp"), "-p", "amp", "-o", out)
+    run("apply", model("mlp"), "-p", "amp", "-o", out, "--check")
+    run("apply", model("mlp"), "-p", "amp:level=o2", "-o", out, "--check", status=1)
+    assert "needs -o" in refusal("apply", model("mlp"), "--check")
+
+
+@pytest.mark.parametrize(
+    ("suffix", "start"), [(".md", "### meshpass"), (".json", "{"), (".txt", "pass"), (".html", "<!doctype html>")]
+)
+def test_a_reports_name_gives_its_format(model, tmp_path, suffix, start):
+    path = tmp_path / f"report{suffix}"
+    run("apply", model("mlp"), *PARALLEL, "--report", path)
+    text = path.read_text(encoding="utf-8")
+    assert text.startswith(start)
+    assert "all_reduce" in text
+    assert "--force" in refusal("apply", model("mlp"), *PARALLEL, "--report", path)
+    run("apply", model("mlp"), *PARALLEL, "--report", path, "--force")
+    assert path.read_text(encoding="utf-8") == text
+
+
+def test_a_report_that_cannot_be_written_is_refused_before_the_job_is(model, tmp_path):
+    out = tmp_path / "job"
+    assert "must end in" in refusal("apply", model("mlp"), *PARALLEL, "-o", out, "--report", tmp_path / "r.pdf")
+    assert "inside the job" in refusal("apply", model("mlp"), *PARALLEL, "-o", out, "--report", out / "r.md")
+    assert not any(tmp_path.iterdir())
+
+
+def test_apply_shows_the_figures_of_stats_before_and_after(model, job):
+    costs = report("apply", model("mlp"), *PARALLEL, "--batch", 32)["costs"]
+    assert costs["before"] == report("stats", model("mlp"), "--batch", 32)
+    assert costs["after"] == report("stats", job, "--batch", 32)
+
+
+def test_max_memory(model, job, tmp_path):
+    peak = report("stats", job, "--batch", 32)["peak_bytes"]
+    run("stats", job, "--batch", 32, "--max-memory", peak)
+    over = run("stats", job, "--batch", 32, "--max-memory", peak - 1, "--format", "json", status=1)
+    assert json.loads(over.stdout)["peak_bytes"] == peak
+    assert "rank 0 needs about" in over.stderr
+    assert "needs --batch" in refusal("stats", job, "--max-memory", "1GB")
+    run("apply", model("mlp"), *PARALLEL, "--batch", 32, "--max-memory", "1KiB", "-o", tmp_path / "new", status=1)
+    assert not (tmp_path / "new").exists()
