@@ -39,9 +39,10 @@ class RankCosts:
     flops: int  # of one update
     rings: dict[str, Traffic]
     curve: Sequence[float]  # the most bytes in each of up to CURVE_POINTS equal stretches of the step's ops
+    backward: tuple[float, float] | None  # where in the curve the backward pass begins and ends, from 0 to 1
 
     def to_json(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if name != "curve"}
+        return {name: value for name, value in asdict(self).items() if name not in ("curve", "backward")}
 
 
 class Meter:
@@ -82,6 +83,7 @@ class Meter:
             flops,
             dict(rings),
             array("d", [line.state + max(total[at : at + stretch]) for at in range(0, len(total), stretch)]),
+            _backward(line.ops),
         )
 
     def _count(self, op: Op, runs: int, rank: int, variables: dict[str, Var], traffic: Traffic) -> None:
@@ -102,6 +104,11 @@ def _runs(program: Program, block: int, times: int) -> Iterator[tuple[Op, int]]:
         yield op, times
         for inner in op.blocks:
             yield from _runs(program, inner, 1 if GATE in op.attrs else times)
+
+
+def _backward(ops: list[Op]) -> tuple[float, float] | None:
+    found = [at for at, op in enumerate(ops) if op.role & Role.BACKWARD]
+    return (found[0] / len(ops), (found[-1] + 1) / len(ops)) if found else None
 
 
 def _roles_of_state(program: Program, state: dict[str, Var]) -> tuple[set[str], set[str]]:

@@ -1,0 +1,34 @@
+"""A report as one HTML file, which loads nothing. The page builds itself from JSON, so no text becomes markup."""
+
+import base64
+import hashlib
+import json
+from importlib.resources import files
+from string import Template
+
+from meshpass.cli.render.html.changes import changes_data
+from meshpass.cli.render.html.mesh import mesh_data
+from meshpass.cli.render.html.summary import summary_data
+from meshpass.cli.render.report import Report
+
+_SCRIPTS = ("dom.js", "summary.js", "chart.js", "mesh.js", "ops.js", "steps.js", "start.js")
+
+
+def html(report: Report) -> str:
+    data = {**summary_data(report), **changes_data(report), "mesh": mesh_data(report)}
+    style, script = _asset("report.css"), "\n".join(map(_asset, _SCRIPTS))
+    return Template(_asset("page.html")).substitute(
+        policy=f"default-src 'none'; base-uri 'none'; form-action 'none'; "
+        f"style-src {_digest(style)}; script-src {_digest(script)}",
+        style=style,
+        script=script,
+        data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),  # only `<` can end a script element
+    )
+
+
+def _asset(name: str) -> str:
+    return files(__name__).joinpath(name).read_text(encoding="utf-8")
+
+
+def _digest(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"

@@ -1,0 +1,125 @@
+"""The data of the passes, the ops and the variables. A line of code is a list of texts, each led by its style."""
+
+import re
+from collections import Counter, defaultdict
+from itertools import groupby
+from typing import Any
+
+from meshpass.analysis.source import source_line
+from meshpass.cli.render.report import Report
+from meshpass.diffing import Change, Edit, Tally, VariableChange, printable, variable_text
+from meshpass.diffing.attributes import role_name
+from meshpass.diffing.folding import repeats, variable_groups
+from meshpass.diffing.op_text import op_pieces
+from meshpass.diffing.variable_text import facts
+from meshpass.ir import Op, Origin, Role, Var
+from meshpass.ir.attrs import PASS
+
+_PLAIN, _TYPE, _EDITED = " ", "t", "e"
+_STYLES = {"plain": _PLAIN, "type": _TYPE, "new": _EDITED}
+_SERIAL_NUMBER = re.compile(r"(?<!float)(?<!int)(?<!\d)\d+")
+
+
+def changes_data(report: Report) -> dict[str, Any]:
+    diff = report.diff
+    changes = diff.changes
+    groups = {change.op: index for index, group in enumerate(repeats(changes).values()) for change in group}
+    origins = {origin: at for at, origin in enumerate(dict.fromkeys(o for each in changes for o in each.origins))}
+    sources: dict[str, int] = {}
+
+    def row(change: Change) -> dict[str, Any]:
+        # An op that a pass made may have copied a call stack, but no line of the model made it.
+        source = None if change.op.origin else source_line(change.op)
+        entry = {
+            "kind": change.kind,
+            "tab": change.program,
+            "at": f"{change.block}:{change.position}" if change.block else str(change.position),
+            "role": role_name(change.op.role & ~Role.LOSS),
+            "depth": change.depth or None,
+            "source": sources.setdefault(source, len(sources)) if source else None,
+            **_sides(change),
+        }
+        if change.is_change:
+            entry |= {"group": groups[change.op], "why": [origins[origin] for origin in change.origins]}
+            entry["unexplained"] = any(cause.origin is None for cause in change.causes) or None
+        return {key: value for key, value in entry.items() if value is not None}
+
+    ops = [row(change) for change in diff.ops]
+    variables = [
+        _variable(change, index) for index, group in enumerate(variable_groups(diff.variables)) for change in group
+    ]
+    return {
+        "rows": ops + variables,
+        "sources": [printable(source) for source in sources],
+        "origins": [{"pass": printable(name), "reason": printable(reason)} for name, reason in origins],
+        "steps": _steps(report, origins),
+    }
+
+
+def _sides(change: Change) -> dict[str, list[str]]:
+    op, before = change.op, change.before
+    if change.kind == "hidden":
+        return {}
+    if before is None:
+        return {"left" if change.kind == "removed" else "right": _code(op)}
+    left, right = _code(before, op, change.edits), _code(op, before, change.edits)
+    return {"both": left} if left == right else {"left": left, "right": right}
+
+
+def _code(op: Op, other: Op | None = None, edits: tuple[Edit, ...] = ()) -> list[str]:
+    """One side's line: of each `old -> new`, only this op's value."""
+    own = []
+    pieces = iter(op_pieces(op, other, edits))
+    for style, text in pieces:
+        if style == "old":
+            next(pieces)  # the arrow
+        else:
+            own.append((_STYLES[style], text))
+    return [style + "".join([text for _, text in run]) for style, run in groupby(own, lambda piece: piece[0])]
+
+
+def _variable(change: VariableChange, group: int) -> dict[str, Any]:
+    def code(var: Var) -> list[str]:
+        known = [(name, text) for name, text in facts(var)._asdict().items() if text]
+        line = [f"{_PLAIN}{printable(var.name)}:"]
+        for name, text in known:
+            if name in change.edits or name != "mesh":
+                line += [f"{_PLAIN} ", (_EDITED if name in change.edits else _PLAIN) + text]
+        return line
+
+    entry: dict[str, Any] = {"kind": change.kind, "tab": "variables", "role": change.program, "group": group, "why": []}
+    if change.before is not None:
+        return entry | {"left": code(change.before), "right": code(change.var)}
+    if change.kind == "inserted" and change.var.inserted:
+        entry["maker"] = printable(str(change.var.attr(PASS)))
+    return entry | {"left" if change.kind == "removed" else "right": [_PLAIN + variable_text(change.var)]}
+
+
+def _steps(report: Report, origins: dict[Origin, int]) -> list[dict[str, Any]]:
+    """The pipeline's passes, then any other that the diff names, then what no pass answers for."""
+    tallies = report.diff.by_pass()
+    options = defaultdict[str | None, list[str]](list)
+    for spec in report.pipeline:
+        name, _, given = spec.partition(":")
+        options[name] += [printable(given)] if given else []
+
+    # Reasons that differ only in a layer's or a rank's number are one.
+    alike = {origin: Origin(origin.pass_name, _SERIAL_NUMBER.sub("#", origin.reason)) for origin in origins}
+    members = defaultdict[Origin, list[Origin]](list)
+    for origin, like in alike.items():
+        members[like].append(origin)
+    counts = Counter(like for each in report.diff.changes for like in dict.fromkeys(map(alike.get, each.origins)))
+    reasons = defaultdict[str | None, list[dict[str, Any]]](list)
+    for like, own in sorted(members.items(), key=lambda item: -counts[item[0]]):
+        text = printable((like if len(own) > 1 else own[0]).reason)
+        reasons[like.pass_name].append({"text": text, "count": counts[like], "origins": [origins[o] for o in own]})
+
+    return [
+        {
+            "pass": None if name is None else printable(name),
+            "options": options[name],
+            "counts": tallies.get(name, Tally()).kinds,
+            "reasons": reasons[name],
+        }
+        for name in dict.fromkeys([*report.passes, *sorted(tallies, key=lambda name: name is None)])
+    ]

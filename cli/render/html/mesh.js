@@ -1,0 +1,110 @@
+// The ranks as a grid, and the memory, rings and tensors of the one that is picked.
+
+const MEMORY = ["parameters", "gradients", "optimizer", "activations"];
+const MOST_CARDS = 16; // more ranks are drawn as squares, shaded by their peak
+
+const rankCount = () => data.mesh.axes.reduce((count, axis) => count * axis.size, 1);
+const ringsOf = (rank) =>
+  data.mesh.rings
+    .map(({ id, groups }) => ({ id, group: groups.find((group) => group.includes(rank)) }))
+    .filter((ring) => ring.group);
+
+function positions(rank) {
+  let stride = rankCount();
+  return data.mesh.axes.map(({ size }) => Math.floor(rank / (stride /= size)) % size);
+}
+
+const placeText = (rank) => positions(rank).map((at, axis) => `${data.mesh.axes[axis].name} ${at}`).join(", ");
+const ranksText = (ranks) => (ranks.length > 4 ? [ranks[0], ranks[1], "\u2026", ranks.at(-1)] : ranks).join(", ");
+
+function showMesh() {
+  const { axes, costs } = data.mesh;
+  const ranks = Array.from({ length: rankCount() }, (_, rank) => rank);
+  const measured = Object.values(costs).map(({ memory }) => memory);
+  const widest = measured.reduce((most, memory) => Math.max(most, MEMORY.reduce((sum, kind) => sum + memory[kind][0], 0)), 1);
+  const fullest = measured.reduce((most, memory) => Math.max(most, memory.peak[0]), 1);
+  const asCards = ranks.length <= MOST_CARDS;
+
+  const bar = (memory) =>
+    MEMORY.map((kind) => {
+      const part = titled(el("i", kind), `${kind}: ${memory[kind][1]}`);
+      part.style.width = `${(100 * memory[kind][0]) / widest}%`;
+      return part;
+    });
+  const cells = ranks.map((rank) => {
+    const memory = costs[rank]?.memory;
+    const cell = button(asCards ? "rank" : "square", () => pick(rank));
+    if (asCards) {
+      cell.append(el("span", "line", el("b", "", `rank ${rank}`), el("span", "faint", placeText(rank))));
+      if (memory) cell.append(el("span", "bar", ...bar(memory)), el("span", "faint", `peak ${memory.peak[1]}`));
+    } else cell.style.setProperty("--full", `${memory ? 15 + (55 * memory.peak[0]) / fullest : 0}%`);
+    return titled(cell, `rank ${rank}: ${placeText(rank)}${memory ? `, peak ${memory.peak[1]}` : ""}`);
+  });
+
+  function pick(rank) {
+    const peers = new Set(ringsOf(rank).flatMap((ring) => ring.group));
+    cells.forEach((cell, other) => {
+      press(cell, other === rank);
+      cell.classList.toggle("peer", peers.has(other));
+    });
+    showRank(rank);
+    showTensors(rank);
+  }
+
+  // A row of the grid is a whole number of groups of the last axis, where they fit.
+  const last = axes.at(-1)?.size ?? 1;
+  const room = asCards ? 4 : Math.max(16, Math.ceil(Math.sqrt(ranks.length * 2.5)));
+  const columns = last > room ? room : asCards && last > 1 ? last : last * Math.floor(room / last);
+  const grid = el("div", asCards ? "cards" : "squares");
+  grid.style.gridTemplateColumns = `repeat(${Math.min(columns, ranks.length)}, minmax(0, 1fr))`;
+  cells.forEach((cell) => grid.append(cell));
+  const hint = `${asCards ? "" : "Stronger colour is more memory. "}Marked ranks share a ring with the one you pick.`;
+  byId("ranks").append(grid, ranks.length > 1 ? el("p", "faint", hint) : "");
+  byId("mesh-legend").append([counted(ranks.length, "rank"), ...axes.map(({ name, size }) => `${name}=${size}`)].join(" \u00b7 "));
+  pick(data.rank);
+}
+
+const fact = (name, value, classes = "") => el("div", "line", el("span", classes, name), el("span", "faint", value));
+
+function showRank(rank) {
+  const costs = data.mesh.costs[rank];
+  const rings = ringsOf(rank).map(({ id, group }) => {
+    const ends = [positions(group[0]), positions(group.at(-1))];
+    const along = data.mesh.axes.filter((_, axis) => ends[0][axis] !== ends[1][axis]).map((axis) => axis.name);
+    const [collectives, sent] = costs?.rings[id] ?? [];
+    const line = fact(`ring ${id} (${along.join(", ")}): ${ranksText(group)}`, sent && `sends ${sent}`);
+    return titled(line, counted(group.length, "rank") + (sent ? `, ${counted(collectives, "collective")} an update` : ""));
+  });
+  const memory = costs ? MEMORY.map((kind) => fact(kind, costs.memory[kind][1], `key ${kind}`)) : [];
+  const title = titled(el("h3", "", `Rank ${rank}`), "Each kind of memory is at its own most, so they add up to more than the peak");
+  byId("rank").replaceChildren(title, ...memory, ...rings);
+}
+
+function showTensors(rank) {
+  const { axes, tensors, owners } = data.mesh;
+  if (!tensors.length) return;
+  const place = positions(rank);
+  const owns = owners.map((ranks) => ranks.includes(rank));
+  const standing = ({ splits, owners: set, perReplica }) => {
+    if (!owns[set] && !perReplica) return "owned by other ranks";
+    const slices = splits.flatMap((axis, dimension) =>
+      axes[axis] ? [`slice ${place[axis] + 1} of ${axes[axis].size} along dimension ${dimension}`] : [],
+    );
+    const everywhere = owners[set].length === rankCount();
+    const whose = perReplica ? "its own copy" : !everywhere ? "owns" : slices.length ? "holds" : "holds, as all ranks do";
+    return `${whose}: ${slices.join(", ") || "the whole"}`;
+  };
+  const name = (alike) =>
+    titled(
+      el("code", "", alike.length > 1 ? `${alike[0].like} \u00d7${alike.length}` : alike[0].name),
+      alike.map((tensor) => tensor.name).join("\n"),
+    );
+  const groups = [...grouped(tensors, standing)].sort(([a], [b]) => a.startsWith("owned") - b.startsWith("owned") || (a < b ? -1 : 1));
+  const lists = groups.map(([title, members]) => {
+    const names = el("div", "names", ...lazily([...grouped(members, (tensor) => tensor.like).values()], name, 200));
+    const summary = el("summary", "", el("b", "", number(members.length)), title, el("code", "faint", members[0].name));
+    return el("details", "", summary, names);
+  });
+  const title = titled(el("h3", "", `Its share of ${counted(tensors.length, "tensor")}`), "A checkpoint reads a tensor from its owners");
+  byId("tensors").replaceChildren(title, ...lists);
+}

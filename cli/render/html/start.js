@@ -1,0 +1,6 @@
+showSummary();
+if (data.curves) showChart();
+showSteps();
+if (data.mesh) showMesh();
+else byId("mesh").hidden = true;
+setUpOps();
