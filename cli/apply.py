@@ -1,12 +1,20 @@
 """`meshpass apply`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import click
 
-from meshpass.cli.shared import batch_option, format_option, full_option, max_memory_option, say, startup_option
+from meshpass.cli.shared import (
+    batch_option,
+    demand_stat_alone,
+    format_option,
+    full_option,
+    max_memory_option,
+    say,
+    startup_option,
+)
 from meshpass.errors import MeshpassError
 
 if TYPE_CHECKING:
@@ -14,16 +22,6 @@ if TYPE_CHECKING:
     from meshpass.costs import Costs
     from meshpass.ir.job import Job
     from meshpass.lower.ranks import Lowered
-
-_REPORT_FORMATS = {
-    ".md": "markdown",
-    ".markdown": "markdown",
-    ".html": "html",
-    ".htm": "html",
-    ".json": "json",
-    ".txt": "terminal",
-    ".diff": "terminal",
-}
 
 
 @click.command(short_help="Run passes on a program, and write a job.")
@@ -85,8 +83,9 @@ class _Apply:
 
     def run(self) -> None:
         from meshpass import pipeline
+        from meshpass.cli.budget import cost_notes, over_budget
         from meshpass.cli.render.report import print_report
-        from meshpass.cli.stats import over_budget
+        from meshpass.cli.report_file import write_report
         from meshpass.cli.verify import print_verdict, simulate, verdict_json
         from meshpass.files.load import load_job
         from meshpass.files.recipe import gather
@@ -100,6 +99,8 @@ class _Apply:
         lowered = Lowered(pipeline.run(before, plan.passes, plan.mesh, plan.shards), self.target)
         demand_rank(lowered.ranks, self.rank)
         costs, notes = self._costs(before, lowered), list(lowered.notes)
+        if self.target == "legacy" and lowered.ranks == 1:
+            notes.append("--target legacy has no effect, since a job of one rank gets no collectives")
 
         failures = [*filter(None, [over_budget(costs[1], self.batch, self.max_memory)])]
         verdict = simulate(before.programs, AsWritten(lowered)) if self.verify else None
@@ -108,16 +109,21 @@ class _Apply:
         if self.out is not None and self.check:
             if stale := stale_files(lowered, self.out, self.rank):
                 failures.append(
-                    "\n".join([f"{self.out} is out of date. Run this with --force for --check", *stale[:10]])
+                    "\n".join([f"{self.out} is out of date. Run this with --force in place of --check", *stale[:10]])
                 )
         elif self.out is not None and not failures:
             notes += save_job(lowered, self.out, force=self.force, rank=self.rank)
 
+        with_costs = bool(plan.passes) or self.stat or self.batch is not None or self.max_memory is not None
+        notes += cost_notes(costs[1], self.batch) if with_costs else []
         report = self._report(before, lowered, costs, notes, {"verify": verdict_json(verdict)} if verdict else {})
+        # A document is read away from stderr, so it holds the outcome itself.
+        agrees = ["verified: the rewrite trains as the original does"] * bool(verdict and verdict.mismatch is None)
+        document = replace(report, notes=(*(f"failed: {failure}" for failure in failures), *agrees, *report.notes))
         if self.report is not None:
-            self._write_report(report, self.report)
-        show_ops = not self.stat and (self.show_diff or self.full or (self.out is None and self.report is None))
-        print_report(report, self.output_format, ops=show_ops, tables=bool(plan.passes) or self.stat)
+            write_report(document, self.report)
+        listed = self.output_format != "terminal" or self.show_diff or self.full or not (self.out or self.report)
+        print_report(document, self.output_format, ops=listed and not self.stat, tables=with_costs)
         for note in report.notes:
             say("note", note)
         if verdict is not None and self.output_format == "terminal":
@@ -125,24 +131,19 @@ class _Apply:
         self._conclude(failures, lowered.ranks)
 
     def _demand_outputs(self) -> None:
+        from meshpass.cli.report_file import demand_report
         from meshpass.files.save import demand_writable
 
+        listings = {"--diff": self.show_diff, "--full": self.full and self.report is None}
+        demand_stat_alone(self.stat, self.output_format, listings)
         if self.check and self.out is None:
             raise MeshpassError("--check needs -o, the stored output to compare with")
         if self.out is not None and not self.check:
             demand_writable(self.out, self.force)
         elif self.force and self.report is None:
             raise MeshpassError(f"--force has nothing to replace {'with --check' if self.check else 'without -o'}")
-        if self.report is None:
-            return
-        if self.report.suffix.lower() not in _REPORT_FORMATS:
-            raise MeshpassError(f"--report {self.report} must end in .md, .html, .json or .txt, which gives its format")
-        if self.out is not None and self.report.resolve().is_relative_to(self.out.resolve()):
-            raise MeshpassError(f"--report {self.report} is inside the job folder, which holds only the job")
-        if self.report.is_dir():
-            raise MeshpassError(f"{self.report} is a folder. Choose another name")
-        if self.report.exists() and not self.force:
-            raise MeshpassError(f"{self.report} exists. Add --force to replace it")
+        if self.report is not None:
+            demand_report(self.report, self.force, self.out, [self.program, self.startup, self.recipe])
 
     def _costs(self, before: "Job", lowered: "Lowered") -> "tuple[Costs, Costs]":
         from meshpass.costs import costs_of
@@ -155,26 +156,14 @@ class _Apply:
         self, before: "Job", lowered: "Lowered", costs: "tuple[Costs, Costs]", notes: list[str], extra: dict[str, Any]
     ) -> "Report":
         from meshpass.cli.render.report import Report
-        from meshpass.cli.render.tables import cost_notes
-        from meshpass.cli.stats import batch_notes
         from meshpass.diffing import compare
 
         rank, added = self.rank or 0, lowered.job.pipeline[len(before.pipeline) :]
         difference = compare(before.programs, lowered.programs(rank), lowered.explain_removed)
-        notes = [*notes, *(cost_notes(costs[1]) if added else ()), *batch_notes(costs[1], self.batch)]
         after = "its rewrite" if self.out is None else str(self.out)
         return Report(
             self.program, after, difference, rank, lowered.manifest(), added, costs, tuple(notes), self.full, extra
         )
-
-    def _write_report(self, report: "Report", path: Path) -> None:
-        from contextlib import redirect_stdout
-
-        from meshpass.cli.render.report import print_report
-        from meshpass.files.atomic import staged
-
-        with staged(path) as draft, draft.open("w", encoding="utf-8") as stream, redirect_stdout(stream):
-            print_report(report, _REPORT_FORMATS[path.suffix.lower()], ops=not self.stat, tables=True)
 
     def _conclude(self, failures: list[str], ranks: int) -> None:
         shown = f"rank {self.rank or 0} of {ranks}"

@@ -1,9 +1,10 @@
 """The `meshpass` command. Each command imports what it needs when it runs, so that help is instant."""
 
 import gc
+import io
 import os
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 
@@ -17,6 +18,9 @@ from meshpass.cli.stats import stats
 from meshpass.cli.verify import verify
 from meshpass.errors import MeshpassError
 from meshpass.version import VERSION
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
 
 
 class Commands(click.Group):
@@ -36,8 +40,6 @@ class Commands(click.Group):
         except OSError as error:
             # Python flushes once more at exit, and would complain again.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            if isinstance(error, BrokenPipeError):
-                ctx.exit(0)
             say("error", str(error))
             ctx.exit(2)
 
@@ -55,6 +57,28 @@ def cli() -> None:
     """
 
 
+class _Pipe(io.FileIO):
+    """Drops what its reader no longer wants, so that `| head` neither complains nor changes the exit code."""
+
+    def write(self, data: "ReadableBuffer", /) -> int:
+        try:
+            return super().write(data)
+        except BrokenPipeError:
+            return memoryview(data).nbytes
+
+
+def _outliving_its_reader(stream: TextIO) -> TextIO:
+    if not isinstance(stream, io.TextIOWrapper) or stream.isatty():
+        return stream
+    pipe = io.BufferedWriter(_Pipe(stream.fileno(), "w", closefd=False))
+    return io.TextIOWrapper(pipe, stream.encoding, stream.errors, line_buffering=stream.line_buffering)
+
+
 def main() -> None:
+    sys.stdout, sys.stderr = map(_outliving_its_reader, (sys.stdout, sys.stderr))
+    if "_MESHPASS_COMPLETE" in os.environ:
+        from meshpass.cli.completion import add_completions
+
+        add_completions(cli)
     gc.disable()  # programs are large graphs without cycles, which the collector would walk again and again
     cli(prog_name="meshpass")

@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 
 import click
 
+from meshpass.errors import MeshpassError
+
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 startup_option = click.option("--startup", metavar="FILE", help="The startup program, if PROGRAM is not a folder.")
@@ -33,6 +35,13 @@ max_memory_option = click.option(
 def format_option(*more: str) -> Callable[[Command], Command]:
     choices = click.Choice(["terminal", "json", *more], case_sensitive=False)
     return click.option("--format", "output_format", type=choices, default="terminal", help="The form of the report.")
+
+
+def demand_stat_alone(stat: bool, output_format: str, listings: dict[str, bool]) -> None:
+    """`listings` says which of the flags that ask for ops were given."""
+    for flag, given in (listings | {"--format html": output_format == "html"}).items():
+        if stat and given:
+            raise MeshpassError(f"--stat leaves out the ops, and {flag} shows them. Give only one")
 
 
 def say(kind: str, message: str) -> None:

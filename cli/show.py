@@ -14,6 +14,7 @@ from meshpass.cli.shared import format_option, print_json, startup_option
 def show(program: str, startup: str | None, rank: int, variables: bool, output_format: str) -> None:
     """Print PROGRAM and its startup, one op a line."""
     from meshpass.cli.render.listing import print_program, program_json
+    from meshpass.cli.render.pager import paged
     from meshpass.files.load import Stored
     from meshpass.files.save import demand_rank
 
@@ -23,5 +24,6 @@ def show(program: str, startup: str | None, rank: int, variables: bool, output_f
     if output_format == "json":
         print_json({title: program_json(shown) for title, shown in programs.items()})
     else:
-        for title, shown in programs.items():
-            print_program(title, shown, variables)
+        with paged():
+            for title, shown in programs.items():
+                print_program(title, shown, variables)

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 import click
 
 from meshpass.cli.shared import batch_option, format_option, max_memory_option, print_json, say
-from meshpass.errors import MeshpassError
 
 if TYPE_CHECKING:
     from meshpass.costs import Costs
@@ -21,7 +20,7 @@ _COMMONEST = 12
 @format_option()
 def stats(program: str, batch: int | None, max_memory: int | None, rank: int | None, output_format: str) -> None:
     """Show what PROGRAM or a job costs: its ops and FLOPs, and each rank's memory and traffic."""
-    from meshpass.cli.render.tables import cost_notes
+    from meshpass.cli.budget import cost_notes, over_budget
     from meshpass.costs import costs_of
     from meshpass.files.load import Stored
     from meshpass.files.save import demand_rank
@@ -34,41 +33,29 @@ def stats(program: str, batch: int | None, max_memory: int | None, rank: int | N
         print_json(costs.to_json())
     else:
         _print(costs)
-    for note in (*cost_notes(costs), *batch_notes(costs, batch)):
+    for note in cost_notes(costs, batch):
         say("note", note)
     if excess:
         say("error", excess)
         raise SystemExit(1)
 
 
-def batch_notes(costs: "Costs", batch: int | None) -> list[str]:
-    return ["--batch has no effect, since the file fixes every size"] if batch and not costs.open_sizes else []
-
-
-def over_budget(costs: "Costs", batch: int | None, budget: int | None) -> str | None:
-    from meshpass.spellings import spell_size
-
-    if budget is None:
-        return None
-    if batch is None and costs.open_sizes:
-        raise MeshpassError("--max-memory needs --batch, since the file leaves the batch size open")
-    fullest = costs.fullest
-    if fullest.peak_bytes <= budget:
-        return None
-    return f"rank {fullest.rank} needs about {spell_size(fullest.peak_bytes)}, over the {spell_size(budget)} allowed"
-
-
 def _print(costs: "Costs") -> None:
+    from textwrap import wrap
+
     from meshpass.cli.render.lines import Page
     from meshpass.cli.render.summary import print_tables
-    from meshpass.cli.render.tables import Table, batch_words, memory_table, ring_table, spell_count
+    from meshpass.cli.render.tables import Table, batch_words, memory_table, period, ring_table, spell_count
     from meshpass.diffing.text import counted, printable
 
     page, figures = Page(), costs.to_json()
     scope = f"rank {costs.ranks[0].rank} of {printable(str(costs.mesh))}: " if costs.mesh.ranks > 1 else ""
     sizes = f"{counted(figures['ops'], 'op')}, {counted(figures['parameters'], 'parameter')}"
-    page.line(f"{scope}{sizes}, {spell_count(figures['flops'])} FLOPs an update{batch_words(costs)}", "title")
-    page.line(", ".join(f"{count:,} {role}" for role, count in figures["ops_by_role"].items()))
+    work = f"{spell_count(costs.ranks[0].flops)} FLOPs {period(costs)}{batch_words(costs)}"
+    roles = ", ".join(f"{count:,} {role}" for role, count in figures["ops_by_role"].items())
+    for text, style in ((f"{scope}{sizes}, {work}", "title"), (roles, "plain")):
+        for line in wrap(text, page.width) if page.width else [text]:
+            page.line(line, style)
     page.line()
     types = [[name, f"{count:,}"] for name, count in figures["ops_by_type"].items()]
     if rest := list(figures["ops_by_type"].values())[_COMMONEST:]:

@@ -16,7 +16,7 @@ _PLAIN = re.compile(r"[A-Za-z0-9 ,%+()-]*(?:(?:: |\.\d)[A-Za-z0-9 ,%+()-]*)*")
 _MARKS = MARKS | {"changed": "!", "moved": "!"}  # the mark that GitHub colours
 
 
-def markdown(report: Report) -> str:
+def markdown(report: Report, ops: bool = True) -> str:
     ranks = report.costs[1].mesh.ranks if report.costs else 1
     summary = f"{counted(len(report.diff.changes), 'op')} and {counted(len(report.diff.variables), 'variable')} differ"
     lines = [f"### meshpass: {_code(report.before)} to {_code(report.after)}", ""]
@@ -26,8 +26,8 @@ def markdown(report: Report) -> str:
     for table in (table for table in report.tables() if table.rows):
         lines += [*_table(table), ""]
     if report.notes:
-        lines += [*(f"- {_code(note)}" for note in report.notes[:_MOST_ITEMS]), ""]
-    if report.diff:
+        lines += [*(f"- {_code(' '.join(note.splitlines()))}" for note in report.notes[:_MOST_ITEMS]), ""]
+    if ops and report.diff:
         lines += _listing(report, MOST_BYTES - len("\n".join(lines).encode()))
     return "\n".join(lines).rstrip() + "\n"
 

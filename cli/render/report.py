@@ -6,7 +6,8 @@ from typing import Any
 
 from meshpass.cli.render.tables import Table, cost_table, pass_table
 from meshpass.costs import Costs
-from meshpass.diffing import Diff
+from meshpass.diffing import Diff, printable
+from meshpass.diffing.result import CHANGE_KINDS
 
 
 @dataclass(frozen=True)
@@ -31,22 +32,27 @@ class Report:
     def tables(self) -> list[Table]:
         return [pass_table(self.diff, self.passes), *([cost_table(*self.costs)] if self.costs else [])]
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self, ops: bool = True) -> dict[str, Any]:
         costs = {"costs": dict(zip(("before", "after"), map(Costs.to_json, self.costs)))} if self.costs else {}
-        return {**self.diff.to_json(), "rank": self.rank, **costs, "notes": list(self.notes), **self.extra}
+        counts = [
+            {"pass": name and printable(name), **{kind: tally.kinds[kind] for kind in CHANGE_KINDS}}
+            for name, tally in self.diff.by_pass().items()
+        ]
+        listing = self.diff.to_json() if ops else {}
+        return {**listing, "counts": counts, "rank": self.rank, **costs, "notes": list(self.notes), **self.extra}
 
 
-def as_text(report: Report, output_format: str) -> str:
+def as_text(report: Report, output_format: str, ops: bool = True) -> str:
     """The report as json, markdown or html."""
     if output_format == "markdown":
         from meshpass.cli.render.markdown import markdown
 
-        return markdown(report)
+        return markdown(report, ops)
     if output_format == "html":
         from meshpass.cli.render.html import html
 
         return html(report)
-    return json.dumps(report.to_json(), indent=2) + "\n"
+    return json.dumps(report.to_json(ops), indent=2) + "\n"
 
 
 def print_report(report: Report, output_format: str, *, ops: bool, tables: bool) -> None:
@@ -57,7 +63,7 @@ def print_report(report: Report, output_format: str, *, ops: bool, tables: bool)
     from meshpass.cli.render.terminal import print_diff
 
     if output_format != "terminal":
-        write_utf8(as_text(report, output_format))
+        write_utf8(as_text(report, output_format, ops))
         return
     with paged():
         if tables:

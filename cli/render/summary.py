@@ -30,4 +30,7 @@ def print_tables(*tables: Table) -> None:
             grid.add_row(*(Text(encodable(cell)) for cell in row))
         if index:
             page.line()
-        console.print(grid)
+        with console.capture() as drawn:
+            console.print(grid)
+        for line in drawn.get().splitlines():
+            page.line(line.rstrip())

@@ -52,12 +52,12 @@ def cost_table(before: Costs, after: Costs) -> Table:
         row("ops", lambda costs: costs.by_type.total(), "{:,}".format),
         *(row(f"memory: {title}", most(figure)) for title, figure in MEMORY.items()),
         row(
-            "an update: batches, on all ranks",
+            f"{period(after)}: batches, on all ranks",
             lambda costs: costs.micro_steps * costs.mesh.sizes().get(BATCH_AXIS, 1),
             str,
         ),
-        row("an update: FLOPs", most(lambda rank: rank.flops), spell_count),
-        row("an update: sent", most(lambda rank: sum(ring.sent_bytes for ring in rank.rings.values()))),
+        row(f"{period(after)}: FLOPs", most(lambda rank: rank.flops), spell_count),
+        row(f"{period(after)}: sent", most(lambda rank: sum(ring.sent_bytes for ring in rank.rings.values()))),
     ]
     return Table([f"for a rank{batch_words(after)}", "before", "after", "change"], rows, range(1, 4))
 
@@ -74,7 +74,9 @@ def ring_table(costs: Costs) -> Table:
             for ring, each in sorted(rank.rings.items())
         ]
 
-    return Table(["ranks", "ring", "collectives an update", "payload", "sent"], _by_rank(costs, rings), range(1, 5))
+    return Table(
+        ["ranks", "ring", f"collectives {period(costs)}", "payload", "sent"], _by_rank(costs, rings), range(1, 5)
+    )
 
 
 def _by_rank(costs: Costs, rows_of: Callable[[RankCosts], list[tuple[str, ...]]]) -> list[list[str]]:
@@ -86,6 +88,10 @@ def _by_rank(costs: Costs, rows_of: Callable[[RankCosts], list[tuple[str, ...]]]
     return [["all" if len(own) == costs.mesh.ranks > 1 else elided(own), *row] for row, own in ranks.items()]
 
 
+def period(costs: Costs) -> str:
+    return "a run" if costs.by_role.keys() <= {"forward"} else "an update"
+
+
 def batch_words(costs: Costs) -> str:
     return f", at batch {costs.batch:,}" if costs.open_sizes else ""
 
@@ -93,13 +99,3 @@ def batch_words(costs: Costs) -> str:
 def spell_count(count: int) -> str:
     power = min((len(str(count)) - 1) // 3, 6)
     return f"{count / 1000**power:.2f} {' KMGTPE'[power]}" if power else str(count)
-
-
-def cost_notes(costs: Costs) -> list[str]:
-    notes = []
-    if costs.uncosted:
-        listed = ", ".join(f"{count:,} {op_type}" for op_type, count in costs.uncosted.most_common())
-        notes.append(f"the FLOPs leave out ops that could not be costed: {listed}")
-    if costs.open_sizes > 1:
-        notes.append(f"a feed has several open sizes, and each counts as {costs.batch}. Fix them with -p set-shape")
-    return notes

@@ -1,7 +1,10 @@
 """What a CI step uses: `apply --check`, `--report` and `--max-memory`."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -80,3 +83,22 @@ def test_max_memory(model, job, tmp_path):
     assert "needs --batch" in refusal("stats", job, "--max-memory", "1GB")
     run("apply", model("mlp"), *PARALLEL, "--batch", 32, "--max-memory", "1KiB", "-o", tmp_path / "new", status=1)
     assert not (tmp_path / "new").exists()
+
+
+def test_a_report_says_what_failed(model):
+    arguments = "--batch", 32, "--max-memory", "1KiB", "--format", "markdown"
+    assert "failed: rank 0 needs" in run("apply", model("mlp"), *PARALLEL, *arguments, status=1).stdout
+
+
+def test_a_report_never_replaces_the_input(model, tmp_path):
+    program = shutil.copy(model("mlp") / "main.pdmodel", tmp_path / "main.txt")
+    assert "names an input" in refusal("apply", program, "--report", program, "--force")
+
+
+def test_a_closed_pipe_is_quiet_and_keeps_the_exit_code():
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-c", "from meshpass.cli.main import main; main()", "diff", "example:mlp", "example:gpt"]
+    with open(writer, "wb") as closed:
+        done = subprocess.run([*command, "--exit-code"], stdout=closed, stderr=subprocess.PIPE)
+    assert (done.returncode, done.stderr) == (1, b"")

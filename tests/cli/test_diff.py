@@ -112,3 +112,53 @@ def test_stat_shows_the_tables_alone(model):
     assert "at batch 8" in shown
     assert re.search(r"memory: optimizer .* -\d\d%", shown)
     assert "@@" not in shown
+
+
+def test_a_filter_narrows_the_exit_code_and_looks_at_every_rank(model, tmp_path):
+    job = rewrite(model("mlp"), "--mesh", "dp=2", "-p", "data-parallel")
+    edited = Tampered(job, tmp_path / "edited")
+    edited.set("scale", attributes={"bias": 0.5})
+    edited.drop("all_reduce", ranks=[1])
+    sides = job, edited.save()
+    assert "fits the filters" in run("diff", *sides, "--type", "matmul_v2", "--exit-code").stderr
+    assert "this is rank 1" in run("diff", *sides, "--type", "all_reduce", "--exit-code", status=1).stderr
+
+
+def test_the_json_says_when_it_shows_one_rank_of_several(model):
+    job = rewrite(model("mlp"), "--mesh", "dp=2", "-p", "data-parallel")
+    assert "rank 0, the first of 2" in report("diff", model("mlp"), job)["notes"][0]
+    assert report("diff", model("mlp"), job, "--rank", 1)["notes"] == []
+    assert [report("diff", job, job)[key] for key in ("rank", "notes")] == [0, []]
+
+
+def test_stat_holds_in_every_format_or_is_refused(model):
+    sides = model("mlp"), rewrite(model("mlp"), "-p", "amp")
+    brief, whole = report("diff", *sides, "--stat"), report("diff", *sides)
+    assert "changes" not in brief
+    assert brief["counts"][0]["inserted"] == sum(change["kind"] == "inserted" for change in whole["changes"])
+    assert "@@" not in run("diff", *sides, "--stat", "--format", "markdown").stdout
+    assert "Give only one" in refusal("diff", *sides, "--stat", "--full")
+    assert "Give only one" in refusal("diff", *sides, "--stat", "--format", "html")
+    assert "Give only one" in refusal("apply", sides[0], "--stat", "--diff")
+
+
+def test_costs_of_a_side_from_standard_input(model):
+    path = model("mlp") / "main.pdmodel"
+    assert "at batch 8" in run("diff", "-", path, "--batch", 8, stdin=path.read_bytes()).stdout
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        *(f"{words} --format {form}" for words in ("stats -", "show - --vars") for form in ("terminal", "json")),
+        *(f"diff example:mlp - --batch 2 --format {form}" for form in ("terminal", "json", "markdown")),
+        "apply - -p recompute",
+    ],
+)
+def test_names_stay_text_in_every_command(command, tmp_path):
+    run("apply", "example:mlp", "-o", tmp_path / "mlp.pbtxt")
+    text = (tmp_path / "mlp.pbtxt").read_text()
+    text = text.replace('"relu_grad"', r'"[/red]\033[31m_grad"').replace("fc1.weight", r"[/red]\033]0;x\007")
+    shown = run(*command.split(), stdin=text).output
+    assert "[/red]" in shown
+    assert not re.search("[\x1b\x07]", shown)
