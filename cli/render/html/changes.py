@@ -30,7 +30,7 @@ def changes_data(report: Report) -> dict[str, Any]:
     def row(change: Change) -> dict[str, Any]:
         # An op that a pass made may have copied a call stack, but no line of the model made it.
         source = None if change.op.origin else source_line(change.op)
-        entry = {
+        entry: dict[str, Any] = {
             "kind": change.kind,
             "tab": change.program,
             "at": f"{change.block}:{change.position}" if change.block else str(change.position),
@@ -84,7 +84,8 @@ def _variable(change: VariableChange, group: int) -> dict[str, Any]:
         line = [f"{_PLAIN}{printable(var.name)}:"]
         for name, text in known:
             if name in change.edits or name != "mesh":
-                line += [f"{_PLAIN} ", (_EDITED if name in change.edits else _PLAIN) + text]
+                space = [] if name == "shape" else [f"{_PLAIN} "]
+                line += [*space, (_EDITED if name in change.edits else _PLAIN) + text]
         return line
 
     entry: dict[str, Any] = {"kind": change.kind, "tab": "variables", "role": change.program, "group": group, "why": []}
@@ -117,6 +118,7 @@ def _steps(report: Report, origins: dict[Origin, int]) -> list[dict[str, Any]]:
     return [
         {
             "pass": None if name is None else printable(name),
+            "place": report.passes.index(name) + 1 if name in report.passes else None,
             "options": options[name],
             "counts": tallies.get(name, Tally()).kinds,
             "reasons": reasons[name],

@@ -49,11 +49,12 @@ function showChart() {
     const line = bytes.map((size, point) => `${place(point)},${y(size)} ${place(point + 1)},${y(size)}`).join(" ");
     const highest = bytes.indexOf(Math.max(...bytes));
     const [peakX, peakY] = [place(highest + 0.5), y(bytes[highest])];
+    const labelX = Math.min(Math.max(peakX, left + 70), right - 70);
     chart.append(
       svg("polygon", { points: `${left},${bottom} ${line} ${place(bytes.length)},${bottom}`, class: side }),
       svg("polyline", { points: line, class: side }),
       svg("circle", { cx: peakX, cy: peakY, r: 3, class: side }),
-      label(peak, Math.min(Math.max(peakX, left + 70), right - 70) + (index ? 4 : -4), peakY - 7, index ? "start" : "end", side),
+      label(peak, labelX + (index ? 4 : -4), peakY - 7, index ? "start" : "end", side),
     );
     const whose = index && rankCount() > 1 ? `, on rank ${rank}` : "";
     byId("chart-legend").append(el("span", `key ${side}`, side, whose));

@@ -1,6 +1,7 @@
 // The ranks as a grid, and the memory, rings and tensors of the one that is picked.
 
 const MEMORY = ["parameters", "gradients", "optimizer", "activations"];
+const ELSEWHERE = "owned by other ranks";
 const MOST_CARDS = 16; // more ranks are drawn as squares, shaded by their peak
 
 const rankCount = () => data.mesh.axes.reduce((count, axis) => count * axis.size, 1);
@@ -53,8 +54,8 @@ function showMesh() {
 
   // A row of the grid is a whole number of groups of the last axis, where they fit.
   const last = axes.at(-1)?.size ?? 1;
-  const room = asCards ? 4 : Math.max(16, Math.ceil(Math.sqrt(ranks.length * 2.5)));
-  const columns = last > room ? room : asCards && last > 1 ? last : last * Math.floor(room / last);
+  const room = asCards ? 4 : 2 ** Math.ceil(Math.log2(Math.max(16, Math.sqrt(ranks.length * 2))));
+  const columns = last > room ? room : last > 1 && ranks.length <= room ? last : last * Math.floor(room / last);
   const grid = el("div", asCards ? "cards" : "squares");
   grid.style.gridTemplateColumns = `repeat(${Math.min(columns, ranks.length)}, minmax(0, 1fr))`;
   cells.forEach((cell) => grid.append(cell));
@@ -86,25 +87,26 @@ function showTensors(rank) {
   const place = positions(rank);
   const owns = owners.map((ranks) => ranks.includes(rank));
   const standing = ({ splits, owners: set, perReplica }) => {
-    if (!owns[set] && !perReplica) return "owned by other ranks";
+    if (!owns[set] && !perReplica) return ELSEWHERE;
     const slices = splits.flatMap((axis, dimension) =>
-      axes[axis] ? [`slice ${place[axis] + 1} of ${axes[axis].size} along dimension ${dimension}`] : [],
+      axes[axis] ? [`slice ${place[axis] + 1}/${axes[axis].size} of dimension ${dimension}`] : [],
     );
     const everywhere = owners[set].length === rankCount();
-    const whose = perReplica ? "its own copy" : !everywhere ? "owns" : slices.length ? "holds" : "holds, as all ranks do";
-    return `${whose}: ${slices.join(", ") || "the whole"}`;
+    const whose = perReplica ? "kept by each replica" : everywhere ? "held" : "owned";
+    return slices.length ? `${whose}: ${slices.join(", ")}` : `${whose} whole`;
   };
   const name = (alike) =>
     titled(
       el("code", "", alike.length > 1 ? `${alike[0].like} \u00d7${alike.length}` : alike[0].name),
       alike.map((tensor) => tensor.name).join("\n"),
     );
-  const groups = [...grouped(tensors, standing)].sort(([a], [b]) => a.startsWith("owned") - b.startsWith("owned") || (a < b ? -1 : 1));
+  const groups = [...grouped(tensors, standing)].sort(([a], [b]) => (a === ELSEWHERE) - (b === ELSEWHERE) || (a < b ? -1 : 1));
   const lists = groups.map(([title, members]) => {
     const names = el("div", "names", ...lazily([...grouped(members, (tensor) => tensor.like).values()], name, 200));
     const summary = el("summary", "", el("b", "", number(members.length)), title, el("code", "faint", members[0].name));
     return el("details", "", summary, names);
   });
-  const title = titled(el("h3", "", `Its share of ${counted(tensors.length, "tensor")}`), "A checkpoint reads a tensor from its owners");
-  byId("tensors").replaceChildren(title, ...lists);
+  const title = el("h3", "", `Its share of ${counted(tensors.length, "tensor")}`);
+  const meaning = "Held: every rank has it, or a slice. Owned: a checkpoint reads it from only some ranks";
+  byId("tensors").replaceChildren(titled(title, meaning), ...lists);
 }

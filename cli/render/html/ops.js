@@ -1,7 +1,8 @@
 // The ops and the variables side by side, filtered and folded.
 
 const CONTEXT = 1;
-const PAGE = 200;
+const PAGE = 100;
+const FOLDERS = /^.*?[\\/](?=[^\\/]*:\d)/; // of `path/model.py:12: code`
 const tabs = grouped(data.rows, (row) => row.tab);
 const view = { tab: null, words: [], kinds: new Set(), cause: null, fold: !data.full };
 
@@ -34,7 +35,8 @@ function rowNode(row, alike = []) {
   const tag = (pass) => el("span", `tag ${hue(pass)}`, pass);
   const reasons = (row.why ?? []).map((at) => el("div", "", tag(data.origins[at].pass), data.origins[at].reason));
   const source = data.sources[row.source];
-  const why = el("div", "why", ...reasons, row.maker && tag(row.maker), source && titled(el("div", "source", source), source));
+  const line = source && titled(el("div", "source", source.replace(FOLDERS, "")), source);
+  const why = el("div", "why", ...reasons, row.maker && tag(row.maker), line);
   const node = el(
     "div",
     `row ${row.kind}`,
@@ -86,10 +88,9 @@ function layOut(rows, found) {
   };
   rows.forEach((row, at) => {
     if (!leaders.has(row) && !(inContext && row.kind === "same" && near(at))) return skipped.push(row);
-    if (row.role !== role && role !== null) endGap();
+    endGap();
     if (row.role !== role) lines.push(() => el("div", "role", row.role));
     role = row.role;
-    endGap();
     lines.push(() => rowNode(row, leaders.get(row)));
   });
   endGap();

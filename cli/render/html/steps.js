@@ -13,7 +13,7 @@ function causeButton(classes, title, fits, ...children) {
   return cause.node;
 }
 
-function stepCard({ pass, options, counts, reasons }, index) {
+function stepCard({ pass, place, options, counts, reasons }) {
   const name = pass ?? "no known pass";
   const fits = (row) =>
     pass === null ? row.unexplained : row.maker === pass || row.why?.some((at) => data.origins[at].pass === pass);
@@ -23,7 +23,7 @@ function stepCard({ pass, options, counts, reasons }, index) {
     return causeButton("reason", `${name}: ${text}`, gives, el("b", "", number(count)), el("span", "", text));
   };
   const pills = KINDS.filter((kind) => counts[kind]).map((kind) => el("span", `pill ${kind}`, `${number(counts[kind])} ${kind}`));
-  const heading = [pass !== null && el("i", "", String(index + 1)), el("b", "", name), el("code", "faint", options.join("; "))];
+  const heading = [place && el("i", "", String(place)), el("b", "", name), el("code", "faint", options.join("; "))];
   return el(
     "section",
     `card step ${hue(pass)}`,
