@@ -68,7 +68,8 @@ def diff(
         notes += ["the costs are of the whole programs, whatever the filters"] * bool(selection)
     earlier, pipeline = (tuple(side.manifest().get("pipeline", ())) for side in (old, new))
     added = pipeline[len(earlier) :] if pipeline[: len(earlier)] == earlier else ()
-    report = Report(a, b or a, difference, second, new.manifest(), added, costs, tuple(notes), full)
+    names = (f"{a}, rank {first}", f"{b or a}, rank {second}") if len(ranks) == 2 else (a, b or a)
+    report = Report(*names, difference, second, new.manifest(), added, costs, tuple(notes), full)
     print_report(report, output_format, ops=not stat, tables=tables)
     if not (difference or settings):
         notes.append("no difference fits the filters" if selection else "there are no differences")

@@ -1,9 +1,11 @@
 """The mappings that the pass starts from: the user's, or else those of the pairs that it finds."""
 
+from collections import defaultdict
+
 from meshpass.analysis.layouts import whole
 from meshpass.analysis.step import Step
 from meshpass.errors import MeshpassError
-from meshpass.ir import Mapping, Var, VarKind
+from meshpass.ir import Mapping, Shape, Var, VarKind
 from meshpass.ir.edit import Edit
 from meshpass.ir.job import Job, Shard
 from meshpass.ir.mesh import BATCH_AXIS
@@ -11,6 +13,7 @@ from meshpass.passes.shards import given_mappings
 from meshpass.passes.tensor_parallel.pairs import find_pairs
 
 _MOST_NAMED = 6
+_MOST_ALIKE = 4
 
 
 def first_mappings(edit: Edit, step: Step, axes: list[str]) -> dict[str, Mapping]:
@@ -64,11 +67,18 @@ def _pair_up(edit: Edit, step: Step, axis: str, fixed: dict[str, str]) -> dict[s
             "between them. Say what to split with --shard"
         )
     chosen: dict[str, Mapping] = {}
+    alike: defaultdict[tuple[Shape, ...], list[str]] = defaultdict(list)
     for pair in pairs:
         for name, split in (pair.columns | pair.rows).items():
             chosen[name] = tuple(axis if dim == split else None for dim in range(len(step.vars[name].shape)))
         columns, rows = (" ".join(str(Shard(n, chosen[n])) for n in side) for side in (pair.columns, pair.rows))
-        edit.note(f"by column {columns}, then by row {rows}")
+        shapes = tuple(step.vars[name].shape for name in pair.columns | pair.rows)
+        alike[shapes].append(f"by column {columns}, then by row {rows}")
+    for choices in alike.values():
+        if len(choices) > _MOST_ALIKE:
+            choices[1:] = [f"likewise in {len(choices) - 1} more places, which `show --vars` lists"]
+        for choice in choices:
+            edit.note(choice)
     _note_left_whole(edit, step.vars, chosen)
     return chosen
 
@@ -78,9 +88,10 @@ def _note_left_whole(edit: Edit, variables: dict[str, Var], chosen: dict[str, Ma
     left = sorted((var for var in weights if var.name not in chosen), key=lambda var: -var.elements())
     if left:
         share = sum(var.elements() for var in left) / sum(var.elements() for var in weights)
+        percent = f"{share:.0%}" if share >= 0.01 else "under 1%"
         named = ", ".join(f"{var.name} {list(var.shape)}" for var in left[:_MOST_NAMED])
         others = f" and {len(left) - _MOST_NAMED} more" if len(left) > _MOST_NAMED else ""
         edit.note(
-            f"{share:.0%} of the weights' elements are in no pair and stay whole: {named}{others}. "
+            f"{percent} of the weights' elements are in no pair and stay whole: {named}{others}. "
             "To split them too, give every split with --shard"
         )
