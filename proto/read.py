@@ -68,7 +68,11 @@ def _text_to_binary(text: bytes) -> bytes:
     return to_binary(text)
 
 
+def lookalike(data: bytes) -> str | None:
+    """What a file is, if its first bytes tell."""
+    return next((what for start, what in _LOOKALIKES.items() if data.startswith(start)), None)
+
+
 def _refuse_lookalike(data: bytes) -> None:
-    for start, what in _LOOKALIKES.items():
-        if data.startswith(start):
-            raise MeshpassError(f"not a Paddle program, but {what}") from None
+    if (what := lookalike(data)) is not None:
+        raise MeshpassError(f"not a Paddle program, but {what}") from None

@@ -8,6 +8,10 @@ from meshpass.passes.options import build
 
 # In an order that always works. Each is in the module of the same name, which is imported only when needed.
 BUILT_IN = (
+    "strip-callstacks",
+    "cut",
+    "set-shape",
+    "dead-code",
     "annotate",
     "tensor-parallel",
     "amp",

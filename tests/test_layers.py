@@ -12,7 +12,7 @@ LAYERS = [
     *("version", "errors", "ir", "proto", "diffing", "ops", "analysis", "spellings", "passes", "registry"),
     *("lower", "files", "pipeline", "costs", "check", "runtime", "simulate", "verify", "api", "cli"),
 ]
-SHARED_BY_PASSES = {"base", "options", "shards"}
+SHARED_BY_PASSES = {"base", "options", "pruning", "shards"}
 FOLDERS = {"rewriter": (), "cli": ("cli",), "proto": ("proto",)}
 
 

@@ -70,7 +70,7 @@ def _same_elements(op: Op, variables: Mapping[str, Var], declared: Mapping[str, 
 
 def _written_shapes(op: Op, variables: Mapping[str, Var], found: set[str]) -> dict[str, Shape]:
     """By the op's rule, but a gradient has the shape of its value."""
-    by_slot = table.output_shapes(op, variables) or {}
+    by_slot = {} if table.is_gradient(op.type) else table.output_shapes(op, variables) or {}
     shapes = {name: shape for slot, listed in by_slot.items() for name, shape in zip(op.outputs[slot], listed)}
     return shapes | {name: variables[value].shape for name in op.writes if (value := forward_name(name)) in found}
 

@@ -82,6 +82,7 @@ def _shape_problem(op: Op, variables: Variables) -> str | None:
         return f"has inputs that do not fit: {error}"
     for slot, made in (shapes or {}).items():
         for name, shape in zip(op.outputs.get(slot, ()), made):
-            if name in variables and not shapes_agree(variables[name].shape, shape):
+            # Paddle records no shape for a result that it does not fill, such as a frozen batch norm's saved mean.
+            if name in variables and variables[name].shape and not shapes_agree(variables[name].shape, shape):
                 return f"gives {name} the shape {list(shape)}, but it is declared {list(variables[name].shape)}"
     return None

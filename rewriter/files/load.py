@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from meshpass.errors import MeshpassError
 from meshpass.files.locate import STDIN, locate, read_bytes
+from meshpass.files.weights import SavedWeights
 from meshpass.ir import Mesh, Program, VarKind
 from meshpass.ir.job import Job, Shard, Source
 from meshpass.lower.manifest import FORMAT
@@ -45,6 +46,7 @@ def load_job(program: str, startup: str | None = None) -> Job:
         programs[1] if startup_path else Program.empty(),
         has_startup=startup_path is not None and manifest.get("has_startup", True),
         source=Source(*map(recorded.get, Source._fields)) if recorded else Source(program, startup, digest.hexdigest()),
+        weights=SavedWeights(located.main, programs[0]),
         pipeline=tuple(manifest.get("pipeline", ())),
         shards=shards,
     )

@@ -2,45 +2,69 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from meshpass.errors import MeshpassError
-from meshpass.files.atomic import staged
+from meshpass.files.atomic import staged, staged_together
 from meshpass.files.locate import MANIFEST
+from meshpass.files.weights import SUFFIX
 from meshpass.ir import Program
 from meshpass.lower.lift import demand_whole
 from meshpass.lower.ranks import Lowered
 from meshpass.proto import read_program, write_program, write_text
 
 _WRITERS = {".pdmodel": write_program, ".pbtxt": write_text}
-_JOB_ENTRY = re.compile(r"meshpass\.json|rank\d+|(rank\d+/)?(main|startup)\.pdmodel")
+_JOB_ENTRY = re.compile(r"meshpass\.json|main\.pdiparams(\.info)?|rank\d+|(rank\d+/)?(main|startup)\.pdmodel")
+
+Content = Iterable[bytes]
 
 
 def save_job(lowered: Lowered, out: Path, *, force: bool = False, rank: int | None = None) -> list[str]:
     """Returns what the user should know about the output."""
     demand_rank(lowered.ranks, rank)
     demand_writable(out, force)
+    job, weights = lowered.job, _weights(lowered, out)
     if _is_one_file(out):
-        return _save_file(lowered, out, rank)
-    demand_whole(lowered.job)
-    with staged(out) as folder:
-        for name, data in job_files(lowered, rank):
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(data)
-    return (
-        [] if lowered.job.has_startup or lowered.job.lifted else ["no startup was given, so the one written is empty"]
-    )
+        _save_files(dict(output_files(lowered, out, rank)), force)
+        notes = [f"the weights that match are in {out.with_suffix(SUFFIX)}"] if weights else []
+        if any(op.origin or op.changes for op in lowered.programs(rank or 0)["startup"].ops):
+            notes += [
+                f"{out} holds the main program alone. It needs the rewritten startup too: write a folder to get both"
+            ]
+    else:
+        demand_whole(job)
+        with staged(out) as folder:
+            for path, content in output_files(lowered, out, rank):
+                _write(folder / path.relative_to(out), content)
+        notes = [] if job.has_startup or job.lifted else ["no startup was given, so the one written is empty"]
+    caveat = job.weights and job.weights.caveat(job.main, written=bool(weights))
+    return [*notes, caveat] if caveat else notes
 
 
-def job_files(lowered: Lowered, only: int | None = None) -> Iterator[tuple[str, bytes]]:
-    """One rank at a time, so that memory does not grow with the ranks."""
+def output_files(lowered: Lowered, out: Path, only: int | None) -> Iterator[tuple[Path, Content]]:
+    """One rank at a time, and weights in pieces, so that memory grows with neither."""
+    main = out if _is_one_file(out) else out / "main.pdmodel"
+    yield from ((main.with_suffix(suffix), content) for suffix, content in _weights(lowered, out).items())
+    if _is_one_file(out):
+        if lowered.ranks > 1 and only is None:
+            raise MeshpassError(f"one file cannot hold {lowered.ranks} ranks. Write a folder, or pick one with --rank")
+        yield out, [_WRITERS[out.suffix.lower()](lowered.programs(only or 0)["main"])]
+        return
     for rank in range(lowered.ranks) if only is None else [only]:
-        prefix = f"rank{rank}/" if lowered.ranks > 1 else ""
+        folder = out / f"rank{rank}" if lowered.ranks > 1 else out
         for title, program in lowered.programs(rank).items():
-            yield f"{prefix}{title}.pdmodel", write_program(program)
-    yield MANIFEST, _manifest_text(lowered.manifest()).encode()
+            yield folder / f"{title}.pdmodel", [write_program(program)]
+    yield out / MANIFEST, [_manifest_text(lowered.manifest()).encode()]
+
+
+def _weights(lowered: Lowered, out: Path) -> dict[str, Iterator[bytes]]:
+    """Paddle loads none beside a text program."""
+    weights = lowered.job.weights
+    if weights is None or lowered.ranks > 1 or out.suffix.lower() == ".pbtxt":
+        return {}
+    return weights.companions(lowered.job.main)
 
 
 class AsWritten:
@@ -90,22 +114,20 @@ def _is_one_file(out: Path) -> bool:
     return out.suffix.lower() in _WRITERS
 
 
-def output_files(lowered: Lowered, out: Path, rank: int | None) -> Iterator[tuple[Path, bytes]]:
-    """What `save_job` writes."""
-    if not _is_one_file(out):
-        return ((out / name, data) for name, data in job_files(lowered, rank))
-    if lowered.ranks > 1 and rank is None:
-        raise MeshpassError(f"one file cannot hold {lowered.ranks} ranks. Write a folder, or pick one with --rank")
-    return iter([(out, _WRITERS[out.suffix.lower()](lowered.programs(rank or 0)["main"]))])
+def _save_files(files: dict[Path, Content], force: bool) -> None:
+    """All are written in full before any takes its place."""
+    for path in files:
+        if path.is_dir() or (path.exists() and not force):
+            raise MeshpassError(f"{path} exists. {'Choose another name' if force else 'Add --force to replace it'}")
+    with staged_together(list(files)) as drafts:
+        for draft, content in zip(drafts, files.values()):
+            _write(draft, content)
 
 
-def _save_file(lowered: Lowered, out: Path, rank: int | None) -> list[str]:
-    ((_, data),) = output_files(lowered, out, rank)
-    with staged(out) as path:
-        path.write_bytes(data)
-    if any(op.origin or op.changes for op in lowered.programs(rank or 0)["startup"].ops):
-        return [f"{out} holds the main program alone. It needs the rewritten startup too: write a folder to get both"]
-    return []
+def _write(path: Path, content: Content) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as stream:
+        stream.writelines(content)
 
 
 def _manifest_text(manifest: dict[str, Any]) -> str:

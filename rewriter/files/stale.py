@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from meshpass.files.locate import MANIFEST, read_bytes
-from meshpass.files.save import output_files
+from meshpass.files.save import Content, output_files
 from meshpass.lower.ranks import Lowered
 
 
@@ -14,15 +14,20 @@ def stale_files(lowered: Lowered, out: Path, rank: int | None) -> list[str]:
     if not out.exists():
         return [f"{out} is missing"]
     found, expected = [], set()
-    for path, data in output_files(lowered, out, rank):
+    for path, content in output_files(lowered, out, rank):
         expected.add(path)
         if not path.is_file():
             found.append(f"{path} is missing")
-        elif (stored := read_bytes(path)) != data and not (
-            path.name == MANIFEST and _essence(stored) == _essence(data)
-        ):
+        elif not _holds(path, content):
             found.append(f"{path} differs")
     return found + [f"{path} is left over" for path in sorted(out.rglob("*.pdmodel")) if path not in expected]
+
+
+def _holds(path: Path, content: Content) -> bool:
+    if path.name == MANIFEST:
+        return bool(_essence(read_bytes(path)) == _essence(b"".join(content)))
+    with path.open("rb") as stream:
+        return all(stream.read(len(piece)) == piece for piece in content) and not stream.read(1)
 
 
 def _essence(data: bytes) -> Any:

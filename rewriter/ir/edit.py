@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from meshpass.ir.attrs import CHANGES, PASS, REASON, make_attr
+from meshpass.ir.blocks import in_use, renumbered
 from meshpass.ir.build import fill
 from meshpass.ir.job import Job
 from meshpass.ir.op import Op, Origin, Role
@@ -95,6 +96,11 @@ class ProgramEdit:
         self._vars[block][var.name] = var
         self._declared = True
 
+    def undeclare(self, names: set[str]) -> None:
+        """Remove variables, from every block."""
+        self._vars = [{name: var for name, var in declared.items() if name not in names} for declared in self._vars]
+        self._declared |= bool(names)
+
     def temporary(self, hint: str, like: Var, block: int = 0, **changes: Any) -> Var:
         """Declare a variable with a fresh name, and the dtype, shape and mapping of `like` but for `changes`."""
         var = Var(
@@ -135,6 +141,8 @@ class ProgramEdit:
             if orphans:
                 variables = {n: v for n, v in variables.items() if n not in orphans or v.persistable or v.is_feed}
             blocks.append(dataclasses.replace(block, vars=variables, ops=tuple(ops)))
+        if any(op.blocks for op in self.removed):
+            return Program(renumbered(in_use(blocks)), self.program.extra)
         return Program(tuple(blocks), self.program.extra)
 
     def _sweep(self, ops: Sequence[Op]) -> list[Op]:

@@ -1,8 +1,8 @@
 """A main program with its startup, as one program for the whole mesh."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from meshpass.ir.mesh import Mesh
 from meshpass.ir.op import Op, Origin
@@ -16,6 +16,19 @@ class Source(NamedTuple):
     program: str
     startup: str | None
     sha256: str
+
+
+class Weights(Protocol):
+    """The weights that were saved beside the program as it was read. They may be in no file that we read."""
+
+    def largest(self) -> dict[str, float]:
+        """The largest finite magnitude in each fp32 tensor, if the values are at hand."""
+
+    def companions(self, program: Program) -> dict[str, Iterator[bytes]]:
+        """By suffix, the files that a rewrite of the program needs beside it."""
+
+    def caveat(self, program: Program, *, written: bool) -> str | None:
+        """What the user must know about weights that do not go with the rewrite."""
 
 
 class Shard(NamedTuple):
@@ -57,6 +70,7 @@ class Job:
     notes: tuple[str, ...] = ()  # what the passes want the user to know
     has_startup: bool = True  # False: the user gave none, and `startup` holds only what passes added
     source: Source | None = None
+    weights: Weights | None = None
     mesh: Mesh = field(default_factory=Mesh)
     shards: tuple[Shard, ...] = ()
     annotated: bool = False  # every variable and op gets its mapping, not only the inserted ones

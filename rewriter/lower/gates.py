@@ -11,7 +11,7 @@ from itertools import groupby
 from meshpass.analysis.dataflow import outer_effects
 from meshpass.ir import Block, Op, Program, Role, Var, VarKind, make_op
 from meshpass.ir.attrs import GATE, MESH_AXES, MESH_SHAPE, PASS, REASON, AttrKind, make_attr
-from meshpass.ir.op import BLOCK_ATTRS
+from meshpass.ir.blocks import renumbered
 from meshpass.lower.annotations import with_operand_mappings
 
 
@@ -38,7 +38,7 @@ class _Folder:
     def result(self) -> Program:
         ops = self._ordered(self._nest(self.program.ops, 0, 0))
         self.blocks[0] = replace(self.blocks[0], vars=self.vars, ops=ops)
-        return Program(_renumbered(self.blocks), self.program.extra)
+        return Program(renumbered(self.blocks), self.program.extra)
 
     def _ordered(self, block: Iterator[Op]) -> tuple[Op, ...]:
         """Paddle keeps the ops that have a ring_id in file order, but does not look into a block for them.
@@ -130,42 +130,4 @@ def unfold(program: Program) -> Program:
 
     ops = tuple(flatten(program.blocks[0], ()))
     kept = [replace(b, parent=0) if b.parent in dropped else b for b in program.blocks[1:] if b.index not in dropped]
-    return Program(_renumbered([replace(program.blocks[0], vars=variables, ops=ops), *kept]), program.extra)
-
-
-def _renumbered(blocks: list[Block]) -> tuple[Block, ...]:
-    """The blocks with no gaps in their numbers, and each after its parent."""
-    by_index = {block.index: block for block in blocks}
-    number = {0: 0}
-    for block in blocks:
-        chain = []
-        while block.index not in number:
-            chain.append(block.index)
-            block = by_index[max(block.parent, 0)]
-        for index in reversed(chain):
-            number[index] = len(number)
-    if all(old == new for old, new in number.items()):
-        return tuple(blocks)
-
-    def follow(op: Op) -> Op:
-        if not op.blocks:
-            return op
-        named = (op.attrs[name] for name in BLOCK_ATTRS.intersection(op.attrs))
-        return op.with_attrs(
-            {
-                attr.name: number[attr.value] if attr.kind == AttrKind.BLOCK else tuple(number[i] for i in attr.value)
-                for attr in named
-                if attr.kind in (AttrKind.BLOCK, AttrKind.BLOCKS)
-            }
-        )
-
-    return tuple(
-        replace(
-            block,
-            index=number[block.index],
-            parent=number.get(block.parent, block.parent),
-            forward=None if block.forward is None else number.get(block.forward, block.forward),
-            ops=tuple(map(follow, block.ops)),
-        )
-        for block in map(by_index.__getitem__, number)
-    )
+    return Program(renumbered([replace(program.blocks[0], vars=variables, ops=ops), *kept]), program.extra)

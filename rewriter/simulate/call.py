@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from meshpass.ir import Op, Shape, Var
-from meshpass.simulate.numbers import Array
+from meshpass.ir.numbers import Array
 
 # By output slot. Slots that the op does not have are ignored, and each value is converted to its variable's dtype.
 Results = Mapping[str, Array | Sequence[Array | None] | None]

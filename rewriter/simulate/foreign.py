@@ -7,8 +7,8 @@ from meshpass import ops as table
 from meshpass.analysis.randomness import draws_anew
 from meshpass.errors import MeshpassError
 from meshpass.ir import Op, Var, VarKind
+from meshpass.ir.numbers import Array
 from meshpass.simulate.call import Results
-from meshpass.simulate.numbers import Array
 
 
 def demand_runnable(op: Op, variables: Mapping[str, Var], form: str = "") -> None:

@@ -9,11 +9,11 @@ import numpy as np
 from meshpass import ops as table
 from meshpass.errors import MeshpassError
 from meshpass.ir import AttrKind, Op, Program, Shape, Var, VarKind
+from meshpass.ir.numbers import NUMPY_TYPES, Array, rounded
 from meshpass.ir.op import NO_VARIABLE
 from meshpass.simulate import foreign
 from meshpass.simulate.call import Call, Results, UnsupportedError
 from meshpass.simulate.kernels import kernel_for
-from meshpass.simulate.numbers import NUMPY_TYPES, Array, rounded
 
 _IDLE = frozenset({"nop", "feed", "fetch", "gen_nccl_id", "c_gen_nccl_id", "c_comm_init", "c_comm_init_all"})
 _BLOCKS = frozenset({"conditional_block", "conditional_block_grad", "while"})

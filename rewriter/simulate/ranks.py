@@ -8,8 +8,8 @@ import numpy as np
 from meshpass.analysis.collectives import Exchange, Rings, exchange_of, group_of
 from meshpass.errors import MeshpassError
 from meshpass.ir import Op
+from meshpass.ir.numbers import Array
 from meshpass.simulate.machine import Run, RunError
-from meshpass.simulate.numbers import Array
 
 _COMBINE = {"sum": np.add, "max": np.maximum, "min": np.minimum, "prod": np.multiply}
 

@@ -7,8 +7,8 @@ from itertools import count
 import numpy as np
 
 from meshpass.ir import Mesh, Op, Shape
+from meshpass.ir.numbers import Array
 from meshpass.simulate.machine import Machine
-from meshpass.simulate.numbers import Array
 from meshpass.verify.names import Names, part_of, split_axes, whole_shape
 
 

@@ -10,8 +10,8 @@ import numpy as np
 from meshpass.analysis.dataflow import Flow, flow_of
 from meshpass.errors import MeshpassError
 from meshpass.ir import Op, Program, Var, VarKind
+from meshpass.ir.numbers import NUMPY_TYPES, Array
 from meshpass.ir.variable import FLOATS
-from meshpass.simulate.numbers import NUMPY_TYPES, Array
 
 Batch = dict[str, Array]
 

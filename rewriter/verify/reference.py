@@ -10,8 +10,8 @@ from meshpass.analysis.caveats import batch_caveats
 from meshpass.analysis.randomness import may_differ
 from meshpass.analysis.step import Step, step_of
 from meshpass.ir import Mesh, Op, Program
+from meshpass.ir.numbers import Array
 from meshpass.simulate.machine import Hook, Hooks, Machine, RunError
-from meshpass.simulate.numbers import Array
 from meshpass.simulate.ranks import run_together
 from meshpass.verify.draws import Draws
 from meshpass.verify.feeds import Batch, feed_variables

@@ -9,8 +9,8 @@ import numpy as np
 from meshpass.analysis.dataflow import flow_of
 from meshpass.analysis.step import UNSCALE, forward_name
 from meshpass.ir import Mesh, Op, Program, Role
+from meshpass.ir.numbers import Array
 from meshpass.simulate.machine import Hook, Hooks, Machine, RunError
-from meshpass.simulate.numbers import Array
 from meshpass.simulate.ranks import run_together
 from meshpass.verify.draws import Draws
 from meshpass.verify.feeds import Batch

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from meshpass.ir import DType
-from meshpass.simulate.numbers import Array
+from meshpass.ir.numbers import Array
 
 
 class Tolerance(NamedTuple):

@@ -12,8 +12,8 @@ import numpy as np
 from meshpass.analysis.step import forward_name
 from meshpass.errors import MeshpassError
 from meshpass.ir import Op, Role
+from meshpass.ir.numbers import Array
 from meshpass.simulate.machine import Hook, Machine, RunError
-from meshpass.simulate.numbers import Array
 from meshpass.verify import tolerance as measure
 from meshpass.verify.feeds import Feeds
 from meshpass.verify.names import part_of, replica_of

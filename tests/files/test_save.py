@@ -71,13 +71,13 @@ def test_force_never_destroys_the_users_own_files(model, job, tmp_path, mine, ou
 
 
 def test_a_write_that_fails_half_way_leaves_the_old_job(model, job, monkeypatch):
-    serial, before, write = model("line"), contents(job.parent), Path.write_bytes
+    serial, before, write = model("line"), contents(job.parent), Path.open
 
-    def full_after_main(path, data):
-        if path.name == "startup.pdmodel":
+    def full_after_main(path, mode="r", **options):
+        if path.name == "startup.pdmodel" and "w" in mode:
             raise OSError(errno.ENOSPC, "No space left on device")
-        return write(path, data)
+        return write(path, mode, **options)
 
-    monkeypatch.setattr(Path, "write_bytes", full_after_main)
+    monkeypatch.setattr(Path, "open", full_after_main)
     assert "No space left" in refusal("apply", serial, *MERGE, "-o", job, "--force")
     assert contents(job.parent) == before

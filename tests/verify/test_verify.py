@@ -11,8 +11,8 @@ import pytest
 
 from meshpass.files.load import Stored
 from meshpass.ir import DType
+from meshpass.ir.numbers import rounded
 from meshpass.simulate.machine import Machine
-from meshpass.simulate.numbers import rounded
 from meshpass.simulate.ranks import run_together
 from support import descs, feeds, half, models
 from support.cluster import Cluster

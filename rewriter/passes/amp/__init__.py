@@ -5,6 +5,7 @@ from typing import Literal
 
 from meshpass import ops as table
 from meshpass.analysis.demands import demand_dense, demand_one_update
+from meshpass.analysis.interface import is_training
 from meshpass.analysis.step import UNSCALE, step_of
 from meshpass.errors import MeshpassError
 from meshpass.ir import DType, Program
@@ -25,7 +26,7 @@ class Amp(Pass):
     """Run matmuls, convolutions and the ops between them in half precision.
 
     Softmax, the loss and the whole update stay fp32. With float16 the loss is scaled, and a step that overflows
-    changes no parameter or optimizer state.
+    changes no parameter or optimizer state. A program with no backward pass gets the casts alone.
     """
 
     name = "amp"
@@ -52,8 +53,16 @@ class Amp(Pass):
                 raise MeshpassError(
                     f"the program is already in mixed precision, as {op} shows. Start from the fp32 one"
                 )
+            if op.type.startswith(("fake_dequantize", "fake_channel_wise_dequantize")) and self.dtype == "float16":
+                raise MeshpassError(
+                    f"{op} follows sums of quantised values, which overflow float16. Convert the unquantised model"
+                )
         half = DType.FLOAT16 if self.dtype == "float16" else DType.BFLOAT16
-        if half is DType.FLOAT16 or self.level == "o2" or self.defer_grad_cast:
+        trains = is_training(job.main)
+        if not trains:
+            for name in (name for name in self._changed() if name in (*_SCALING, "defer_grad_cast")):
+                raise MeshpassError(f"{name} has no effect on a program with no backward pass")
+        elif half is DType.FLOAT16 or self.level == "o2" or self.defer_grad_cast:
             demand_one_update(step)
             demand_dense(step)
 
@@ -64,18 +73,22 @@ class Amp(Pass):
             edit.note("no op of this program can run in half precision")
         if self.defer_grad_cast and any(gradient.accumulated for gradient in step.gradients):
             edit.note("defer_grad_cast has no effect on gradients that are merged: their accumulators are fp32")
+        if policy.in_half and not trains and self.level == "o1":
+            edit.note("the weights stay fp32, and are cast at each run. level=o2 stores them in half")
         refreshes = store_in_half(edit, step, policy) if self.level == "o2" else {}
         insert_casts(edit.main, step, policy)
         gate: tuple[str, ...] = ()
-        if half is DType.FLOAT16:
+        if half is DType.FLOAT16 and trains:
             gate = (scale_loss(edit, step, Scaling(**{name: getattr(self, name) for name in _SCALING})),)
         for op, casts in refreshes.items():
             edit.main.after(op, casts, "refresh the half parameter from its master", op.place.gates + gate)
         return edit
 
+    def _changed(self) -> list[str]:
+        return [field.name for field in fields(self) if getattr(self, field.name) != field.default]
+
     def _check_options(self) -> None:
-        changed = [field.name for field in fields(self) if getattr(self, field.name) != field.default]
-        for name in changed:
+        for name in self._changed():
             if self.dtype == "bfloat16" and name in _SCALING and name != "use_dynamic_loss_scaling":
                 raise MeshpassError(f"{name} has no effect: bfloat16 has fp32's range and needs no loss scaling")
             if name in _DYNAMIC and not self.use_dynamic_loss_scaling:

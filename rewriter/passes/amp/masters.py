@@ -29,6 +29,8 @@ def store_in_half(edit: Edit, step: Step, policy: Policy) -> dict[Op, list[Op]]:
                 raise MeshpassError(
                     f"level=o2 needs a startup op for {name}, to make its fp32 master. Give --startup, or use level=o1"
                 )
+            if policy.serves and not initialisers:  # the weights file is converted with the program
+                edit.main.declare(var.replace(dtype=policy.half))
             continue
         stored = var.replace(dtype=policy.half)
         edit.main.declare(stored)
@@ -68,6 +70,8 @@ def _worth_storing(edit: Edit, step: Step, policy: Policy) -> list[str]:
         writers, readers = step.flow.writers(name), step.flow.readers(name)
         if any(op.blocks or op.type == "fetch" for op in readers):
             continue
+        if policy.serves and not all(op in policy.in_half for op in readers):
+            continue  # no master would stand behind it
         if (writers and all(step.phase[op] is Phase.UPDATE for op in writers)) or (
             not writers and all(step.phase[op] in (Phase.FORWARD, Phase.BACKWARD) for op in readers)
         ):

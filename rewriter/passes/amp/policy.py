@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from meshpass import ops as table
+from meshpass.analysis.interface import FETCHES, fetch_names, is_training
 from meshpass.analysis.phases import Phase
 from meshpass.analysis.step import Step, forward_name
 from meshpass.ir import DType, Op, Program, Role, Var, VarKind
@@ -33,11 +34,14 @@ class Policy:
     def __init__(self, job: Job, step: Step, half: DType, lists: Lists, *, eager: bool, late: bool) -> None:
         program = job.main
         self.half, self.late = half, late
+        self.serves = not is_training(program)
         self.in_half: set[Op] = set()
         self.floats = {name for block in program.blocks for name, var in block.vars.items() if _is_fp32(var)}
         self.parameters = _parameters(program, step)
         self.accumulations = {gradient.writer for gradient in step.gradients if gradient.accumulated}
         self.pinned = _pinned(program, step)
+        if self.serves and not fetch_names(program):  # any last result may be fetched
+            self.pinned.update(name for name in program.vars if not step.flow.readers(name) and _is_result(step, name))
         self._lists, self._eager = lists, eager
         self._other_floats = {
             name for block in program.blocks for name, var in block.vars.items() if var.dtype in FLOATS
@@ -47,6 +51,8 @@ class Policy:
         self._made_by: dict[str, Op] = {}
         self._halves: set[str] = set()
         self._huge = self._huge_state(job.startup)  # known not to fit
+        if job.weights is not None and half is DType.FLOAT16:
+            self._huge.update(name for name, size in job.weights.largest().items() if size > _FLOAT16_RANGE[1])
         self._neutral = self.parameters - self._huge  # weights and modest constants, and what is made of them alone
         written = {name for op in program.all_ops() for name in op.writes}
         self._unsure = (self.floats - self.parameters - written) | self._huge
@@ -149,6 +155,10 @@ class Policy:
             self._unsure.update(outputs)
 
 
+def _is_result(step: Step, name: str) -> bool:
+    return any(name not in op.outputs.get("XShape", ()) for op in step.flow.writers(name))
+
+
 def _is_fp32(var: Var) -> bool:
     return var.dtype == DType.FLOAT32 and var.kind == VarKind.DENSE
 
@@ -186,7 +196,7 @@ def _pinned(program: Program, step: Step) -> set[str]:
                 continue
             touched.update(op.reads, op.writes)
             writers.update(op.writes)
-            if op.type in ("fetch", "fetch_v2") or op.blocks or step.phase.get(op) in (Phase.SCHEDULE, Phase.UPDATE):
+            if op.type in FETCHES or op.blocks or step.phase.get(op) in (Phase.SCHEDULE, Phase.UPDATE):
                 pinned.update(op.reads, op.writes)
         blocks.update(touched)
     return pinned | {name for counts in (blocks, writers) for name, count in counts.items() if count > 1}

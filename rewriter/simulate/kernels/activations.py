@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from meshpass.ir.numbers import Array
 from meshpass.simulate.call import Call, Kernel, Results
 from meshpass.simulate.kernels.operands import number, summed_to
-from meshpass.simulate.numbers import Array
 
 Formula = Callable[..., Any]
 

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from meshpass.ir import Shape
+from meshpass.ir.numbers import Array
 from meshpass.simulate.call import Call, Kernel, Results, UnsupportedError
 from meshpass.simulate.kernels.images import as_stored, image, paddings
-from meshpass.simulate.numbers import Array
 
 
 def _cut(value: Array, spatial: Iterable[slice | int]) -> Array:

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from meshpass.ir import DType
+from meshpass.ir.numbers import Array
 from meshpass.simulate.call import Call, Kernel, Results, UnsupportedError
 from meshpass.simulate.kernels.creation import given_shape
 from meshpass.simulate.kernels.operands import number, numpy_type
-from meshpass.simulate.numbers import Array
 
 
 def _normal_quantile(uniform: Array) -> Any:

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from meshpass.ir.numbers import Array
 from meshpass.simulate.call import Call, Kernel, Results
 from meshpass.simulate.kernels.operands import number, numpy_type, summed_to
-from meshpass.simulate.numbers import Array
 
 Partial = Callable[[Array, Array, Array], Any]  # from X, Y and the gradient of Out
 

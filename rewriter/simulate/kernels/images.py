@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from meshpass.ir import Shape
+from meshpass.ir.numbers import Array
 from meshpass.simulate.call import Call, Kernel, Results, UnsupportedError
 from meshpass.simulate.kernels.indexing import summed_at
-from meshpass.simulate.numbers import Array
 
 Pads = list[tuple[int, int]]  # before and after, for each spatial dimension
 _PAD_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}

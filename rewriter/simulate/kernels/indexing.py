@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from meshpass.ir import Shape
+from meshpass.ir.numbers import Array
 from meshpass.simulate.call import Call, Kernel, Results, UnsupportedError
-from meshpass.simulate.numbers import Array
 
 
 def within(indices: Array, count: int) -> Array:

@@ -6,10 +6,10 @@ from itertools import accumulate
 import numpy as np
 
 from meshpass.ir import Shape
+from meshpass.ir.numbers import Array
 from meshpass.simulate.call import Call, Kernel, Results, UnsupportedError
 from meshpass.simulate.kernels.operands import integers, number, summed_to
 from meshpass.simulate.kernels.reshapes import shape_note
-from meshpass.simulate.numbers import Array
 
 
 def _transpose(call: Call) -> Results:

@@ -3,10 +3,10 @@
 import numpy as np
 
 from meshpass.ir import Shape
+from meshpass.ir.numbers import Array
 from meshpass.simulate.call import Call, Kernel, Results, UnsupportedError
 from meshpass.simulate.kernels.indexing import within
 from meshpass.simulate.kernels.norms import log_softmax
-from meshpass.simulate.numbers import Array
 
 _LEAST_LOG = -100  # where bce_loss cuts its logarithms off
 _LOG_OF_ZERO = -1e20  # what the cross entropies take it to be

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
+from meshpass.ir.numbers import Array
 from meshpass.simulate.call import Call, Kernel, Results, UnsupportedError
 from meshpass.simulate.kernels.images import as_stored, image
-from meshpass.simulate.numbers import Array
 
 Axes = tuple[int, ...]
 

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from meshpass.ir import DType, Shape
+from meshpass.ir.numbers import NUMPY_TYPES, Array
 from meshpass.simulate.call import Call, UnsupportedError
-from meshpass.simulate.numbers import NUMPY_TYPES, Array
 
 
 def number(call: Call, attr: str, default: Any = None, slot: str = "") -> Any:

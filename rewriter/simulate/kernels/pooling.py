@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from meshpass.ir import Shape
+from meshpass.ir.numbers import Array
 from meshpass.simulate.call import Call, Kernel, Results, UnsupportedError
 from meshpass.simulate.kernels.images import as_stored, image, mixed, paddings
 from meshpass.simulate.kernels.indexing import summed_along
-from meshpass.simulate.numbers import Array
 
 
 class _Windows(NamedTuple):

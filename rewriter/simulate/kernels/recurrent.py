@@ -5,9 +5,9 @@ from functools import partial
 
 import numpy as np
 
+from meshpass.ir.numbers import Array
 from meshpass.ir.op import NO_VARIABLE
 from meshpass.simulate.call import Call, Kernel, Results, UnsupportedError
-from meshpass.simulate.numbers import Array
 
 State = Sequence[Array]  # the hidden values and, for an LSTM, the cell's
 # From the gradient of a step's new state to those of its two projections and, apart from them, of its old state.

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from meshpass.ir import DType
+from meshpass.ir.numbers import Array
 from meshpass.simulate.call import Call, Kernel, Results
 from meshpass.simulate.kernels.operands import integers, number, numpy_type, position
-from meshpass.simulate.numbers import Array
 
 Axes = tuple[int, ...]
 AxesRule = Callable[[Call, int], Axes]

@@ -6,9 +6,9 @@ from math import prod
 import numpy as np
 
 from meshpass.ir import Shape
+from meshpass.ir.numbers import Array
 from meshpass.simulate.call import Call, Kernel, Results
 from meshpass.simulate.kernels.operands import integers, position
-from meshpass.simulate.numbers import Array
 
 
 def shape_note(x: Array) -> Array:

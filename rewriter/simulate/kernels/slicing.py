@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from meshpass.ir.numbers import Array
 from meshpass.simulate.call import Call, Kernel, Results, UnsupportedError
 from meshpass.simulate.kernels.indexing import within
-from meshpass.simulate.numbers import Array
 
 
 def _bounds(call: Call, name: str, default: Sequence[int] = ()) -> list[int]:

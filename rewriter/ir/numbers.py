@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from meshpass.ir import DType
+from meshpass.ir.variable import DType
 
 Array = NDArray[Any]
 

@@ -1,0 +1,137 @@
+"""Keep the part of a program between some of its tensors."""
+
+from dataclasses import dataclass
+
+from meshpass import ops as table
+from meshpass.analysis.dataflow import flow_of
+from meshpass.analysis.interface import FETCHES, feed_names, fetch_names
+from meshpass.diffing.text import elided
+from meshpass.errors import MeshpassError
+from meshpass.ir import Op, Program, Role, Var, VarKind, make_op
+from meshpass.ir.edit import Edit, ProgramEdit
+from meshpass.ir.job import Job
+from meshpass.passes.base import Pass, matching, option
+from meshpass.passes.pruning import names_used, prune, with_inner_ops
+
+
+@dataclass(frozen=True)
+class Cut(Pass):
+    """Keep only the ops that lead to some tensors, and fetch those.
+
+    With inputs, those tensors are fed, and what only served to make them goes too.
+    """
+
+    name = "cut"
+
+    outputs: tuple[str, ...] = option((), "The tensors to fetch, in order. By default, those that are fetched now")
+    inputs: tuple[str, ...] = option((), "Tensors to feed instead of computing them")
+
+    def run(self, job: Job) -> Edit:
+        program, edit = job.main, Edit(job, self.name)
+        if job.split:
+            raise MeshpassError("the program is already split across ranks. Cut it first")
+        if not (self.outputs or (self.inputs and fetch_names(program))):
+            raise MeshpassError("name the tensors to keep, as in cut:outputs=a+b. `meshpass show` lists them")
+        outputs, inputs = _tensors(program, self.outputs) or fetch_names(program), _tensors(program, self.inputs)
+        kept, needed = _upstream(program, outputs, inputs)
+        for name in inputs:
+            if name not in needed:
+                raise MeshpassError(f"the outputs do not depend on the input {name}. Leave it out")
+        unwritten = [n for n in program.vars if n in needed and _is_fed(program, n) and not flow_of(program).writers(n)]
+        feeds = list(dict.fromkeys([*(name for name in feed_names(program) if name in needed), *unwritten, *inputs]))
+
+        _shield_inputs(edit.main, kept, inputs)
+        ends = {*_rewire(edit.main, "feed", feeds), *_rewire(edit.main, "fetch", outputs)}
+        holders = {
+            name for name, var in edit.main.vars.items() if var.kind in (VarKind.FEED_MINIBATCH, VarKind.FETCH_LIST)
+        }
+        dead = [op for op in program.ops if op not in kept and op not in ends and op not in edit.main.removed]
+        prune(edit, dead, "the outputs do not depend on it", {*feeds, *outputs, *holders})
+        edit.note(f"the program now takes {elided(feeds) or 'nothing'}, and gives {elided(outputs)}")
+        for name in (*outputs, *inputs) if self.outputs else inputs:
+            if len(writers := flow_of(program).writers(name)) > 1:
+                edit.note(f"several ops write {name}. The cut is at its last value, after {writers[-1].type}")
+        modal = [op for op in kept if op.type in ("dropout", "batch_norm") and op.attr("is_test") is False]
+        if modal := [op for op in modal if not op.attr("use_global_stats")]:
+            edit.note(
+                f"{modal[-1]} is still in training mode. To serve the model, cut one that was saved for inference"
+            )
+        return edit
+
+
+def _tensors(program: Program, patterns: tuple[str, ...]) -> list[str]:
+    for block in program.blocks[1:]:
+        for name in patterns:
+            if name in block.vars and name not in program.vars:
+                raise MeshpassError(
+                    f"{name} exists only inside block {block.index}. Cut before or after the op that runs it"
+                )
+    names = matching(patterns, program.vars, "variable")
+    for name in names:
+        if program.vars[name].kind != VarKind.DENSE:
+            raise MeshpassError(f"{name} is not a dense tensor, so it cannot be fed or fetched")
+    return names
+
+
+def _is_fed(program: Program, name: str) -> bool:
+    """For a variable that no op writes. Files without feed ops need not mark their feeds."""
+    var = program.vars[name]
+    return var.kind == VarKind.DENSE and not var.persistable and table.GRAD not in name and not feed_names(program)
+
+
+def _upstream(program: Program, outputs: list[str], inputs: list[str]) -> tuple[dict[Op, None], set[str]]:
+    """The ops to keep, last first, and what they need from outside. A name stands for its last value."""
+    flow, needed, kept = flow_of(program), set(outputs), dict[Op, None]()
+    for name in outputs:
+        var = program.vars.get(name)
+        if var is None or not (flow.writers(name) or flow.readers(name) or var.persistable or var.is_feed):
+            raise MeshpassError(f"no op makes {name}")
+    for op in reversed(program.ops):
+        if op.type == "feed" or needed.isdisjoint(name for name in flow.writes[op] if name not in inputs):
+            continue
+        kept[op] = None
+        reads = {*flow.reads[op], *(names_used(with_inner_ops(program, [op])) - {*flow.writes[op]})}
+        for name in reads.intersection(inputs):
+            if (writers := flow.writers(name)) and flow.position[writers[-1]] >= flow.position[op]:
+                raise MeshpassError(f"{op} reads {name} before {writers[-1]} overwrites it. Cut at another tensor")
+        if not op.blocks:  # a block may leave its results as they were
+            needed -= {
+                n for n in op.writes if n not in inputs and n in program.vars and program.vars[n].kind == VarKind.DENSE
+            }
+        needed |= reads
+    return kept, needed
+
+
+def _shield_inputs(edit: ProgramEdit, kept: dict[Op, None], inputs: list[str]) -> None:
+    """An op that stays for its other results must not overwrite what is fed."""
+    for op in kept:
+        if fed := [name for name in flow_of(edit.program).writes[op] if name in inputs]:
+            if op.blocks:
+                raise MeshpassError(f"{op} also makes {fed[0]}. Feed all of its results that are needed, or none")
+            spare = {name: edit.temporary(f"{name}.unused", edit.vars[name]).name for name in fed}
+            edit.change(op, op.renamed({}, spare), "this result is now fed")
+
+
+def _rewire(edit: ProgramEdit, op_type: str, names: list[str]) -> list[Op]:
+    """One feed or fetch op for each name. Returns those of the program's own that stay."""
+    feeding, ops = op_type == "feed", edit.program.ops
+    kind = VarKind.FEED_MINIBATCH if feeding else VarKind.FETCH_LIST
+    holder = next((name for name, var in edit.vars.items() if var.kind == kind), None)
+    holder = holder or edit.temporary(op_type, Var("", kind=kind), persistable=True, attrs={}).name
+    own = [op for op in ops if op.type in (("feed",) if feeding else FETCHES)]
+    ends = [(op.writes if feeding else op.reads)[:1] for op in own]
+    if ends == [(name,) for name in names] and [op.attr("col") for op in own] == list(range(len(names))):
+        return own
+    # Paddle's loaders go by the order of these ops, and its executor by their columns, so both are made anew.
+    for op in own:
+        edit.remove(op, f"the {'inputs' if feeding else 'outputs'} are others now")
+    slots = [(holder, name) if feeding else (name, holder) for name in names]
+    made = [make_op(op_type, {"X": x}, {"Out": out}, Role.FORWARD, col=col) for col, (x, out) in enumerate(slots)]
+    if feeding and ops:
+        edit.before(ops[0], made, "an input of the cut")
+    else:
+        edit.append(made, f"an {'input' if feeding else 'output'} of the cut")
+    for name in names if feeding else ():
+        if not edit.vars[name].is_feed and (name,) not in ends:
+            edit.declare(edit.vars[name].replace(is_feed=True, persistable=False, is_parameter=False))
+    return []

@@ -1,0 +1,33 @@
+"""Remove the Python call stacks that Paddle records with each op."""
+
+from dataclasses import dataclass
+
+from meshpass.diffing.text import counted
+from meshpass.ir.edit import Edit
+from meshpass.ir.job import Job
+from meshpass.passes.base import Pass
+from meshpass.spellings import spell_size
+
+_STACK = "op_callstack"
+
+
+@dataclass(frozen=True)
+class StripCallstacks(Pass):
+    """Remove each op's Python call stack: often most of the file, and a record of its author's folders.
+
+    Reports and Paddle's errors then no longer name the model's source lines.
+    """
+
+    name = "strip-callstacks"
+
+    def run(self, job: Job) -> Edit:
+        edit, count, size = Edit(job, self.name), 0, 0
+        for part in (edit.main, edit.startup):
+            for op in part.program.all_ops():
+                if _STACK in op.attrs:
+                    attrs = dict(op.attrs)
+                    count, size = count + 1, size + len(attrs.pop(_STACK).raw or b"")
+                    part.change(op, op.replace(attrs=attrs), None)
+        removed = f"removed {counted(count, 'call stack')} of {spell_size(size)} in all, which a diff does not show"
+        edit.note(removed if count else "the program has no call stacks")
+        return edit

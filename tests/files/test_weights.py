@@ -1,0 +1,86 @@
+"""The weights file beside a program."""
+
+import shutil
+import tracemalloc
+
+import numpy as np
+import paddle
+import pytest
+
+from meshpass.proto.weights import CHUNK_BYTES
+from support.commands import contents, refusal, run
+from support.inference import batch, saved, serve
+
+HALF = "-p", "amp:level=o2"
+
+
+@pytest.fixture
+def path(tmp_path):
+    return shutil.copytree(saved("loop").parent, tmp_path / "in") / "model.pdmodel"
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda data: data[:-1], "cut off or damaged"),
+        (lambda data: b"", "6 tensors, and the file 0"),
+        (lambda data: data * 2, "6 tensors, and the file more"),
+        (lambda _: saved("masked").with_suffix(".pdiparams").read_bytes(), "in the place of"),
+        (lambda _: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        (lambda _: b"\x80\x04}.", "pickle"),
+    ],
+)
+def test_weights_that_do_not_fit_the_input_are_refused(path, tmp_path, damage, words):
+    weights = path.with_suffix(".pdiparams")
+    weights.write_bytes(damage(weights.read_bytes()))
+    message = refusal("apply", path, "-p", "dead-code", "-o", tmp_path / "out.pdmodel")
+    assert "model.pdiparams" in message
+    assert words in message
+    assert [entry.name for entry in tmp_path.iterdir()] == ["in"]
+
+
+def test_existing_weights_are_replaced_only_by_force(path, tmp_path):
+    (tmp_path / "out.pdiparams").write_text("mine")
+    assert "out.pdiparams exists" in refusal("apply", path, *HALF, "-o", tmp_path / "out.pdmodel")
+    assert not (tmp_path / "out.pdmodel").exists()
+
+
+def test_a_model_can_replace_itself(path, tmp_path):
+    run("apply", path, *HALF, "-o", tmp_path / "out/model.pdmodel")
+    run("apply", path, *HALF, "-o", path, "--force")
+    assert contents(path.parent) == contents(tmp_path / "out")
+
+
+def test_a_job_folder_carries_them_and_check_compares_them(path, tmp_path):
+    job = tmp_path / "job"
+    run("apply", path.with_suffix(""), *HALF, "-o", job)
+    run("apply", job, "-p", "dead-code", "-o", tmp_path / "again.pdmodel")
+    found, expected = (serve(model, batch("loop")) for model in (tmp_path / "again.pdmodel", job / "main.pdmodel"))
+    np.testing.assert_equal(found, expected)
+    run("apply", path, *HALF, "-o", job, "--check")
+    (job / "main.pdiparams").write_bytes((job / "main.pdiparams").read_bytes() + b"\0")
+    assert "main.pdiparams differs" in run("apply", path, *HALF, "-o", job, "--check", status=1).stderr
+
+
+def test_it_says_when_weights_in_another_layout_no_longer_match(path, tmp_path):
+    path.with_suffix(".pdiparams").rename(path.with_name("__params__"))
+    old_style = path.rename(path.with_name("__model__"))
+    assert "no longer match (changed: " in run("apply", old_style, *HALF, "-o", tmp_path / "half.pdmodel").stderr
+    assert "match" not in run("apply", old_style, "-p", "amp", "-o", tmp_path / "cast.pdmodel").stderr
+
+
+def test_they_are_streamed(tmp_path):
+    paddle.enable_static()
+    with paddle.static.program_guard(paddle.static.Program(), paddle.static.Program()):
+        x, executor = paddle.static.data("x", [-1, 4096]), paddle.static.Executor(paddle.CPUPlace())
+        y = paddle.nn.Linear(4096, 4096, paddle.nn.initializer.Constant(0.1))(x)
+        with paddle.static.scope_guard(paddle.static.Scope()):
+            executor.run(paddle.static.default_startup_program())
+            paddle.static.save_inference_model(str(tmp_path / "big"), [x], [y], executor)
+    tracemalloc.start()
+    try:
+        run("apply", tmp_path / "big", *HALF, "-o", tmp_path / "half.pdmodel")
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 8 * CHUNK_BYTES <= (tmp_path / "big.pdiparams").stat().st_size / 2
