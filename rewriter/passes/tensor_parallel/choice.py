@@ -76,7 +76,7 @@ def _pair_up(edit: Edit, step: Step, axis: str, fixed: dict[str, str]) -> dict[s
         alike[shapes].append(f"by column {columns}, then by row {rows}")
     for choices in alike.values():
         if len(choices) > _MOST_ALIKE:
-            choices[1:] = [f"likewise in {len(choices) - 1} more places, which `show --vars` lists"]
+            choices[1:] = [f"likewise in {len(choices) - 1} more places, up to {choices[-1].rpartition(' ')[2]}"]
         for choice in choices:
             edit.note(choice)
     _note_left_whole(edit, step.vars, chosen)
