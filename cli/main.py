@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class Commands(click.Group):
-    """Turns every expected failure into one message and an exit code."""
+    """Turns every failure into one message and an exit code."""
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -42,6 +42,23 @@ class Commands(click.Group):
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             say("error", str(error))
             ctx.exit(2)
+        except (click.ClickException, click.Abort, click.exceptions.Exit):
+            raise
+        except Exception as error:
+            if os.environ.get("MESHPASS_TRACEBACK"):
+                raise
+            say("error", _unexpected(error))
+            ctx.exit(2)
+
+
+def _unexpected(error: Exception) -> str:
+    if isinstance(error, MemoryError):
+        return "there is not enough memory for this program"
+    detail = " ".join(str(error).split())[:200]
+    return (
+        f"meshpass {VERSION} failed unexpectedly ({type(error).__name__}: {detail}). "
+        "Please report it, with the command and what it prints under MESHPASS_TRACEBACK=1"
+    )
 
 
 @click.group(
@@ -67,11 +84,13 @@ class _Pipe(io.FileIO):
             return memoryview(data).nbytes
 
 
-def _outliving_its_reader(stream: TextIO) -> TextIO:
+def _outliving_its_reader(stream: TextIO | None) -> TextIO:
+    if stream is None:  # closed, as by >&-
+        return open(os.devnull, "w", encoding="utf-8", errors="backslashreplace")
     if not isinstance(stream, io.TextIOWrapper) or stream.isatty():
         return stream
     pipe = io.BufferedWriter(_Pipe(stream.fileno(), "w", closefd=False))
-    return io.TextIOWrapper(pipe, stream.encoding, stream.errors, line_buffering=stream.line_buffering)
+    return io.TextIOWrapper(pipe, stream.encoding, "backslashreplace", line_buffering=stream.line_buffering)
 
 
 def main() -> None:

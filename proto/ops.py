@@ -50,7 +50,7 @@ class OpDecoder:
         names = self._names
         inputs: Slots = {}
         outputs: Slots = {}
-        last = len(raw) - 4
+        last, given = len(raw) - 4, 0
         while at < last and ((tag := raw[at]) == _INPUT_TAG or tag == _OUTPUT_TAG):
             slots = inputs if tag == _INPUT_TAG else outputs
             size, name_size = raw[at + 1], raw[at + 3]
@@ -70,6 +70,7 @@ class OpDecoder:
                 slot, arguments = self._slot(raw[value_at:end])
                 slots[slot] = arguments
             at = end
+            given += 1
         encoded = raw[at:]
         tail = self._tails.get(encoded)
         if tail is None:
@@ -77,6 +78,9 @@ class OpDecoder:
         op_type, attrs, extra, late_slots = tail
         for tag, (slot, arguments) in late_slots:
             (inputs if tag == _INPUT_TAG else outputs)[slot] = arguments
+            given += 1
+        if given != len(inputs) + len(outputs):
+            raise MeshpassError("it has two inputs or two outputs of one name")
         return Op(op_type, inputs, outputs, attrs, extra, raw)
 
     def _slot(self, encoded: bytes) -> _Slot:

@@ -19,7 +19,7 @@ _PADDLE2_NAMES = {new: old for old, new in _PADDLE3_NAMES.items()}
 _STRING_OR_COMMENT = r""""(?:[^"\\\n]|\\.)*"?|'(?:[^'\\\n]|\\.)*'?|#.*"""
 _NOT_ASCII = re.compile(rb"[\x80-\xff]")
 # Paddle 1.x printed this table, which later versions dropped from the schema.
-_COMPATIBILITY_TABLE = re.compile(r"^op_compatible_map \{\r?\n(?: .*\n)*\}", re.MULTILINE)
+_COMPATIBILITY_TABLE = re.compile(r"^op_compatible_map \{\n(?: .*\n)*\}", re.MULTILINE)
 _LONGEST_DETAIL = 160
 
 

@@ -8,7 +8,8 @@ from meshpass.ir.attrs import Attr
 from meshpass.ir.variable import Shape, Var
 from meshpass.proto import wire
 from meshpass.proto.attrs import ON_VAR, decode_attr, encode_var_attr
-from meshpass.proto.validate import checked_var_attr
+from meshpass.proto.near_misses import SCHEMA_OF_2017
+from meshpass.proto.validate import check_shape, checked_var_attr
 from meshpass.proto.wire import FRAMED, VARINT, Fields, framed_field, integer_field
 
 IN_BLOCK = 3
@@ -69,6 +70,8 @@ def _describe(stored: bytes) -> _Description:
     if variable.values(_NAME):
         raise wire.WireError("a variable has two names")
     var_type = variable.message(_TYPE)
+    if not var_type and variable.values(_TYPE, VARINT):
+        raise MeshpassError(f"its type is a bare number, so this is {SCHEMA_OF_2017}")
     kind = wire.to_int32(var_type.required(_KIND, VARINT, "a variable's type"))
     tensor = var_type.message(_TENSOR_FIELDS[kind]) if kind in _TENSOR_FIELDS else Fields(b"")
     nested = Fields(b"")
@@ -76,6 +79,7 @@ def _describe(stored: bytes) -> _Description:
         nested, tensor = tensor, tensor.message(_TENSOR)
     dtype = wire.to_int32(tensor.required(_DTYPE, VARINT, "a tensor's data type")) if tensor else None
     shape = tuple(tensor.integers(_DIMS))
+    check_shape(shape)
     lod_level = nested.integer(_LOD_LEVEL)
     persistable, is_feed, is_parameter, stop_gradient = (
         variable.integer(number) != 0 for number in (_PERSISTABLE, _IS_FEED, _IS_PARAMETER, _STOP_GRADIENT)

@@ -5,6 +5,7 @@ from importlib import import_module
 from meshpass.errors import MeshpassError
 from meshpass.passes.base import Pass, suggestion
 from meshpass.passes.options import build
+from meshpass.spellings import as_in_files
 
 # In an order that always works. Each is in the module of the same name, which is imported only when needed.
 BUILT_IN = (
@@ -50,7 +51,7 @@ def pass_class(name: str) -> type[Pass]:
 
 def parse_pass(text: str) -> Pass:
     """A pass from `NAME[:KEY=VALUE,...]`."""
-    name, _, rest = text.partition(":")
+    name, _, rest = as_in_files(text).partition(":")
     cls = pass_class(name.strip())
     given = []
     for item in filter(None, map(str.strip, rest.split(","))):

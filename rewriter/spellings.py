@@ -8,12 +8,13 @@ from meshpass.ir import Mesh
 from meshpass.ir.job import Shard
 
 MOST_RANKS = 65536
+MOST_AXES = 16
 
 
 def parse_mesh(text: str) -> Mesh:
     """A mesh from `dp=4,mp=2`."""
     axes = []
-    for item in text.split(","):
+    for item in text.strip().removesuffix(",").split(","):
         match = re.fullmatch(r"\s*(\S+?)\s*=\s*(-?[0-9]{1,18})\s*", item)
         if match is None:
             raise MeshpassError(f"the mesh {text!r} is not of the form AXIS=SIZE,..., as in dp=4,mp=2")
@@ -32,6 +33,8 @@ def checked_mesh(axes: Iterable[tuple[str, object]]) -> Mesh:
         if not isinstance(size, int) or isinstance(size, bool) or size < 1:
             raise MeshpassError(f"the mesh axis {axis} needs a whole size of at least 1, not {size!r}")
         sizes[axis] = size
+        if len(sizes) > MOST_AXES:
+            raise MeshpassError(f"the mesh has more than the limit of {MOST_AXES} axes")
     mesh = Mesh(tuple(sizes), tuple(sizes.values()))
     if mesh.ranks > MOST_RANKS:
         raise MeshpassError(f"the mesh {mesh} has more than the limit of {MOST_RANKS} ranks")
@@ -40,11 +43,19 @@ def checked_mesh(axes: Iterable[tuple[str, object]]) -> Mesh:
 
 def parse_shard(text: str) -> Shard:
     """A shard from `GLOB=SPEC`, where SPEC has a mesh axis or - for each dimension."""
-    pattern, _, spec = text.rpartition("=")
+    pattern, _, spec = as_in_files(text).rpartition("=")
     axes = [axis.strip().lower() for axis in spec.split(",")]
     if not pattern.strip() or not all(axes):
         raise MeshpassError(f"--shard {text!r} is not of the form GLOB=SPEC, as in 'linear_0.w_0=-,mp'")
     return Shard(pattern.strip(), tuple(None if axis == "-" else axis for axis in axes))
+
+
+def as_in_files(text: str) -> str:
+    """An argument as names in files are decoded. Under an ASCII locale, Python hands over UTF-8 byte by byte."""
+    try:
+        return text.encode("utf-8", "surrogateescape").decode("utf-8", "surrogateescape")
+    except UnicodeError:
+        raise MeshpassError(f"{text!r} holds half of a character") from None
 
 
 def parse_size(text: str) -> int:

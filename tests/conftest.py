@@ -7,6 +7,8 @@ import pytest
 # The tensors are tiny, so more threads only compete with the other test workers.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("GLOG_minloglevel", "2")
+# An unexpected exception must fail a test, and not pass for a refusal.
+os.environ["MESHPASS_TRACEBACK"] = "1"
 
 
 @pytest.fixture(scope="session")

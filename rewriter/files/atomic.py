@@ -2,14 +2,14 @@
 
 import os
 import shutil
-import signal
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from meshpass.errors import MeshpassError
+from meshpass.files.signals import uninterrupted, unwinding
 
 
 @contextmanager
@@ -23,30 +23,58 @@ def staged(target: Path) -> Iterator[Path]:
 def staged_together(targets: Sequence[Path]) -> Iterator[list[Path]]:
     """The same for files that belong together. Only a SIGKILL between two renames can part them."""
     try:
-        with ExitStack() as cleanup:
-            finals, scratches = [Path(os.path.realpath(target)) for target in targets], []
-            for final in finals:
-                final.parent.mkdir(parents=True, exist_ok=True)
-                scratches.append(Path(tempfile.mkdtemp(prefix=".meshpass-", dir=final.parent)))
-                cleanup.callback(shutil.rmtree, scratches[-1], ignore_errors=True)
+        with unwinding(), ExitStack() as cleanup:
+            finals = [*map(_final, targets)]
+            with uninterrupted():
+                scratches = [cleanup.enter_context(_scratch(final.parent)) for final in finals]
             yield [scratch / "new" for scratch in scratches]
-            with _uninterrupted():
+            with uninterrupted():
                 for scratch, final in zip(scratches, finals):
                     _replace(scratch, final)
     except OSError as error:
         raise MeshpassError(f"cannot write {targets[-1]}: {error.strerror or error}") from error
 
 
+def _final(target: Path) -> Path:
+    """A link to a folder is followed. A link to a file is replaced: the file may be another model's weights."""
+    return Path(os.path.realpath(target.parent), target.name) if target.is_file() else Path(os.path.realpath(target))
+
+
 @contextmanager
-def _uninterrupted() -> Iterator[None]:
-    if sys.platform == "win32":
-        yield
-        return
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM, signal.SIGHUP))
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+def _scratch(parent: Path) -> Iterator[Path]:
+    """A hidden folder, locked while in use, so that a later write can tell one that a kill left behind."""
+    parent.mkdir(parents=True, exist_ok=True)
+    # A lock may not be seen from another machine, so each clears only its own.
+    prefix = ".meshpass-" if sys.platform == "win32" else f".meshpass-{os.uname().nodename}-"
+    with suppress(OSError):
+        for left in [path for path in parent.iterdir() if path.name.startswith(prefix)]:
+            # An empty one may be about to be locked, and `old` may be the only copy of an earlier output.
+            with suppress(OSError), _locked(left) as mine:
+                if mine and os.listdir(left) == ["new"]:
+                    shutil.rmtree(left)
+    scratch = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
+    with _locked(scratch, wait=True):
+        try:
+            yield scratch
+        finally:
+            with uninterrupted():
+                shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextmanager
+def _locked(folder: Path, *, wait: bool = False) -> Iterator[bool]:
+    """Whether the lock was had. The system lets go of it when the process dies."""
+    with ExitStack() as cleanup:
+        held = False
+        if sys.platform != "win32":
+            import fcntl
+
+            with suppress(OSError):
+                descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+                cleanup.callback(os.close, descriptor)
+                fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+                held = True
+        yield held
 
 
 def _replace(scratch: Path, target: Path) -> None:

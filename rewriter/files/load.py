@@ -1,21 +1,21 @@
 """Read programs and job folders."""
 
 import hashlib
-import json
-import math
+import os
 import shlex
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
 from meshpass.errors import MeshpassError
-from meshpass.files.locate import STDIN, locate, read_bytes
+from meshpass.files.locate import STDIN, Located, locate, name_of, read_bytes
+from meshpass.files.manifest import read_manifest
 from meshpass.files.weights import SavedWeights
 from meshpass.ir import Mesh, Program, VarKind
 from meshpass.ir.job import Job, Shard, Source
-from meshpass.lower.manifest import FORMAT
 from meshpass.proto import read_program
 from meshpass.spellings import checked_mesh, parse_shard
+
+_ONE_STDIN = "only one of the program and its startup can come from standard input"
 
 
 def load_job(program: str, startup: str | None = None) -> Job:
@@ -25,12 +25,13 @@ def load_job(program: str, startup: str | None = None) -> Job:
     if located.main is None or manifest.get("mesh"):
         raise MeshpassError(_several_ranks(program, manifest))
     if program == startup == STDIN:
-        raise MeshpassError("only one of the program and its startup can come from standard input")
+        raise MeshpassError(_ONE_STDIN)
     startup_path = located.startup if startup is None else Path(startup)
     if startup is not None and located.startup and not manifest.get("has_startup", True):
         raise MeshpassError(
             f"{program} has a startup for its new state. Give --startup with the serial program instead"
         )
+    _demand_inside(located)
     digest = hashlib.sha256()
     programs = []
     for path in filter(None, (located.main, startup_path)):
@@ -66,6 +67,8 @@ class Stored:
     """Anything that can be looked at: a program, or a job of any number of ranks."""
 
     def __init__(self, program: str, startup: str | None = None) -> None:
+        if program == startup == STDIN:
+            raise MeshpassError(_ONE_STDIN)
         self._name = program
         self._located = locate(program)
         self._startup = startup
@@ -91,10 +94,14 @@ class Stored:
             located = located._replace(main=folder / "main.pdmodel", startup=folder / "startup.pdmodel")
         if located.main is None:
             raise MeshpassError(f"{self._name} has a manifest but no main.pdmodel")
+        _demand_inside(located)
         paths = {"main": located.main, "startup": Path(self._startup) if self._startup else located.startup}
         found = {title: (read_bytes(path), path) for title, path in paths.items() if path is not None}
         self._last_read = [data for data, _ in found.values()]
-        return {title: parse(*entry) for title, entry in found.items()}
+        programs = {title: parse(*entry) for title, entry in found.items()}
+        if self._startup:  # what is wrong within one folder is for `check` and `verify` to find
+            _demand_pair(programs["main"], programs["startup"], located.main, found["startup"][1])
+        return programs
 
     def sha256(self) -> str:
         """Of the programs that were read last, as a manifest's `source` has it."""
@@ -105,89 +112,19 @@ def parse(data: bytes, path: Path) -> Program:
     try:
         return read_program(data)
     except MeshpassError as error:
-        raise MeshpassError(f"{'standard input' if str(path) == STDIN else path}: {error}") from error
+        raise MeshpassError(f"{name_of(path)}: {error}") from error
 
 
-def read_manifest(path: Path) -> dict[str, Any]:
-    try:
-        manifest = json.loads(read_bytes(path))
-    except (ValueError, RecursionError) as error:
-        raise MeshpassError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(manifest, dict) or not isinstance(manifest.get("format"), int):
-        raise MeshpassError(f"{path} is not a job's manifest: it has no format number")
-    if manifest["format"] > FORMAT:
-        raise MeshpassError(
-            f"{path} has format {manifest['format']}, and this meshpass reads {FORMAT}. Upgrade meshpass"
-        )
-    for key, fits in _KEYS.items():
-        if key in manifest and not fits(manifest[key]):
-            raise MeshpassError(f"{path} is damaged: {key} has the wrong form. Write the job again")
-    try:
-        mesh = checked_mesh(manifest.get("mesh", {}).items())
-    except MeshpassError as error:
-        raise MeshpassError(f"{path}: {error}") from error
-    if problem := next(_contradictions(manifest, mesh), None):
-        raise MeshpassError(f"{path} is damaged: {problem}. Write the job again")
-    return manifest
-
-
-def _contradictions(manifest: dict[str, Any], mesh: Mesh) -> Iterator[str]:
-    yield from (f"it has no {key}" for key in ("mesh", "rings", "micro_steps", "loss", "state") if key not in manifest)
-
-    def are_ranks(ranks: list[int]) -> bool:
-        return len(set(ranks)) == len(ranks) > 0 and 0 <= min(ranks) <= max(ranks) < mesh.ranks
-
-    wanted = f"must list ranks from 0 to {mesh.ranks - 1}, and none twice"
-    for ring, groups in manifest["rings"].items():
-        if not ring.isdecimal():
-            yield f"{ring!r} is not a ring's number"
-        if not all(groups) or not are_ranks([rank for group in groups for rank in group]):
-            yield f"the groups of ring {ring} {wanted}"
-    for name, entry in manifest["state"].items():
-        if not are_ranks(entry["ranks"]):
-            yield f"the state entry for {name} {wanted}"
-        axes = [axis for axis in entry["dims_mapping"] if axis != -1]
-        if len(set(axes)) < len(axes) or not all(0 <= axis < len(mesh.axes) for axis in axes):
-            yield f"the dims_mapping of {name} must name axes of the mesh, and none twice"
-        spans = [mesh.span(mesh.axes[axis]) for axis in axes]
-        parts = {tuple(span.position(rank) for span in spans) for rank in entry["ranks"]} if spans else {()}
-        if len(parts) < math.prod(span.size for span in spans):
-            yield f"the ranks listed for {name} do not hold all its parts"
-
-
-def _list_of(kind: type, value: object) -> bool:
-    return isinstance(value, list) and all(type(item) is kind for item in value)
-
-
-def _is_state(entry: object) -> bool:
-    return (
-        isinstance(entry, dict)
-        and isinstance(entry.get("variable"), str)
-        and all(_list_of(int, entry.get(key)) for key in ("dims_mapping", "ranks"))
-    )
-
-
-_KEYS: dict[str, Any] = {
-    "mesh": lambda value: isinstance(value, dict),
-    "pipeline": lambda value: _list_of(str, value),
-    "shard": lambda value: _list_of(str, value),
-    "has_startup": lambda value: isinstance(value, bool),
-    "micro_steps": lambda value: type(value) is int and value > 0,
-    "loss": lambda value: isinstance(value, str | None),
-    "source": lambda value: (
-        value is None
-        or (
-            isinstance(value, dict)
-            and isinstance(value.get("program"), str)
-            and isinstance(value.get("startup"), str | None)
-        )
-    ),
-    "rings": lambda value: (
-        isinstance(value, dict)
-        and all(_list_of(list, groups) and all(_list_of(int, group) for group in groups) for groups in value.values())
-    ),
-    "state": lambda value: isinstance(value, dict) and all(map(_is_state, value.values())),
-}
+def _demand_inside(located: Located) -> None:
+    """A job may come from someone else, so it names no file but its own."""
+    if located.manifest is None:
+        return
+    job = located.manifest.parent
+    for path in filter(None, (located.main, located.startup)):
+        if not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(job)):
+            raise MeshpassError(f"{path} leads out of the job {job}, by a link. Copy the job with cp -rL")
+        if os.path.exists(path) and not os.path.isfile(path):
+            raise MeshpassError(f"{path} is not a file. Write the job again")
 
 
 def _several_ranks(program: str, manifest: dict[str, Any]) -> str:
@@ -207,17 +144,28 @@ def _several_ranks(program: str, manifest: dict[str, Any]) -> str:
     )
 
 
+def _sizes(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]  # a scalar is [] or [1], by Paddle's version
+
+
 def _demand_pair(main: Program, startup: Program, main_path: Path, startup_path: Path) -> None:
     state = {name: var for name, var in main.vars.items() if var.persistable and var.kind == VarKind.DENSE}
     written = [startup.vars[name] for op in startup.ops for name in op.writes if name in state and name in startup.vars]
+    made = {name for op in startup.ops for name in op.writes}
+    unmade = [name for name, var in state.items() if var.is_parameter and name not in made]
+    strangers = [name for name, var in startup.vars.items() if var.is_parameter and name not in main.vars]
     problem = None
     if any(op.type.endswith("_grad") for op in startup.ops):
         problem = "it has a backward pass, so it is a main program"
+    elif any(op.type == "fetch" for op in startup.ops):
+        problem = "it fetches results, so it is a main program"
     elif state and startup.ops and not written:
         problem = "it initialises none of its state"
+    elif unmade and strangers:  # either alone is usual: weights that are loaded, or a part of a larger model
+        problem = f"it makes {strangers[0]}, which that program lacks, and not {unmade[0]}"
     for var in written:
         expected = state[var.name]
-        if min(var.shape + expected.shape, default=0) >= 0 and var.elements() != expected.elements():
+        if min(var.shape + expected.shape, default=0) >= 0 and _sizes(var.shape) != _sizes(expected.shape):
             problem = f"it makes {var.name} with the shape {list(var.shape)}, not {list(expected.shape)}"
     if problem:
         raise MeshpassError(f"{startup_path} is not the startup of {main_path}: {problem}. Give the one saved with it")

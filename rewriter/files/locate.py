@@ -1,14 +1,18 @@
 """From what the user typed for PROGRAM to the files that it means."""
 
+import os
 import sys
+from contextlib import nullcontext
 from importlib import import_module
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from meshpass.errors import MeshpassError
+from meshpass.proto.near_misses import HEAD_BYTES, near_miss
 
 MANIFEST = "meshpass.json"
 STDIN = "-"
+LARGEST_FILE = 512 * 2**20
 _MAIN_NAMES = ("main.pdmodel", "main.pbtxt", "main_program", "__model__")
 _STARTUP_NAMES = ("startup.pdmodel", "startup.pbtxt", "startup_program")
 
@@ -24,7 +28,8 @@ def locate(program: str) -> Located:
         return Located(Path(STDIN))
     if not program:
         raise MeshpassError("the program's name is empty")
-    path = _example(program.removeprefix("example:")) if program.startswith("example:") else Path(program)
+    scheme, colon, name = program.partition(":")
+    path = _example(name.strip().lower()) if colon and scheme.lower() == "example" else Path(program)
     try:
         if path.name == MANIFEST and path.is_file():
             return _in_folder(path.parent)
@@ -33,16 +38,50 @@ def locate(program: str) -> Located:
         for candidate in (path, Path(f"{program}.pdmodel")):
             if candidate.exists():
                 return Located(candidate)
+        if _is_pir(Path(f"{program}.json")):
+            return Located(Path(f"{program}.json"))
     except OSError as error:
         raise MeshpassError(f"cannot read {program}: {error.strerror}") from error
     raise MeshpassError(f"{program}: there is no such file, folder or prefix of a .pdmodel file")
 
 
-def read_bytes(path: Path) -> bytes:
+def read_bytes(path: Path, limit: int = LARGEST_FILE) -> bytes:
+    """The whole of a file, a pipe or standard input."""
+    name = name_of(path)
+    if str(path) == STDIN and sys.stdin is None:
+        raise MeshpassError(f"cannot read {name}: it is closed")
     try:
-        return sys.stdin.buffer.read() if str(path) == STDIN else path.read_bytes()
+        with nullcontext(sys.stdin.buffer) if str(path) == STDIN else path.open("rb") as stream:
+            pieces, size = _pieces(stream, 0 if str(path) == STDIN else os.fstat(stream.fileno()).st_size, limit)
     except OSError as error:
-        raise MeshpassError(f"cannot read {path}: {error.strerror}") from error
+        raise MeshpassError(f"cannot read {name}: {error.strerror}") from error
+    if size > limit:
+        known = near_miss(pieces[0]) if limit == LARGEST_FILE else None
+        raise MeshpassError(f"{name}: {known or f'it is larger than the limit of {limit // 2**20} MiB'}")
+    return b"".join(pieces)
+
+
+def name_of(path: Path) -> str:
+    return "standard input" if str(path) == STDIN else str(path)
+
+
+def _pieces(stream: BinaryIO, expected: int, limit: int) -> tuple[list[bytes], int]:
+    """What was read, and the size. Reading stops once the size is known to be past the limit."""
+    if expected > limit:
+        return [stream.read(HEAD_BYTES)], expected
+    pieces, size = [], 0
+    while size <= limit and (piece := stream.read(max(expected - size, 2**20))):
+        pieces.append(piece)
+        size += len(piece)
+    return pieces, size
+
+
+def _is_pir(path: Path) -> bool:
+    """Such a program is located only so that the reader can say what it is."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as stream:
+        return "(PIR)" in (near_miss(stream.read(HEAD_BYTES)) or "")
 
 
 def _example(name: str) -> Path:
@@ -60,6 +99,7 @@ def _in_folder(folder: Path) -> Located:
     main, startup, manifest = first(*_MAIN_NAMES), first(*_STARTUP_NAMES), first(MANIFEST)
     if main is None and manifest is None:
         models = sorted(path for path in folder.glob("*.pdmodel") if path != startup)
+        models = models or [*filter(_is_pir, sorted(folder.glob("*.json")))][:1]
         if len(models) != 1:
             found = f"several programs ({', '.join(path.name for path in models)})" if models else "no program"
             raise MeshpassError(f"{folder} holds {found}. Name the file")

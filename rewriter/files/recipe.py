@@ -1,6 +1,5 @@
 """Recipes: the arguments of `apply`, in TOML."""
 
-import codecs
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from meshpass.ir import Mesh
 from meshpass.ir.job import Shard
 from meshpass.passes.base import Pass, suggestion
 from meshpass.passes.options import build
+from meshpass.proto.read import as_utf8
 from meshpass.registry import parse_pass, pass_class
 from meshpass.spellings import checked_mesh, parse_mesh, parse_shard
 
@@ -22,6 +22,7 @@ else:
     import tomli as tomllib
 
 _KEYS = ("mesh", "shard", "passes")
+LARGEST_RECIPE = 2**20
 
 
 @dataclass(frozen=True)
@@ -42,10 +43,11 @@ def gather(path: Path | None, mesh: str | None, shards: Sequence[str], specs: Se
 
 
 def read_recipe(path: Path) -> Recipe:
-    data = read_bytes(path)
+    data = as_utf8(read_bytes(path, LARGEST_RECIPE))
     try:
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        table = tomllib.loads(data.decode("utf-16" if wide else "utf-8-sig"))
+        table = tomllib.loads(data.decode().replace("\r\n", "\n").replace("\r", "\n"))
+    except UnicodeError as error:
+        raise MeshpassError(f"{path} is not a TOML recipe: it is not UTF-8 or UTF-16 text. Save it as UTF-8") from error
     except (ValueError, RecursionError) as error:
         raise MeshpassError(f"{path} is not a TOML recipe: {error}") from error
     try:
@@ -57,6 +59,8 @@ def read_recipe(path: Path) -> Recipe:
         return Recipe(_mesh(table.get("mesh")), _shards(table.get("shard", {})), tuple(map(_pass, passes)))
     except MeshpassError as error:
         raise MeshpassError(f"{path}: {error}") from error
+    except (ValueError, RecursionError) as error:  # from spelling out a value
+        raise MeshpassError(f"{path}: a value is too long, or nested too deep") from error
 
 
 def _mesh(value: object) -> Mesh | None:

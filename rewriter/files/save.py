@@ -9,6 +9,7 @@ from typing import Any
 from meshpass.errors import MeshpassError
 from meshpass.files.atomic import staged, staged_together
 from meshpass.files.locate import MANIFEST
+from meshpass.files.manifest import parse_manifest
 from meshpass.files.weights import SUFFIX
 from meshpass.ir import Program
 from meshpass.lower.lift import demand_whole
@@ -35,6 +36,8 @@ def save_job(lowered: Lowered, out: Path, *, force: bool = False, rank: int | No
             ]
     else:
         demand_whole(job)
+        if not weights and (earlier := out / f"main{SUFFIX}").exists():
+            raise MeshpassError(f"{out} also holds {earlier}, which would be lost. Move it, or choose another name")
         with staged(out) as folder:
             for path, content in output_files(lowered, out, rank):
                 _write(folder / path.relative_to(out), content)
@@ -96,7 +99,7 @@ def demand_writable(out: Path, force: bool) -> None:
         if _is_one_file(out):
             if not out.is_file():
                 raise MeshpassError(f"{out} exists and is not a file. Choose another name")
-        elif not (out / MANIFEST).is_file():
+        elif not _is_job(out):
             raise MeshpassError(f"{out} exists and is not a job folder, so it is never replaced. Choose another name")
         else:
             for path in sorted(out.rglob("*")):
@@ -108,6 +111,13 @@ def demand_writable(out: Path, force: bool) -> None:
         raise MeshpassError(f"cannot write {out}: {error.strerror}") from error
     if not force:
         raise MeshpassError(f"{out} exists. Add --force to replace it")
+
+
+def _is_job(folder: Path) -> bool:
+    try:
+        return (folder / MANIFEST).is_file() and bool(parse_manifest(folder / MANIFEST))
+    except MeshpassError:
+        return False
 
 
 def _is_one_file(out: Path) -> bool:
