@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from meshpass.ops.row import Effect, Operands, Precision
+from meshpass.ops.row import Effect, Operands, Precision, UnsureError
 from meshpass.ops.rules import FOLLOW, Shapes, like, no_flops, pure
 
 
@@ -19,11 +19,20 @@ def _gathered(o: Operands) -> Shapes:
     }
 
 
+def _either(o: Operands) -> Shapes:
+    """The sizes on which the branches agree."""
+    shapes = o.shapes("X")
+    if len({len(shape) for shape in shapes}) != 1:
+        raise UnsureError("X")
+    return {"Out": [tuple(sizes[0] if len(set(sizes)) == 1 else -1 for sizes in zip(*shapes))]}
+
+
 _acting = partial(pure, effect=Effect.STATEFUL, flops=no_flops)
 _collective = partial(pure, precision=FOLLOW, collective=True, flops=no_flops)
 
 ROWS = {
-    "conditional_block conditional_block_infer recurrent select_input select_output while": _acting(),
+    "conditional_block conditional_block_infer recurrent select_output while": _acting(),
+    "select_input": _acting(shapes=_either),
     "lod_array_length read_from_array tensor_array_to_tensor write_to_array": _acting(),
     "assert feed fetch fetch_v2 load load_combine print py_func read save save_combine": _acting(),
     "coalesce_tensor memcpy share_buffer share_data": _acting(),

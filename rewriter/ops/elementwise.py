@@ -104,4 +104,7 @@ ROWS = {
     "bitwise_and bitwise_or bitwise_xor logical_and logical_or logical_xor": pure(*_BINARY),
     "where": pure(_where, _where_shapes, FOLLOW, grad_shape_only="X Y"),
     "sum": pure(alike("X Out"), _sum_shapes, FOLLOW, flops=_sum_flops),
+    # In training they move their scales.
+    "fake_dequantize_max_abs fake_quantize_dequantize_moving_average_abs_max "
+    "fake_quantize_moving_average_abs_max": pure(shapes=like("X"), effect=Effect.STATEFUL),
 }

@@ -162,6 +162,17 @@ def _rnn_flops(o: Operands, batch: int) -> int:
     return 2 * elements(o.shape("Input")[:2], batch) * sum(weight.elements() for weight in o.variables("WeightList"))
 
 
+def _gru_shapes(o: Operands) -> Shapes:
+    """The steps of all sequences lie in the rows of Input, with three gates in each."""
+    (steps, gates), (width, columns) = o.shape("Input"), o.shape("Weight")
+    states: Shapes = {slot: [(steps, width)] for slot in ("Hidden", "BatchHidden", "BatchResetHiddenPrev")}
+    return states | {"BatchGate": [(steps, same_size(gates, columns))]}
+
+
+def _gru_flops(o: Operands, batch: int) -> int:
+    return 2 * elements(o.shape("Input")[:1] + o.shape("Weight"), batch)
+
+
 ROWS = {
     "bmm matmul_v2": pure(_matmul, _matmul_shapes, HALF, flops=_matmul_flops),
     "matmul": pure(_matmul, _matmul_shapes, HALF, flops=_matmul_flops, constants="alpha"),
@@ -176,5 +187,6 @@ ROWS = {
     "lookup_table_v2": pure(_embedding_v2, _embedding_shapes, FOLLOW, grad_shape_only="W", flops=no_flops),
     "c_embedding": pure(_embedding, _embedding_shapes, FOLLOW, grad_shape_only="W", flops=no_flops),
     "lookup_table": pure(_embedding, _embedding_shapes, grad_shape_only="W", flops=no_flops),
+    "gru": pure(shapes=_gru_shapes, flops=_gru_flops),
     "rnn": pure(shapes=_rnn_shapes, effect=Effect.STATEFUL, flops=_rnn_flops),  # it keeps the state of its dropout
 }

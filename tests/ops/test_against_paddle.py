@@ -9,7 +9,7 @@ from paddle.base import core
 from meshpass import ops
 from meshpass.ir.attrs import AttrKind, make_attr
 from meshpass.ops.table import ROWS
-from support.op_cases import CASES
+from support.op_cases import CASES, SHAPES_ALONE
 from support.op_runner import Case, run
 
 PARTS = 2
@@ -133,6 +133,12 @@ def test_the_row_tells_what_paddle_does(case):
         check_shapes(op, variables, written)
         check_shape_only(op)
         assert ops.flops(op, variables, 4) >= 0
+
+
+@pytest.mark.parametrize("case", SHAPES_ALONE, ids=lambda case: case.type)
+def test_a_row_without_factors_tells_paddles_shapes(case):
+    for op, variables, _, written in runs_of(case):
+        check_shapes(op, variables, written)
 
 
 def test_every_row_with_factors_has_a_case():

@@ -240,4 +240,15 @@ OPTIMIZERS = [
     ),
 ]
 
+SHAPES_ALONE = [  # ops that have no factors
+    Case("fake_dequantize_max_abs", {"X": X, "Scale": ONE}, gradient=False, max_range=127.0),
+    *each(
+        "fake_quantize_moving_average_abs_max fake_quantize_dequantize_moving_average_abs_max",
+        {"X": X, "InScale": ONE},
+        "Out OutScale=InScale",
+        gradient=False,
+        is_test=True,
+    ),
+]
+
 CASES = ELEMENTWISE + LINEAR + IMAGES + LAYOUT + NORMS + REDUCTIONS + CREATION + OPTIMIZERS
