@@ -1,17 +1,19 @@
 """Keep the part of a program between some of its tensors."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from meshpass import ops as table
 from meshpass.analysis.dataflow import flow_of
-from meshpass.analysis.interface import FETCHES, feed_names, fetch_names
+from meshpass.analysis.interface import FETCHES, feed_names, fetch_names, is_training
 from meshpass.diffing.text import elided
 from meshpass.errors import MeshpassError
 from meshpass.ir import Op, Program, Role, Var, VarKind, make_op
 from meshpass.ir.edit import Edit, ProgramEdit
 from meshpass.ir.job import Job
+from meshpass.ir.variable import HALF, dtype_name
 from meshpass.passes.base import Pass, matching, option
-from meshpass.passes.pruning import names_used, prune, with_inner_ops
+from meshpass.passes.pruning import frozen_statistics, names_used, prune, with_inner_ops
 
 
 @dataclass(frozen=True)
@@ -48,15 +50,30 @@ class Cut(Pass):
         dead = [op for op in program.ops if op not in kept and op not in ends and op not in edit.main.removed]
         prune(edit, dead, "the outputs do not depend on it", {*feeds, *outputs, *holders})
         edit.note(f"the program now takes {elided(feeds) or 'nothing'}, and gives {elided(outputs)}")
-        for name in (*outputs, *inputs) if self.outputs else inputs:
-            if len(writers := flow_of(program).writers(name)) > 1:
-                edit.note(f"several ops write {name}. The cut is at its last value, after {writers[-1].type}")
-        modal = [op for op in kept if op.type in ("dropout", "batch_norm") and op.attr("is_test") is False]
-        if modal := [op for op in modal if not op.attr("use_global_stats")]:
-            edit.note(
-                f"{modal[-1]} is still in training mode. To serve the model, cut one that was saved for inference"
-            )
+        for caveat in _caveats(program, kept, [*outputs, *inputs] if self.outputs else inputs):
+            edit.note(caveat)
         return edit
+
+
+def _caveats(program: Program, kept: dict[Op, None], named: list[str]) -> Iterator[str]:
+    flow = flow_of(program)
+    for name in named:
+        if len(writers := flow.writers(name)) > 1:
+            yield f"several ops write {name}. The cut is at its last value, after {writers[-1].type}"
+        if (dtype := program.vars[name].dtype) in HALF:
+            yield f"{name} is {dtype_name(dtype)}. To feed and fetch float32, cut before amp"
+    modal = [op for op in kept if op.type in ("dropout", "batch_norm") and op.attr("is_test") is False]
+    if modal := [op for op in modal if not op.attr("use_global_stats")]:
+        yield f"{modal[-1]} is still in training mode. To serve the model, cut one that was saved for inference"
+    if not is_training(program):
+        read = {name for op in kept for name in flow.reads[op] if name not in named}
+        moved = {name for op in program.ops if op not in kept for name in _changed_by(program, op)}
+        if state := [n for n, var in program.vars.items() if var.persistable and n in read and n in moved]:
+            yield f"ops that update the stored {elided(state)} at each run are gone. To keep them, add it to outputs="
+
+
+def _changed_by(program: Program, op: Op) -> set[str]:
+    return set(flow_of(program).writes[op]) - frozen_statistics(op)
 
 
 def _tensors(program: Program, patterns: tuple[str, ...]) -> list[str]:
@@ -70,6 +87,9 @@ def _tensors(program: Program, patterns: tuple[str, ...]) -> list[str]:
     for name in names:
         if program.vars[name].kind != VarKind.DENSE:
             raise MeshpassError(f"{name} is not a dense tensor, so it cannot be fed or fetched")
+        for op in flow_of(program).writers(name):
+            if name in op.outputs.get("XShape", ()):
+                raise MeshpassError(f"{name} records a shape and holds no values. Cut at {op.output('Out')}")
     return names
 
 
@@ -87,17 +107,21 @@ def _upstream(program: Program, outputs: list[str], inputs: list[str]) -> tuple[
         if var is None or not (flow.writers(name) or flow.readers(name) or var.persistable or var.is_feed):
             raise MeshpassError(f"no op makes {name}")
     for op in reversed(program.ops):
-        if op.type == "feed" or needed.isdisjoint(name for name in flow.writes[op] if name not in inputs):
+        made = _changed_by(program, op).difference(inputs)
+        if op.type == "feed" or needed.isdisjoint(made):
             continue
         kept[op] = None
+        if op.blocks and (fed := [name for name in flow.writes[op] if name in inputs]):
+            raise MeshpassError(
+                f"{op.type} makes {fed[0]}, and must stay for {elided(sorted(needed & made))}. "
+                "Feed all of its results that are needed, or cut after them"
+            )
         reads = {*flow.reads[op], *(names_used(with_inner_ops(program, [op])) - {*flow.writes[op]})}
         for name in reads.intersection(inputs):
             if (writers := flow.writers(name)) and flow.position[writers[-1]] >= flow.position[op]:
                 raise MeshpassError(f"{op} reads {name} before {writers[-1]} overwrites it. Cut at another tensor")
-        if not op.blocks:  # a block may leave its results as they were
-            needed -= {
-                n for n in op.writes if n not in inputs and n in program.vars and program.vars[n].kind == VarKind.DENSE
-            }
+        if not (op.blocks or op.place.gates):  # these may leave their results as they were
+            needed -= {name for name in made if name in program.vars and program.vars[name].kind == VarKind.DENSE}
         needed |= reads
     return kept, needed
 
@@ -106,8 +130,6 @@ def _shield_inputs(edit: ProgramEdit, kept: dict[Op, None], inputs: list[str]) -
     """An op that stays for its other results must not overwrite what is fed."""
     for op in kept:
         if fed := [name for name in flow_of(edit.program).writes[op] if name in inputs]:
-            if op.blocks:
-                raise MeshpassError(f"{op} also makes {fed[0]}. Feed all of its results that are needed, or none")
             spare = {name: edit.temporary(f"{name}.unused", edit.vars[name]).name for name in fed}
             edit.change(op, op.renamed({}, spare), "this result is now fed")
 

@@ -4,14 +4,14 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from meshpass import ops as table
-from meshpass.analysis.interface import feed_names, fetch_names, is_training, named_in_attributes
+from meshpass.analysis.interface import feed_names, fetch_names, is_training
 from meshpass.analysis.step import role_pairs
 from meshpass.errors import MeshpassError
 from meshpass.ir import Op, Program, Role
 from meshpass.ir.edit import Edit
 from meshpass.ir.job import Job
 from meshpass.passes.base import Pass, matching, option
-from meshpass.passes.pruning import prune
+from meshpass.passes.pruning import frozen_statistics, names_read, prune
 
 
 @dataclass(frozen=True)
@@ -43,16 +43,17 @@ class DeadCode(Pass):
 
 def _dead_ops(program: Program, wanted: set[str]) -> list[Op]:
     """By name across all blocks, so that a loop's reads of its earlier iterations count."""
-    reads = {op: {*op.reads, *named_in_attributes(op), *(op.writes if op.blocks else ())} for op in program.all_ops()}
+    reads = {op: names_read(op).union(op.writes if op.blocks else ()) for op in program.all_ops()}
+    writes = {op: set(op.writes) - frozen_statistics(op) for op in reads}
     writers: defaultdict[str, list[Op]] = defaultdict(list)
     for op in reads:
-        for name in op.writes:
+        for name in writes[op]:
             writers[name].append(op)
     # A gradient block hands its results over by name alone.
     wanted = wanted | {
         name for block in program.blocks[1:] for op in block.ops for name in op.writes if table.GRAD in name
     }
-    pending = [op for op in reads if _acts(op) or not wanted.isdisjoint(op.writes)]
+    pending = [op for op in reads if _acts(op) or not wanted.isdisjoint(writes[op])]
     live = set(pending)
     while pending:
         for name in reads[pending.pop()]:

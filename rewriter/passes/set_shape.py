@@ -1,5 +1,7 @@
 """Change the shape of a feed, and of all that follows from it."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 from meshpass import ops as table
@@ -7,11 +9,13 @@ from meshpass.analysis.interface import feed_names, fetch_names, named_in_attrib
 from meshpass.analysis.step import forward_name
 from meshpass.diffing.text import counted, elided
 from meshpass.errors import MeshpassError
-from meshpass.ir import Op, Program, Shape, VarKind
+from meshpass.ir import Op, Program, Role, Shape, VarKind
 from meshpass.ir.edit import Edit
 from meshpass.ir.job import Job
 from meshpass.ir.variable import FLOATS
 from meshpass.passes.base import Pass, matching, option
+
+_ANY_BATCH = 1009  # stands for an open batch size: a prime, which no size of a model is likely to equal or divide
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,10 @@ class SetShape(Pass):
 
         shapes = _Shapes(program, dict.fromkeys(named, self.shape))
         shapes.follow(0)
+        if doubtful := [str(op) for op in _check_batch(program, named, self.shape)]:
+            edit.note(f"{elided(doubtful)}: the old sizes are built in, and others would spill into the batch")
+        if shapes.resizes:
+            edit.note(f"{elided([str(op) for op in shapes.resizes])}: still resizes to the size that is built in")
         for block in program.blocks:
             for name, var in block.vars.items():
                 if (shape := shapes.declared.get(name, var.shape)) != var.shape and len(shape) == len(var.shape):
@@ -54,6 +62,43 @@ class SetShape(Pass):
         if outputs := [name for name in fetch_names(program) if name in edit.main.vars]:
             edit.note("the outputs are now " + elided([f"{n} {list(edit.main.vars[n].shape)}" for n in outputs]))
         return edit
+
+
+def _check_batch(program: Program, feeds: list[str], shape: Shape) -> Iterator[Op]:
+    """A reshape with a -1 takes almost any input, and may then mix samples up without an error.
+
+    Refuses one whose result no longer starts with the batch, and yields those for which open sizes decide that.
+    """
+    old_batch, old = _reshapes(program, {name: program.vars[name].shape for name in feeds})
+    new_batch, new = _reshapes(program, dict.fromkeys(feeds, shape))
+    for op, (source, result) in new.items():
+        old_source, old_result = old.get(op, ((), ()))
+        if old_result[:1] != (old_batch,) or result[:1] == (new_batch,) or source == old_source:
+            continue
+        target = op.attr("shape")
+        if target[0] == -1 and result[:1] == (-1,):
+            yield op
+        elif target[0] == -1 or (old_source[:1], source[:1]) == ((old_batch,), (new_batch,)):
+            raise MeshpassError(
+                f"{op} has the shape {list(target)} built in, so its result would no longer have one row for each "
+                "sample. Export the model again"
+            )
+
+
+def _reshapes(program: Program, fed: dict[str, Shape]) -> tuple[int, dict[Op, tuple[Shape, Shape]]]:
+    """The batch size, and the shapes before and after each reshape with a -1, as far as they can be followed."""
+    first = next(iter(fed.values()))[0]
+    batch = _ANY_BATCH if first < 0 else first
+    shapes = _Shapes(program, {name: (batch, *shape[1:]) for name, shape in fed.items()})
+    with suppress(MeshpassError):
+        shapes.follow(0)
+    return batch, shapes.reshapes
+
+
+def _has_open_target(op: Op) -> bool:
+    target = op.attr("shape")
+    given_by_tensors = op.input("Shape") or op.input("ShapeTensor")
+    return op.type in ("reshape", "reshape2") and not given_by_tensors and isinstance(target, tuple) and -1 in target
 
 
 def _covering(first: Shape, second: Shape) -> Shape:
@@ -70,12 +115,20 @@ class _Shapes:
         self.declared = dict(fed)  # covers every value that the variable holds in a run
         # The variables that may have another shape than before, or that hold sizes which may be others.
         self.moved = {name for name, shape in fed.items() if shape != self.old[name].shape}
+        self.sizes: set[str] = set()  # those of them that may hold sizes, even as floats
         self.unsure: dict[Op, None] = {}
+        self.resizes: dict[Op, None] = {}  # interpolations whose input has changed, and whose result has not
+        self.reshapes: dict[Op, tuple[Shape, Shape]] = {}
 
     def follow(self, block: int) -> None:
         for op in self.program.blocks[block].ops:
             if op.blocks:
                 self._control(op)
+            elif _has_open_target(op) and (x := op.input("X")) in self.now and (out := op.output("Out")) in self.now:
+                source = self.now[x].shape
+                self.reshapes[op] = source, ()  # this stands if the sizes do not divide
+                self._compute(op)
+                self.reshapes[op] = source, self.now[out].shape
             elif op.type not in ("feed", "nop"):
                 self._compute(op)
 
@@ -118,23 +171,28 @@ class _Shapes:
         }
         if not made and any(name in self.old and self.old[name].shape for name in op.writes):
             self.unsure[op] = None
+        if made and "_interp" in op.type and self._keeps_its_size(op, made):
+            self.resizes[op] = None
+        from_sizes = not self.sizes.isdisjoint(op.reads) and self.sizes.issuperset(self.moved.intersection(op.reads))
         for name in op.writes:
             self._write(op, name, made.get(name))
             var = self.old.get(name)
-            if var is not None and not var.persistable and var.dtype not in FLOATS:
-                self.moved.add(name)  # it may hold sizes, as the result of `shape` does
+            if var is not None and not var.persistable and (from_sizes or var.dtype not in FLOATS):
+                self.moved.add(name)
+                self.sizes.add(name)
+
+    def _keeps_its_size(self, op: Op, made: dict[str, Shape]) -> bool:
+        x, out = op.inputs["X"][0], op.outputs["Out"][0]
+        stays = -1 not in made[out][1:] and made[out][1:] == self.old[out].shape[1:]
+        return stays and self.now[x].shape[1:] != self.old[x].shape[1:]
 
     def _write(self, op: Op, name: str, shape: Shape | None) -> None:
         var = self.old.get(name)
         if var is None or var.dtype is None:
             return
         if var.persistable:
-            if (
-                shape is not None
-                and not table.shapes_agree(shape, var.shape)
-                and op.role == 0
-                and var.kind == VarKind.DENSE
-            ):
+            differs = shape is not None and not table.shapes_agree(shape, var.shape)
+            if differs and op.role == Role.FORWARD and var.kind == VarKind.DENSE:
                 raise MeshpassError(f"{op} would change the shape of {name}, which is stored. Export the model again")
             return
         if shape is None or len(shape) != len(var.shape):
