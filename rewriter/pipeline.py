@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from meshpass.analysis.memory import timeline
-from meshpass.analysis.structure import check_structure
+from meshpass.analysis.structure import UNDECLARED, check_structure, flaws
 from meshpass.errors import MeshpassError
 from meshpass.ir import Mesh
 from meshpass.ir.job import Job, Shard
@@ -53,10 +53,23 @@ def _run(job: Job, passes: Sequence[Pass], observe: Observer | None = None) -> J
             check_structure(job, result)
         except MeshpassError as error:
             raise MeshpassError(f"{instance.name}: {error}") from error
+        except KeyError as error:
+            _blame_undeclared(job, instance, error)
+            raise
         job = replace(result, pipeline=(*job.pipeline, spell_pass(instance)), peak_bytes=None)
         if observe is not None:
             observe(instance, job, time.perf_counter() - started)
     return job
+
+
+def _blame_undeclared(job: Job, instance: Pass, error: KeyError) -> None:
+    """A variable that the input uses without declaring it does no harm until a pass asks for its type."""
+    for flaw, op in flaws(job).items():
+        if flaw.problem == UNDECLARED and error.args == (flaw.variable,):
+            raise MeshpassError(
+                f"{instance.name}: {op} uses {flaw.variable}, {UNDECLARED} in the {flaw.program} program. "
+                "`meshpass check` lists such faults; save the program again"
+            ) from error
 
 
 def _peak_bytes(later: Sequence[Pass], job: Job, batch: int) -> int:

@@ -48,17 +48,20 @@ def _scratch(parent: Path) -> Iterator[Path]:
     prefix = ".meshpass-" if sys.platform == "win32" else f".meshpass-{os.uname().nodename}-"
     with suppress(OSError):
         for left in [path for path in parent.iterdir() if path.name.startswith(prefix)]:
-            # An empty one may be about to be locked, and `old` may be the only copy of an earlier output.
             with suppress(OSError), _locked(left) as mine:
-                if mine and os.listdir(left) == ["new"]:
+                if mine and os.listdir(left) in ([], ["new"]):  # `old` may be the only copy of an earlier output
                     shutil.rmtree(left)
-    scratch = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
-    with _locked(scratch, wait=True):
-        try:
-            yield scratch
-        finally:
-            with uninterrupted():
-                shutil.rmtree(scratch, ignore_errors=True)
+    while True:
+        scratch = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
+        with _locked(scratch, wait=True):
+            if not scratch.is_dir():  # another write cleared it before it was locked
+                continue
+            try:
+                yield scratch
+            finally:
+                with uninterrupted():
+                    shutil.rmtree(scratch, ignore_errors=True)
+            return
 
 
 @contextmanager

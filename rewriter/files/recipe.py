@@ -1,5 +1,6 @@
 """Recipes: the arguments of `apply`, in TOML."""
 
+import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,6 +24,8 @@ else:
 
 _KEYS = ("mesh", "shard", "passes")
 LARGEST_RECIPE = 2**20
+# Web pages and Chinese keyboards give spaces that TOML does not take.
+_STRING_OR_ODD_SPACE = re.compile(r"""("(?:[^"\\\n]|\\.)*"?|'[^'\n]*'?)|[\xa0\u3000]""")
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,8 @@ def gather(path: Path | None, mesh: str | None, shards: Sequence[str], specs: Se
 def read_recipe(path: Path) -> Recipe:
     data = as_utf8(read_bytes(path, LARGEST_RECIPE))
     try:
-        table = tomllib.loads(data.decode().replace("\r\n", "\n").replace("\r", "\n"))
+        text = re.sub(r"\r\n?", "\n", data.decode())
+        table = tomllib.loads(_STRING_OR_ODD_SPACE.sub(lambda match: match[1] or " ", text))
     except UnicodeError as error:
         raise MeshpassError(f"{path} is not a TOML recipe: it is not UTF-8 or UTF-16 text. Save it as UTF-8") from error
     except (ValueError, RecursionError) as error:

@@ -1,7 +1,6 @@
 """A pass's options: from text or TOML values to its typed fields, and back."""
 
 import dataclasses
-import math
 import types
 import typing
 from collections.abc import Iterable
@@ -15,7 +14,7 @@ Size = NewType("Size", int)  # bytes
 
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _SHORT_FORMS = {"fp16": "float16", "bf16": "bfloat16"}
-_LARGEST = 2**31 - 1  # options end up in Paddle's 32-bit attributes
+_LARGEST = {int: 2**31 - 1, float: 3.4e38}  # options end up in Paddle's 32-bit attributes
 
 
 class Option(NamedTuple):
@@ -109,6 +108,6 @@ def _convert(kind: Any, value: object) -> Any:
             raise ValueError(text)
         return choices[word]
     converted = parse_size(text) if kind is Size else kind(text)
-    if (kind is float and not math.isfinite(converted)) or (kind is int and abs(converted) > _LARGEST):
+    if kind in _LARGEST and not abs(converted) <= _LARGEST[kind]:  # nor is NaN
         raise ValueError(text)
     return converted

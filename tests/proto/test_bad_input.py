@@ -7,6 +7,7 @@ import pytest
 
 from meshpass.errors import MeshpassError
 from meshpass.proto import read_program, write_program, write_text
+from support.commands import run
 
 
 def block(index, parent, body=""):
@@ -23,6 +24,18 @@ def runs(index):
 
 def var(more=""):
     return f'vars {{ name: "v" type {{ type: RAW }} {more} }}'
+
+
+def tensor(dims):
+    sizes = " ".join(f"dims: {size}" for size in dims)
+    return f'vars {{ name: "t" type {{ type: LOD_TENSOR lod_tensor {{ tensor {{ data_type: FP32 {sizes} }} }} }} }}'
+
+
+def nested(depth, runners=1, parent=lambda index: index - 1):
+    return "".join(
+        block(index, parent(index) if index else -1, runs(index + 1) * runners * (index < depth))
+        for index in range(depth + 1)
+    )
 
 
 TOP = block(0, -1)
@@ -49,6 +62,17 @@ REFUSED = [
     (block(0, -1, runs(1)), "op 'custom' in block 0 runs block 1, which does not exist"),
     (block(0, -1, op("blocks", "BLOCKS", "blocks_idx: -1")), "runs block -1"),
     (block(0, -1, runs(1)) + block(1, 0, runs(0)), "sub-blocks form a cycle"),
+    (TOP + "".join(block(index, index % 99 + 1) for index in range(1, 100)), r"form a cycle: .* -> \.\.\. ->"),
+    (nested(2000), "parent and forward blocks are nested 2,000 deep, and the limit is 64"),
+    (nested(65, parent=lambda index: 0), "sub-blocks are nested 65 deep"),
+    (nested(40, runners=2), "several ops run the same blocks"),
+    (TOP + "".join(block(index, 0) for index in range(1, 10_001)), "10,001 blocks"),
+    (block(0, -1, tensor([1] * 33)), "variable 't': it has 33 dimensions"),
+    (block(0, -1, tensor([2**32, -1, 0, 2**31])), "more elements than the limit"),
+    (
+        block(0, -1, 'ops { type: "o" inputs { parameter: "X" } inputs { parameter: "X" } }'),
+        "op 'o': it has two inputs",
+    ),
     (block(0, -1, op("body", "BLOCK", "block_idx: 1")) + block(1, 0), "op 'custom': attribute 'body' names a block"),
     (block(0, -1, var() + var("persistable: true")), "variable 'v' is declared twice"),
     (block(0, -1, op("op_role", "STRING")), "op 'custom': attribute 'op_role' is STRING, but must be INT"),
@@ -65,6 +89,16 @@ def test_refused_in_one_short_line(data, message):
         read_program(data.encode() if isinstance(data, str) else data)
     assert str(caught.value).isprintable()
     assert len(str(caught.value)) < 250
+
+
+@pytest.mark.parametrize(
+    "text",
+    [nested(64), nested(8, runners=2), block(0, -1, tensor([2**63 - 1] + [1] * 31))],
+    ids=["deep", "shared", "big"],
+)
+def test_commands_work_up_to_the_limits(text):
+    for command in (["show"], ["stats"], ["check"], ["diff", "example:mlp"], ["apply", "-p", "strip-callstacks"]):
+        run(*command, "-", stdin=text)
 
 
 def test_old_habits_are_tolerated():
@@ -86,9 +120,8 @@ def test_a_cut_off_file_is_refused(saved):
 @pytest.mark.parametrize("form", [write_program, write_text])
 def test_damage_gives_a_program_or_a_message(form):
     slots = 'ops { type: "o" inputs { parameter: "X" arguments: "v" } outputs { parameter: "Out" } }'
-    tensor = 'vars { name: "t" type { type: LOD_TENSOR lod_tensor { tensor { data_type: FP32 dims: -1 } } } }'
     scalar = op("a", "SCALAR", "scalar { type: COMPLEX128 c { r: 1 i: 2 } }")
-    body = var() + tensor + slots + scalar + runs(1) + op("b", "FLOATS", "floats: 1")
+    body = var() + tensor([-1]) + slots + scalar + runs(1) + op("b", "FLOATS", "floats: 1")
     intact = form(read_program((block(0, -1, body) + block(1, 0)).encode()))
     rng, refused = random.Random(0), 0
     for _ in range(1000):

@@ -1,0 +1,145 @@
+"""Failures in mid-write, links, and streams that close."""
+
+import os
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from meshpass.files.atomic import staged
+from support.commands import contents, invoke, refusal, rewrite, run
+from support.inference import saved
+
+MAIN = "from meshpass.cli.main import main; main()"
+# The child signals itself after the first call of a function, so the moment is exact.
+SIGNALLED = """
+import os, signal
+from meshpass.files import {module} as module
+signal.signal(signal.SIGINT, signal.default_int_handler)
+real = module.{function}
+def then_signal(*arguments):
+    real(*arguments)
+    os.kill(os.getpid(), {number})
+module.{function} = then_signal
+"""
+PARALLEL = "--mesh", "dp=2", "-p", "data-parallel"
+HALF = "-p", "amp:level=o2"
+
+
+def child(arguments, prelude="", **options):
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
+    return subprocess.run([sys.executable, "-c", f"{prelude}\n{MAIN}", *map(str, arguments)], text=True, **options)
+
+
+@pytest.fixture(params=["folder", "file", "weights"])
+def replacing(request, model, tmp_path):
+    """A command that would replace what is in `tmp_path`. The model with weights replaces itself."""
+    if request.param == "weights":
+        shutil.copytree(saved("loop").parent, tmp_path, dirs_exist_ok=True)
+        return "apply", tmp_path / "model", *HALF, "-o", tmp_path / "model.pdmodel", "--force"
+    out = tmp_path / {"folder": "job", "file": "one.pdmodel"}[request.param]
+    run("apply", model("line"), "-o", out)
+    return "apply", model("line"), *PARALLEL, "--rank", 0, "-o", out, "--force"
+
+
+def test_a_full_disk_changes_nothing(replacing, tmp_path):
+    before, names = contents(tmp_path), set(tmp_path.iterdir())
+    done = child(replacing, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000)))
+    assert (done.returncode, done.stderr[:19], done.stderr.count("\n")) == (2, "error: cannot write", 1)
+    assert (contents(tmp_path), set(tmp_path.iterdir())) == (before, names)
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, -signal.SIGTERM)])
+def test_a_signal_in_mid_write_changes_nothing(replacing, tmp_path, number, status):
+    before, names = contents(tmp_path), set(tmp_path.iterdir())
+    done = child(replacing, SIGNALLED.format(module="save", function="_write", number=int(number)))
+    assert (done.returncode, done.stderr) == (status, "")
+    assert (contents(tmp_path), set(tmp_path.iterdir())) == (before, names)
+
+
+def test_a_kill_changes_nothing_and_the_next_write_clears_its_scratch(replacing, tmp_path):
+    before = contents(tmp_path)
+    assert child(replacing, SIGNALLED.format(module="save", function="_write", number=9)).returncode == -9
+    assert list(tmp_path.glob(".meshpass-*"))
+    assert {name: data for name, data in contents(tmp_path).items() if not name.startswith(".meshpass-")} == before
+    run(*replacing)
+    assert not list(tmp_path.glob(".meshpass-*"))
+
+
+def test_a_write_leaves_the_scratch_of_one_that_is_running(model, tmp_path):
+    with staged(tmp_path / "slow") as draft:
+        draft.write_text("whole")
+        run("apply", model("line"), "-o", tmp_path / "job")
+    assert (tmp_path / "slow").read_text() == "whole"
+
+
+def test_a_signal_does_not_part_a_model_from_its_weights(tmp_path):
+    shutil.copytree(saved("loop").parent, tmp_path, dirs_exist_ok=True)
+    command = "apply", tmp_path / "model", *HALF, "-o", tmp_path / "model.pdmodel", "--force"
+    assert child(command, SIGNALLED.format(module="atomic", function="_replace", number=15)).returncode == -15
+    whole = rewrite(saved("loop"), *HALF)
+    for suffix in (".pdmodel", ".pdiparams"):
+        assert (tmp_path / f"model{suffix}").read_bytes() == (whole / f"main{suffix}").read_bytes()
+
+
+def test_force_spares_the_inputs_folder_and_a_folder_with_another_meshpass_json(model, tmp_path):
+    serial = shutil.copytree(model("line"), tmp_path / "serial", ignore=shutil.ignore_patterns("*.npz"))
+    (tmp_path / "link").symlink_to(serial)
+    for out in (serial, tmp_path / "link"):
+        assert "not a job folder" in refusal("apply", serial, *PARALLEL, "-o", out, "--force")
+    (serial / "meshpass.json").write_text('{"mine": 1}')
+    assert "not a job folder" in refusal("apply", model("line"), "-o", serial, "--force")
+
+
+def test_force_spares_weights_that_the_new_job_would_lack(model, tmp_path):
+    job = shutil.copytree(rewrite(saved("loop")), tmp_path / "job")
+    assert "main.pdiparams, which would be lost" in refusal("apply", model("line"), "-o", job, "--force")
+
+
+def test_force_follows_a_link_to_a_job(model, tmp_path):
+    job = shutil.copytree(rewrite(model("line")), tmp_path / "job")
+    (tmp_path / "link").symlink_to(job)
+    run("apply", model("line"), *PARALLEL, "-o", tmp_path / "link", "--force")
+    assert (tmp_path / "link").is_symlink()
+    assert contents(job) == contents(rewrite(model("line"), *PARALLEL))
+
+
+def test_force_does_not_write_through_a_link_to_the_inputs_weights(tmp_path):
+    source = shutil.copytree(saved("loop").parent, tmp_path / "in")
+    (tmp_path / "out.pdiparams").symlink_to(source / "model.pdiparams")
+    run("apply", source, *HALF, "-o", tmp_path / "out.pdmodel", "--force")
+    assert contents(source) == contents(saved("loop").parent)
+    assert (tmp_path / "out.pdiparams").read_bytes() == (rewrite(source, *HALF) / "main.pdiparams").read_bytes()
+
+
+@pytest.mark.parametrize("entry", ["rank1", "rank1/startup.pdmodel"])
+def test_a_job_cannot_lead_out_of_its_folder(model, tmp_path, entry):
+    job = shutil.copytree(rewrite(model("line"), *PARALLEL), tmp_path / "job")
+    (job / entry).symlink_to((job / entry).rename(tmp_path / "outside"))
+    for command in (["check"], ["show", "--rank", 1], ["verify", model("line")]):
+        assert "leads out of the job" in refusal(*command, job)
+    outside = contents(tmp_path, "outside") | contents(tmp_path, "outside/*")
+    run("apply", model("line"), "-o", job, "--force")
+    assert contents(tmp_path, "outside") | contents(tmp_path, "outside/*") == outside != {}
+
+
+def test_a_closed_pipe_or_stream_is_quiet():
+    reader, writer = os.pipe()
+    os.close(reader)
+    for options in ({"stdout": writer}, {"preexec_fn": lambda: os.close(1)}):
+        done = child(["show", "example:mlp"], **options)
+        assert (done.returncode, done.stderr) == (0, "")
+    os.close(writer)
+
+
+def test_an_unexpected_exception_is_one_message_unless_a_traceback_is_asked_for(monkeypatch):
+    monkeypatch.setattr("meshpass.files.load.read_program", lambda data: 1 // 0)
+    with pytest.raises(ZeroDivisionError):
+        invoke("show", "example:mlp")
+    monkeypatch.delenv("MESHPASS_TRACEBACK")
+    message = refusal("show", "example:mlp")
+    assert "ZeroDivisionError" in message
+    assert "Please report it" in message

@@ -1,0 +1,123 @@
+"""Damaged input gives success or a clean refusal. `FUZZ=FIRST,COUNT` picks other seeds."""
+
+import os
+import random
+import shutil
+
+import pytest
+
+from meshpass.proto import read_program, write_text
+from meshpass.registry import BUILT_IN
+from support.commands import contents, invoke, passes, rewrite
+from support.inference import saved
+from support.mutations import damaged_bytes, damaged_json, damaged_program, drawn_spec
+
+FIRST, COUNT = map(int, os.environ.get("FUZZ", "0,60").split(","))
+TRAINING = {
+    "strip-callstacks": passes("strip-callstacks"),
+    "dead-code": passes("dead-code"),
+    "annotate": ["--mesh", "mp=2", *passes("annotate"), "--shard", "*0.w_0=-,mp"],
+    "tensor-parallel": ["--mesh", "mp=2", *passes("tensor-parallel"), "--shard", "*0.w_0=-,mp"],
+    "amp": passes("amp"),
+    "master-grad": passes("amp:level=o2", "master-grad"),
+    "recompute": passes("recompute"),
+    "data-parallel": ["--mesh", "dp=2", *passes("data-parallel")],
+    "sharding": ["--mesh", "dp=2", *passes("sharding:stage=3")],
+    "gradient-merge": passes("gradient-merge:steps=2"),
+}
+INFERENCE = {
+    "strip-callstacks": passes("strip-callstacks"),
+    "cut": passes("cut:outputs=linear_*.tmp_1"),
+    "set-shape": passes("set-shape:shape=2+8"),
+    "dead-code": passes("dead-code"),
+    "amp": passes("amp:level=o2"),
+}
+PARALLEL = "--mesh", "dp=2", *passes("amp", "sharding:stage=2", "gradient-merge:steps=2")
+FORMATS = "terminal", "json", "markdown", "html"
+
+
+def damage(rng, path):
+    data, draw = path.read_bytes(), rng.random()
+    if path.suffix == ".json" and draw < 0.9:
+        data = damaged_json(rng, data)
+    elif path.suffix == ".pdmodel" and draw < 0.85:
+        data = damaged_program(rng, data)
+    else:
+        data = damaged_bytes(rng, write_text(read_program(data)) if path.suffix == ".pdmodel" and draw > 0.95 else data)
+    path.write_bytes(data)
+
+
+def looks(rng, intact, damaged):
+    yield "show", damaged, "--vars", "--format", rng.choice(FORMATS[:2])
+    yield "stats", damaged
+    yield "check", damaged
+    yield "diff", intact, damaged, "--format", rng.choice(FORMATS)
+
+
+def training_program(rng, model, folder):
+    intact = model(rng.choice(["line", "mlp", "mlp", "cond"]))
+    damage(rng, shutil.copytree(intact, folder) / rng.choices(["main.pdmodel", "startup.pdmodel"], [4, 1])[0])
+    yield from looks(rng, intact, folder)
+    yield "verify", folder, folder, "--updates", 2
+    yield from (("apply", folder, *arguments) for arguments in TRAINING.values())
+
+
+def inference_model(rng, model, folder):
+    intact = saved(rng.choice(["loop", "masked"]))
+    path = shutil.copytree(intact.parent, folder) / intact.name
+    damage(rng, path.with_suffix(rng.choices([".pdmodel", ".pdiparams"], [3, 1])[0]))
+    yield from looks(rng, intact, path)
+    yield from (("apply", path, *arguments) for arguments in INFERENCE.values())
+
+
+def job(rng, model, folder):
+    serial = model("mlp")
+    intact = rewrite(
+        serial, *rng.choice([PARALLEL, TRAINING["tensor-parallel"], passes("amp", "gradient-merge:steps=2")])
+    )
+    programs = sorted(shutil.copytree(intact, folder).rglob("*.pdmodel"))
+    damage(rng, rng.choice([folder / "meshpass.json", rng.choice(programs)]))
+    yield from looks(rng, intact, folder)
+    yield "verify", serial, folder, "--updates", 2
+    yield "apply", folder, *TRAINING["data-parallel"]
+
+
+def pass_specs(rng, model, folder):
+    for path in (model("mlp") / "main.pdmodel", saved("loop")) * 4:
+        spec = drawn_spec(rng, list(read_program(path.read_bytes()).vars))
+        mesh = {"data-parallel": "dp=2", "sharding": "dp=4", "tensor-parallel": "mp=2"}.get(spec.partition(":")[0])
+        yield "apply", path, "-p", spec, *(["--mesh", mesh] if mesh else [])
+
+
+def commands(seed, model, folder):
+    kinds = training_program, inference_model, job, training_program, inference_model, job, pass_specs
+    return kinds[seed % len(kinds)](random.Random(seed), model, folder / "in")
+
+
+def demand_clean(command, folder):
+    out = folder / "out"
+    result = invoke(*command, *(["-o", out] if command[0] == "apply" else []))
+    assert result.exit_code in (0, 1, 2), command
+    assert "\x1b" not in result.output, command
+    if result.exit_code == 2:
+        assert (result.stdout, result.stderr[:7]) == ("", "error: "), command
+        assert not out.exists(), command
+    elif command[0] == "apply":
+        for data in contents(out, "*.pdmodel").values():
+            read_program(data)
+        shutil.rmtree(out)
+    assert not list(folder.glob(".meshpass-*")), command
+    return result.exit_code
+
+
+@pytest.mark.parametrize("seed", range(FIRST, FIRST + COUNT))
+def test_damage_gives_success_or_a_clean_refusal(model, tmp_path, seed):
+    for command in commands(seed, model, tmp_path):
+        demand_clean(command, tmp_path)
+
+
+def test_every_pass_is_tried_with_arguments_that_work_on_intact_files(model, tmp_path):
+    assert {*TRAINING, *INFERENCE} == {*BUILT_IN}
+    for program, table in ((model("mlp"), TRAINING), (saved("loop"), INFERENCE)):
+        for arguments in table.values():
+            assert demand_clean(("apply", program, *arguments), tmp_path) == 0, arguments
