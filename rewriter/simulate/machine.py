@@ -65,6 +65,7 @@ class Machine:
             if before:
                 before(self, op)
             if table.row(op.type).collective:
+                self._demand_fit(op, bool(op.reads and op.writes))
                 self.write(op.writes[0], (yield op, self.read(op.reads[0], op)))
             elif op.type == "coalesce_tensor":
                 self._fuse(op)
@@ -134,7 +135,14 @@ class Machine:
                 if value is not None and name != NO_VARIABLE:
                     self.write(name, np.asarray(value))
 
+    def _demand_fit(self, op: Op, fits: bool) -> None:
+        if not fits:
+            raise RunError("its operands do not fit it", self.rank, op)
+
     def _fuse(self, op: Op) -> None:
+        self._demand_fit(
+            op, bool(op.input("Input") and op.output("Output")) and len(op.outputs.get("FusedOutput", ())) == 1
+        )
         sources, parts, (buffer,) = op.inputs["Input"], op.outputs["Output"], op.outputs["FusedOutput"]
         if not op.attr("copy_data"):
             raise MeshpassError(f"{op} shares memory without copying, which cannot be simulated")
@@ -145,6 +153,7 @@ class Machine:
         self.write(buffer, np.concatenate([value.ravel() for value in values]))
 
     def _control(self, program: Program, op: Op) -> Run:
+        self._demand_fit(op, len(op.blocks) == 1)
         (block,), condition = op.blocks, op.input("Cond") or op.input("Condition") or ""
         if op.type == "while":
             for _ in range(_MOST_ITERATIONS):

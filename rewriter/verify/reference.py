@@ -9,6 +9,7 @@ from meshpass import ops as table
 from meshpass.analysis.caveats import batch_caveats
 from meshpass.analysis.randomness import may_differ
 from meshpass.analysis.step import Step, step_of
+from meshpass.errors import MeshpassError
 from meshpass.ir import Mesh, Op, Program
 from meshpass.ir.numbers import Array
 from meshpass.simulate.machine import Hook, Hooks, Machine, RunError
@@ -108,6 +109,9 @@ class Reference:
         self.draws.again()
         self._run(self.main, self._before_update, after)
         values = self.machine.values
+        for name in (self.step.loss or "", *(gradient.name for gradient in self.step.gradients)):
+            if name not in values:
+                raise MeshpassError(f"the serial program gives {name} no value. Run `check` on it")
         gradients = {gradient.parameter: values[gradient.name] for gradient in self.step.gradients}
         return Expected(np.asarray(np.mean(values[self.step.loss or ""])), gradients, values)
 
