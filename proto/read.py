@@ -6,7 +6,6 @@ import re
 from meshpass.errors import MeshpassError
 from meshpass.ir.program import Program
 from meshpass.proto.blocks import decode_program
-from meshpass.proto.near_misses import lookalike as lookalike
 from meshpass.proto.near_misses import near_miss
 from meshpass.proto.validate import check_blocks
 from meshpass.proto.wire import WireError

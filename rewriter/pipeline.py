@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from meshpass.analysis.memory import timeline
+from meshpass.analysis.slots import demand_slots
 from meshpass.analysis.structure import UNDECLARED, check_structure, flaws
 from meshpass.errors import MeshpassError
 from meshpass.ir import Mesh
@@ -33,6 +34,7 @@ def run(
         if mesh is not None and mesh.ranks > 1:
             raise MeshpassError(f"no pass uses the mesh {mesh}. Add one, such as -p data-parallel")
         return job
+    demand_slots(job.main)
     job = lift(job)
     if mesh is not None and mesh != job.mesh:
         if job.split or (job.annotated and set(job.mesh.axes) - set(mesh.axes)):

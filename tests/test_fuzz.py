@@ -8,11 +8,12 @@ import pytest
 
 from meshpass.proto import read_program, write_text
 from meshpass.registry import BUILT_IN
-from support.commands import contents, invoke, passes, rewrite
+from support import descs
+from support.commands import contents, invoke, passes, refusal, rewrite, run
 from support.inference import saved
 from support.mutations import damaged_bytes, damaged_json, damaged_program, drawn_spec
 
-FIRST, COUNT = map(int, os.environ.get("FUZZ", "0,60").split(","))
+FIRST, COUNT = map(int, os.environ.get("FUZZ", "0,84").split(","))
 TRAINING = {
     "strip-callstacks": passes("strip-callstacks"),
     "dead-code": passes("dead-code"),
@@ -114,6 +115,35 @@ def demand_clean(command, folder):
 def test_damage_gives_success_or_a_clean_refusal(model, tmp_path, seed):
     for command in commands(seed, model, tmp_path):
         demand_clean(command, tmp_path)
+
+
+def without(entries, unwanted):
+    entries.remove(next(filter(unwanted, entries)))
+
+
+@pytest.mark.parametrize(
+    ("earlier", "harm", "message"),
+    [
+        (
+            [],
+            lambda top: without(top.vars, lambda var: var.name == "mean_0.tmp_0@GRAD"),
+            "@GRAD, which is not declared",
+        ),
+        ([], lambda top: without(top.ops[-1].inputs, lambda slot: slot.parameter == "Grad"), "0 variables in its slot"),
+        (passes("amp"), lambda top: without(top.vars, lambda var: var.name == "gradients_finite"), "the condition of"),
+    ],
+)
+def test_what_longer_runs_found(model, tmp_path, earlier, harm, message):
+    main = shutil.copytree(rewrite(model("mlp"), *earlier), tmp_path / "in") / "main.pdmodel"
+    program = descs.load(main)
+    harm(program.blocks[0])
+    main.write_bytes(program.SerializeToString())
+    assert message in refusal("apply", main.parent, "-p", "amp")
+
+
+def test_a_number_too_large_for_paddle_is_refused(model):
+    assert "must be a number" in refusal("apply", model("mlp"), "--mesh", "dp=2", "-p", "sharding:bucket_mb=1e308")
+    run("apply", model("mlp"), "-p", f"amp:init_loss_scaling={2**32}")
 
 
 def test_every_pass_is_tried_with_arguments_that_work_on_intact_files(model, tmp_path):

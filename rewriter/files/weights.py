@@ -13,7 +13,7 @@ from meshpass.files.locate import read_bytes
 from meshpass.ir import DType, Program, Var, VarKind
 from meshpass.ir.variable import HALF, dtype_name
 from meshpass.ops import shapes_agree
-from meshpass.proto.read import lookalike
+from meshpass.proto.near_misses import lookalike
 from meshpass.proto.weights import Record, chunks, description, records
 
 SUFFIX = ".pdiparams"

@@ -37,7 +37,11 @@ def output_shapes(op: Op, variables: Mapping[str, Var]) -> Shapes | None:
             return _gradient_shapes(operands, rule) if is_known(op.type) else None
         if rule is None:
             return None
-        return {slot: shapes for slot, shapes in rule(operands).items() if op.outputs.get(slot)}
+        found = {slot: shapes for slot, shapes in rule(operands).items() if op.outputs.get(slot)}
+        # Sizes may come from an attribute, which a damaged file gives another type.
+        return (
+            found if all(isinstance(n, int) for shapes in found.values() for shape in shapes for n in shape) else None
+        )
     except UNCOVERED:
         return None
 
