@@ -149,8 +149,7 @@ class _Apply:
         from meshpass.costs import costs_of
         from meshpass.lower.ranks import Lowered
 
-        ranks = lowered.representatives() if self.rank is None else {self.rank: self.rank}
-        return costs_of(Lowered(before), self.batch or 1), costs_of(lowered, self.batch or 1, ranks)
+        return costs_of(Lowered(before), self.batch or 1), costs_of(lowered, self.batch or 1, self.rank)
 
     def _report(
         self, before: "Job", lowered: "Lowered", costs: "tuple[Costs, Costs]", notes: list[str], extra: dict[str, Any]

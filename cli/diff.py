@@ -61,8 +61,8 @@ def diff(
     costs, tables = None, stat or batch is not None
     if tables or output_format in ("markdown", "html"):
         costs = (
-            costs_of(old, batch or 1, {first: first} if ranks else None),
-            costs_of(new, batch or 1, {second: second} if ranks else None),
+            costs_of(old, batch or 1, first if ranks else None),
+            costs_of(new, batch or 1, second if ranks else None),
         )
         notes += cost_notes(max(reversed(costs), key=lambda side: bool(side.open_sizes)), batch)
         notes += ["the costs are of the whole programs, whatever the filters"] * bool(selection)

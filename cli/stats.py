@@ -27,7 +27,7 @@ def stats(program: str, batch: int | None, max_memory: int | None, rank: int | N
 
     stored = Stored(program)
     demand_rank(stored.ranks, rank)
-    costs = costs_of(stored, batch or 1, None if rank is None else {rank: rank})
+    costs = costs_of(stored, batch or 1, rank)
     excess = over_budget(costs, batch, max_memory)
     if output_format == "json":
         print_json(costs.to_json())

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from meshpass.analysis.memory import timeline
+from meshpass.analysis.memory import Timeline
 from meshpass.analysis.slots import demand_slots
 from meshpass.analysis.structure import UNDECLARED, check_structure, flaws
 from meshpass.errors import MeshpassError
@@ -76,7 +76,9 @@ def _blame_undeclared(job: Job, instance: Pass, error: KeyError) -> None:
 
 def _peak_bytes(later: Sequence[Pass], job: Job, batch: int) -> int:
     lowered = Lowered(_run(job, later))
-    return max(timeline(lowered.programs(rank)["main"], batch).peak for rank in {*lowered.representatives().values()})
+    spread = lowered.spread()
+    timeline = Timeline(spread.program, batch)
+    return max(timeline.peak(guards, spread.absent(guards)) for guards in {*map(spread.guards, range(lowered.ranks))})
 
 
 def _working_order(job: Job, passes: Sequence[Pass]) -> str:

@@ -1,16 +1,17 @@
 """What a program or a job costs: ops, arithmetic, and each rank's memory and traffic."""
 
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from meshpass.analysis.open_sizes import shapes_at
 from meshpass.costs.rank import Meter, RankCosts
 from meshpass.diffing.attributes import role_name
 from meshpass.diffing.text import printable
 from meshpass.files.load import Ranks
 from meshpass.ir import Mesh, Program, Role
+from meshpass.lower.gates import unfold
+from meshpass.lower.ranks import Lowered
+from meshpass.lower.spread import Spread
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Costs:
     by_type: Counter[str]  # the ops of the first rank's main program
     by_role: Counter[str]
     ranks: list[RankCosts]
-    uncosted: Counter[str]  # op types, on the first rank
+    uncosted: Counter[str]  # op types
 
     @property
     def fullest(self) -> RankCosts:
@@ -47,30 +48,32 @@ class Costs:
         }
 
 
-def costs_of(job: Ranks, batch: int, ranks: Mapping[int, int] | None = None) -> Costs:
-    """`ranks` gives the ranks to report, each with the rank to measure for it. One is held at a time."""
-    ranks = ranks or {rank: rank for rank in range(job.mesh.ranks)}
-    first, *others = dict.fromkeys(ranks.values())
-    main = job.programs(first)["main"]
-    meter = Meter(job.manifest(), batch, shapes_at(main, batch))
-    measured = {first: meter.measure(first, main)}
-    uncosted = meter.uncosted.copy()
-    measured |= {rank: meter.measure(rank, job.programs(rank)["main"]) for rank in others}
+def costs_of(job: Ranks, batch: int, only: int | None = None) -> Costs:
+    """Of every rank, or of one. Ranks on disk are held one at a time."""
+    first, *others = range(job.mesh.ranks) if only is None else [only]
+    main, manifest = job.programs(first)["main"], job.manifest()
+
+    def meter_of(program: Program) -> Meter:
+        return Meter(job.spread() if isinstance(job, Lowered) else Spread(unfold(program)), manifest, batch)
+
+    meter = meter_of(main)
+    measured, uncosted = [meter.measure(first)], meter.uncosted
+    for rank in others:
+        meter = meter if isinstance(job, Lowered) else meter_of(job.programs(rank)["main"])
+        measured.append(meter.measure(rank))
+    by_role: Counter[str] = Counter()
+    for role, count in Counter([op.role for op in main.all_ops()]).items():
+        by_role[role_name(role & ~Role.LOSS)] += count
+    by_type = Counter([op.type for op in main.all_ops()])
     return Costs(
-        batch,
-        _open_sizes(main),
-        job.mesh,
-        meter.micro_steps,
-        Counter(op.type for op in main.all_ops()),
-        Counter(role_name(op.role & ~Role.LOSS) for op in main.all_ops()),
-        [replace(measured[like], rank=rank) for rank, like in ranks.items()],
-        uncosted,
+        batch, _open_sizes(main), job.mesh, manifest.get("micro_steps", 1), by_type, by_role, measured, uncosted
     )
 
 
 def _open_sizes(program: Program) -> int:
-    written = {name for op in program.all_ops() if op.type not in ("feed", "read") for name in op.writes}
-    read = {name for op in program.ops for name in op.reads}
-    return max(
-        (var.shape.count(-1) for name, var in program.vars.items() if name in read and name not in written), default=0
-    )
+    sources = {name for name, var in program.vars.items() if -1 in var.shape}
+    for op in program.all_ops() if sources else ():
+        if op.type not in ("feed", "read"):
+            sources.difference_update(op.writes)
+    read = sources.intersection(name for op in program.ops for name in op.reads) if sources else sources
+    return max((program.vars[name].shape.count(-1) for name in read), default=0)

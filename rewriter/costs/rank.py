@@ -2,16 +2,18 @@
 
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import asdict, dataclass
+from itertools import compress
 from typing import Any
 
 from meshpass import ops as table
 from meshpass.analysis.collectives import exchange_of, group_of
-from meshpass.analysis.memory import timeline
+from meshpass.analysis.memory import Timeline
 from meshpass.analysis.step import forward_name
-from meshpass.ir import Op, Program, Role, Shape, Var, VarKind
-from meshpass.ir.attrs import GATE, MASTER_OF
+from meshpass.ir import Guard, Op, Program, Role, Var
+from meshpass.ir.attrs import GATE
+from meshpass.lower.spread import Spread
 
 CURVE_POINTS = 400
 
@@ -46,47 +48,63 @@ class RankCosts:
 
 
 class Meter:
-    def __init__(self, manifest: dict[str, Any], batch: int, shapes: Mapping[str, Shape]) -> None:
-        self.manifest, self.batch, self.shapes = manifest, batch, shapes
-        self.micro_steps: int = manifest.get("micro_steps", 1)
-        self.uncosted: Counter[str] = Counter()
+    """Measures the ranks of one program. What they share is worked out once."""
 
-    def measure(self, rank: int, program: Program) -> RankCosts:
-        variables = {name: var for block in reversed(program.blocks) for name, var in block.vars.items()}
-        variables |= {n: variables[n].replace(shape=shape) for n, shape in self.shapes.items() if n in variables}
-        flops, rings = 0, defaultdict[str, Traffic](Traffic)
-        for op, runs in _runs(program, 0, self.micro_steps):
+    def __init__(self, spread: Spread, manifest: dict[str, Any], batch: int) -> None:
+        self.spread, self.manifest, self.batch = spread, manifest, batch
+        self.timeline = line = Timeline(spread.program, batch)
+        self.flops: Counter[Guard | None] = Counter()
+        self.collectives: list[tuple[Op, Guard | None, int]] = []  # and how often each runs in an update
+        self.uncosted: Counter[str] = Counter()
+        for (op, runs), guard in zip(_runs(spread.program, 0, manifest.get("micro_steps", 1)), line.guards):
             if table.row(op.type).collective:
-                self._count(op, runs, rank, variables, rings[str(op.attr("ring_id", 0))])
-            elif (cost := table.flops(op, variables, self.batch)) is None or op.type in ("while", "recurrent"):
+                self.collectives.append((op, guard, runs))
+            elif (cost := table.flops(op, line.variables, batch)) is None or op.type in ("while", "recurrent"):
                 self.uncosted[op.type] += 1
             else:
-                flops += cost * runs
+                self.flops[guard] += cost * runs
 
-        state = {name: var for name, var in variables.items() if var.persistable and var.kind == VarKind.DENSE}
-        accumulators, optimizer = _roles_of_state(program, state)
-        model = [var for name, var in state.items() if name not in optimizer and name not in accumulators]
-        line = timeline(program, self.batch, self.shapes)
-        trained = state.keys() | self.manifest.get("state", {}).keys()
-        buckets = {name for op in line.ops for name in op.outputs.get("FusedOutput", ())}
-        gradients = {name for name in line.lifetimes if table.GRAD in name and forward_name(name) in trained}
-        total = line.temporaries or [0]
+        trained = line.state.keys() | manifest.get("state", {}).keys()
+        buckets = {name for op in line.ops if "FusedOutput" in op.outputs for name in op.outputs["FusedOutput"]}
+        self.gradients = frozenset(
+            name for name in line.temporaries if table.GRAD in name and forward_name(name) in trained
+        )
+        self.activations = frozenset(line.temporaries.keys() - self.gradients - buckets)
+        self.accumulators, self.optimizer = _roles_of_state(line)
+        self.model = line.state.keys() - self.accumulators - self.optimizer
+        self.is_backward = [bool(op.role & Role.BACKWARD) for op in line.ops]
+        self.elements = {var.name: var.elements() for var in _parameters([line.variables[name] for name in self.model])}
+
+    def measure(self, rank: int) -> RankCosts:
+        line, guards = self.timeline, self.spread.guards(rank)
+        absent = self.spread.absent(guards)
+
+        def held(names: Set[str], sizes: dict[str, int] = line.state) -> int:
+            return sum(map(sizes.__getitem__, names - absent))
+
+        rings = defaultdict[str, Traffic](Traffic)
+        for op, guard, runs in self.collectives:
+            if guard in guards:
+                self._count(op, runs, rank, rings[str(op.attr("ring_id", 0))])
+        model, accumulators, optimizer = held(self.model), held(self.accumulators), held(self.optimizer)
+        state, total = model + accumulators + optimizer, line.alive(guards) or [0]
         stretch = -(-len(total) // CURVE_POINTS)
         return RankCosts(
             rank,
-            sum(var.elements() for var in _parameters(model)),
-            sum(var.nbytes() for var in model),
-            sum(state[name].nbytes() for name in accumulators) + max(line.alive(gradients), default=0),
-            sum(state[name].nbytes() for name in optimizer),
-            max(line.alive(line.lifetimes.keys() - gradients - buckets), default=0),
-            line.state + max(total),
-            flops,
+            held(self.elements.keys(), self.elements),
+            model,
+            accumulators + max(line.alive(guards, self.gradients), default=0),
+            optimizer,
+            max(line.alive(guards, self.activations), default=0),
+            state + max(total),
+            sum(self.flops[guard] for guard in guards),
             dict(rings),
-            array("d", [line.state + max(total[at : at + stretch]) for at in range(0, len(total), stretch)]),
-            _backward(line.ops),
+            array("d", [state + max(total[at : at + stretch]) for at in range(0, len(total), stretch)]),
+            _extent(list(compress(self.is_backward, map(guards.__contains__, line.guards)))),
         )
 
-    def _count(self, op: Op, runs: int, rank: int, variables: dict[str, Var], traffic: Traffic) -> None:
+    def _count(self, op: Op, runs: int, rank: int, traffic: Traffic) -> None:
+        variables = self.timeline.variables
         size = sum(variables[name].nbytes(self.batch) for name in op.reads or op.writes if name in variables)
         group = group_of(self.manifest.get("rings", {}), op.attr("ring_id"), rank)
         exchange, sent = exchange_of(op), size
@@ -101,26 +119,28 @@ class Meter:
 def _runs(program: Program, block: int, times: int) -> Iterator[tuple[Op, int]]:
     """Each op, and how often it runs in an update. Both branches of a condition count, and a loop's body once."""
     for op in program.blocks[block].ops:
-        yield op, times
+        runs = 1 if op.place.gates else times
+        if GATE not in op.attrs:
+            yield op, runs
         for inner in op.blocks:
-            yield from _runs(program, inner, 1 if GATE in op.attrs else times)
+            yield from _runs(program, inner, runs)
 
 
-def _backward(ops: list[Op]) -> tuple[float, float] | None:
-    found = [at for at, op in enumerate(ops) if op.role & Role.BACKWARD]
-    return (found[0] / len(ops), (found[-1] + 1) / len(ops)) if found else None
+def _extent(flags: list[bool]) -> tuple[float, float] | None:
+    return (flags.index(True) / len(flags), 1 - flags[::-1].index(True) / len(flags)) if any(flags) else None
 
 
-def _roles_of_state(program: Program, state: dict[str, Var]) -> tuple[set[str], set[str]]:
+def _roles_of_state(line: Timeline) -> tuple[set[str], set[str]]:
     """The accumulators of gradients; and the state that only the update uses, or that a pass added."""
-    accumulators = {name for name in state if forward_name(name) != name}
+    accumulators = {name for name in line.state if table.GRAD in name}
     of_model: set[str] = set()
     of_update: set[str] = set()
-    for op in program.all_ops():
+    for op in line.ops:
         if not op.blocks and op.type != "nop":
             (of_update if op.role & (Role.OPTIMIZE | Role.SCHEDULE) else of_model).update(op.reads)
-    added = {name for name, var in state.items() if var.inserted or MASTER_OF in var.attrs}
-    kept = {name for name in of_update - of_model if name in state and not state[name].is_parameter}
+    added = {name for name in line.state if line.variables[name].inserted}
+    marked = {name for name in line.state if line.variables[name].is_parameter}  # none before Paddle 2
+    kept = (line.state.keys() - marked if marked and of_update else line.state.keys() & of_update) - of_model
     return accumulators, (added | kept) - accumulators
 
 

@@ -24,6 +24,12 @@ class Alignment(NamedTuple):
 
 def align(old: Outline, new: Outline) -> Alignment:
     matcher = _Matcher(old, new)
+    # Straight after a rewrite, each op knows the one that it came from.
+    originals = {node.op.source or node.op: node for node in old.nodes}
+    matcher.join((was, node) for node in new.nodes if (was := originals.get(node.op.source or node.op)))
+    if matcher.partners and not matcher.unfinished():
+        return Alignment(matcher.partners, renumbered=False)
+
     numbers: dict[Hashable, int] = {}
     old_history, new_history = _histories(old, numbers), _histories(new, numbers)
     in_order = list(zip(old.nodes, new.nodes))

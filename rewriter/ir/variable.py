@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import lru_cache
 from typing import Any
 
 from meshpass.ir.attrs import PASS, Attr, make_attr
@@ -53,6 +54,11 @@ def dtype_name(dtype: int | None) -> str:
     return DType(dtype).name.lower() if dtype is not None and dtype in ITEM_BYTES else f"dtype {dtype}"
 
 
+@lru_cache(maxsize=4096)
+def _elements(shape: Shape, batch: int) -> int:
+    return math.prod(batch if size < 0 else size for size in shape)
+
+
 @dataclass(slots=True, eq=False)
 class Var:
     name: str
@@ -78,10 +84,10 @@ class Var:
 
     def elements(self, batch: int = 1) -> int:
         """The element count, with `batch` for each size that is unknown."""
-        return math.prod(batch if size < 0 else size for size in self.shape)
+        return _elements(self.shape, batch)
 
     def nbytes(self, batch: int = 1) -> int:
-        return self.elements(batch) * ITEM_BYTES.get(self.dtype, 0)
+        return _elements(self.shape, batch) * ITEM_BYTES.get(self.dtype, 0)
 
     def replace(self, **changes: Any) -> "Var":
         copy = Var(

@@ -1,8 +1,8 @@
 """The mesh and the mappings, as attributes in the files."""
 
-from collections.abc import Callable
+from collections import defaultdict
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 
 from meshpass.analysis.batch import batch_dimensions
 from meshpass.errors import MeshpassError
@@ -10,6 +10,23 @@ from meshpass.ir import Attr, AttrKind, Mapping, Mesh, Op, Program, Var
 from meshpass.ir.attrs import DIMS_MAPPING, MESH_AXES, MESH_SHAPE, OPERAND_MAPPINGS, PASS, make_attr
 from meshpass.ir.job import Job
 from meshpass.ir.mesh import BATCH_AXIS
+
+
+class SpelledMappings(dict[str, str]):
+    """Each annotated variable's mapping, as an op's attribute spells it."""
+
+    def __init__(self, variables: dict[str, Var]) -> None:
+        self._variables = variables
+
+    def __missing__(self, name: str) -> str:
+        var = self._variables.get(name)
+        self[name] = "" if var is None else _spelled(var.attr(DIMS_MAPPING, (-1,) * len(var.shape)))
+        return self[name]
+
+
+@lru_cache(maxsize=1024)
+def _spelled(numbers: tuple[int, ...]) -> str:
+    return ",".join(map(str, numbers))
 
 
 def write_annotations(job: Job) -> Job:
@@ -27,47 +44,37 @@ def _annotated(program: Program, job: Job, batch: dict[str, int]) -> Program:
     }
 
     @cache
-    def numbered(mapping: Mapping | None, rank: int, batch_dim: int | None) -> tuple[Attr, str]:
+    def numbered(mapping: Mapping | None, rank: int, batch_dim: int | None) -> tuple[dict[str, Attr], str]:
         axes = list(mapping or [None] * rank)
         if batch_dim is not None and batch_dim < len(axes) and BATCH_AXIS not in axes and axes[batch_dim] is None:
             axes[batch_dim] = BATCH_AXIS
         numbers = tuple(-1 if axis is None else number[axis] for axis in axes)
-        return make_attr(DIMS_MAPPING, numbers), ",".join(map(str, numbers))
-
-    def of(var: Var) -> tuple[Attr, str]:
-        return numbered(var.mapping, len(var.shape), batch.get(var.name))
+        return {**shared, DIMS_MAPPING: make_attr(DIMS_MAPPING, numbers)}, _spelled(numbers)
 
     blocks = []
     for block in program.blocks:
+        visible = program.visible(block.index).items()
+        found = {name: numbered(var.mapping, len(var.shape), batch.get(name)) for name, var in visible}
+        # Sorted, as Paddle keeps them, so that the order does not depend on how many commands made the job.
         variables = {
-            name: var.replace(attrs={**var.attrs, **shared, DIMS_MAPPING: of(var)[0]}, mapping=None)
+            name: var.replace(attrs=var.attrs | found[name][0], mapping=None)
             if job.annotated or PASS in var.attrs
             else var
-            for name, var in block.vars.items()
+            for name, var in sorted(block.vars.items())
         }
-        spelled = {name: of(var)[1] for name, var in program.visible(block.index).items()}
-        ops = tuple(
-            _with_operands(op, shared, spelled.get) if job.annotated or PASS in op.attrs else op for op in block.ops
-        )
-        blocks.append(replace(block, vars=variables, ops=ops))
+        spelled = defaultdict(str, {name: text for name, (_, text) in found.items()})
+        ops = [
+            with_operand_mappings(op, spelled, shared) if job.annotated or PASS in op.attrs else op for op in block.ops
+        ]
+        blocks.append(replace(block, vars=variables, ops=tuple(ops)))
     return Program(tuple(blocks), program.extra)
 
 
-def with_operand_mappings(op: Op, variables: dict[str, Var]) -> Op:
-    """For an op that is made after the variables were annotated."""
-
-    def spelled(name: str, _default: str) -> str:
-        var = variables[name]
-        return ",".join(map(str, var.attr(DIMS_MAPPING, [-1] * len(var.shape))))
-
-    return _with_operands(op, {}, spelled)
-
-
-def _with_operands(op: Op, shared: dict[str, Attr], spelled: Callable[[str, str], str]) -> Op:
-    slots = (*sorted(op.inputs.items()), *sorted(op.outputs.items()))
-    entries = tuple([f"{slot}={spelled(name, '')}" for slot, names in slots for name in names])
+def with_operand_mappings(op: Op, spelled: dict[str, str], more: dict[str, Attr] | None = None) -> Op:
+    slots = sorted(op.inputs.items()) + sorted(op.outputs.items())
+    entries = tuple([f"{slot}={spelled[name]}" for slot, names in slots for name in names])
     operands = make_attr(OPERAND_MAPPINGS, entries, AttrKind.STRINGS)
-    return op.replace(attrs={**op.attrs, **shared, OPERAND_MAPPINGS: operands})
+    return op.replace(attrs={**op.attrs, **(more or {}), OPERAND_MAPPINGS: operands})
 
 
 def read_annotations(job: Job) -> Job:

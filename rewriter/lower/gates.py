@@ -3,89 +3,101 @@
 Passes see one flat list in which an op may carry conditions, so none of them has to look into another's block.
 """
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import chain, filterfalse, groupby, takewhile
 
 from meshpass.analysis.dataflow import outer_effects
-from meshpass.ir import Block, Op, Program, Role, Var, VarKind, make_op
+from meshpass.ir import Block, Guard, Op, Program, Role, Var, VarKind, make_op
 from meshpass.ir.attrs import GATE, MESH_AXES, MESH_SHAPE, PASS, REASON, AttrKind, make_attr
 from meshpass.ir.blocks import renumbered
-from meshpass.lower.annotations import with_operand_mappings
+from meshpass.lower.annotations import SpelledMappings, with_operand_mappings
 
 
-def fold(program: Program) -> Program:
-    """Put each run of gated ops in a conditional block, with the temporaries that it alone uses."""
-    if not any(op.place.gates for op in program.ops):
-        return program
-    return _Folder(program).result()
+class Folder:
+    """Puts each run of gated ops in a conditional block, with the temporaries that it alone uses.
 
+    It is given the program for all ranks, and works out once what is the same for each.
+    """
 
-class _Folder:
     def __init__(self, program: Program) -> None:
-        self.program = program
-        self.blocks = list(program.blocks)
-        self.vars = dict(program.vars)
-        self.gated = [op for op in program.ops if op.place.gates]
-        self.effects = {op: _touched(program, op) for op in self.gated}
-        self.uses = Counter(name for reads, writes in self.effects.values() for name in reads + writes)
-        self.outside = {name for op in self.gated for name in op.place.gates}
-        for op in program.ops:
-            if not op.place.gates:
-                self.outside.update(*_touched(program, op))
+        self.effects = {op: _touched(program, op) for op in program.ops if op.place.gates}
+        self.gates = {name for op in self.effects for name in op.place.gates}
+        written = {name for _, writes in self.effects.values() for name in writes} & program.vars.keys()
+        self.temporaries = {name for name in written - self.gates if not program.vars[name].persistable}
+        self.used_outside: defaultdict[Guard | None, set[str]] = defaultdict(set)
+        self.reasons: dict[str, str] = {}
+        self.with_rings = {op for op in program.ops if "ring_id" in op.attrs} if self.effects else set()
+        self.mappings = SpelledMappings(program.vars)
+        for op in reversed(program.ops) if self.effects else ():
+            if op not in self.effects:
+                self.used_outside[op.place.guard].update(*_touched(program, op))
+            if not self.gates.isdisjoint(op.writes):
+                self.reasons.update(dict.fromkeys(op.writes, op.attr(REASON, "")))
+
+    def fold(self, program: Program, guards: Iterable[Guard | None]) -> Program:
+        """`program` is the share of the rank that these guards admit."""
+        if not self.effects:
+            return program
+        return _Fold(self, program, self.temporaries.difference(*(self.used_outside[g] for g in guards))).result()
+
+
+class _Fold:
+    def __init__(self, folder: Folder, program: Program, inside: set[str]) -> None:
+        self.folder, self.program = folder, program
+        self.inside = inside  # temporaries that only gated ops use
+        self.blocks, self.vars = list(program.blocks), dict(program.vars)
+        self.uses = self._uses(filter(folder.effects.__contains__, program.ops))
+        self.rings: dict[Op, int] = {}  # of the conditional blocks that hold collectives
 
     def result(self) -> Program:
         ops = self._ordered(self._nest(self.program.ops, 0, 0))
         self.blocks[0] = replace(self.blocks[0], vars=self.vars, ops=ops)
         return Program(renumbered(self.blocks), self.program.extra)
 
-    def _ordered(self, block: Iterator[Op]) -> tuple[Op, ...]:
+    def _uses(self, ops: Iterable[Op]) -> Counter[str]:
+        names = chain.from_iterable(chain.from_iterable(map(self.folder.effects.__getitem__, ops)))
+        return Counter(filter(self.inside.__contains__, names))
+
+    def _ordered(self, ops: list[Op]) -> tuple[Op, ...]:
         """Paddle keeps the ops that have a ring_id in file order, but does not look into a block for them.
 
         So where a block with collectives has other collectives beside it, it gets a ring_id too.
         """
-        ops = tuple(block)
-        rings = {op: ring for op in ops if (ring := self._ring(op)) is not None}
-        if len(rings) < 2:
-            return ops
-        return tuple(op.with_attrs({"ring_id": rings[op]}) if GATE in op.attrs and op in rings else op for op in ops)
+        blocks = list(filter(self.rings.__contains__, ops))
+        if len(blocks) > 1 or not self.folder.with_rings.isdisjoint(ops):
+            for op in blocks:
+                ringed = ops[ops.index(op)] = op.with_attrs({"ring_id": self.rings[op]})
+                self.rings[ringed] = self.rings[op]
+        return tuple(ops)
 
-    def _ring(self, op: Op) -> int | None:
-        inner = map(self._ring, self.blocks[op.blocks[0]].ops) if GATE in op.attrs else (op.attr("ring_id"),)
-        return next((ring for ring in inner if ring is not None), None)
-
-    def _nest(self, ops: Sequence[Op], depth: int, parent: int) -> Iterator[Op]:
-        for gate, run in groupby(ops, lambda op: op.place.gates[depth : depth + 1]):
+    def _nest(self, ops: Sequence[Op], depth: int, parent: int) -> list[Op]:
+        nested = [] if depth else list(takewhile(lambda op: not op.place.gates, ops))
+        for gate, run in groupby(ops[len(nested) :], lambda op: op.place.gates[depth : depth + 1]):
             if gate:
-                yield self._conditional(gate[0], list(run), depth, parent)
-            elif depth == 0:
-                yield from run
-            else:
-                for op in run:
-                    for index in op.blocks:
-                        if self.blocks[index].parent == 0:
-                            self.blocks[index] = replace(self.blocks[index], parent=parent)
-                    yield op
+                nested.append(self._conditional(gate[0], list(run), depth, parent))
+                continue
+            for op in run:
+                nested.append(op)
+                for index in op.blocks:
+                    if self.blocks[index].parent == 0:
+                        self.blocks[index] = replace(self.blocks[index], parent=parent)
+        return nested
 
     def _conditional(self, gate: str, run: list[Op], depth: int, parent: int) -> Op:
-        index = len(self.blocks)
+        index, folder = len(self.blocks), self.folder
         self.blocks.append(Block(index, parent, {}, ()))
         ops = self._ordered(self._nest(run, depth + 1, index))
         reads: set[str] = set()
         writes: set[str] = set()
-        uses: Counter[str] = Counter()
         for op in run:
-            op_reads, op_writes = self.effects[op]
-            reads.update(name for name in op_reads + op.place.gates[depth + 1 :] if name not in writes)
+            op_reads, op_writes = folder.effects[op]
+            reads.update(filterfalse(writes.__contains__, op_reads + op.place.gates[depth + 1 :]))
             writes.update(op_writes)
-            uses.update(op_reads + op_writes)
-        private = {
-            name: self.vars.pop(name)
-            for name in sorted(writes - reads - self.outside)
-            if uses[name] == self.uses[name] and name in self.vars and not self.vars[name].persistable
-        }
-        self.blocks[index] = Block(index, parent, private, ops)
+        uses = self._uses(run)
+        private = sorted(name for name in (writes - reads) & uses.keys() if uses[name] == self.uses[name])
+        self.blocks[index] = Block(index, parent, {n: self.vars.pop(n) for n in private if n in self.vars}, ops)
 
         condition = self.program.vars[gate]
         marks = {name: condition.attrs[name] for name in (PASS, MESH_SHAPE, MESH_AXES) if name in condition.attrs}
@@ -95,14 +107,18 @@ class _Folder:
         self.vars[scope] = Var(scope, kind=VarKind.STEP_SCOPES, attrs=marks)
         op = make_op(
             "conditional_block",
-            {"Cond": gate, "Input": sorted(reads & self.vars.keys())},
-            {"Out": sorted(writes & self.vars.keys()), "Scope": scope},
+            {"Cond": gate, "Input": sorted(filter(self.vars.__contains__, reads))},
+            {"Out": sorted(filter(self.vars.__contains__, writes)), "Scope": scope},
             Role.OPTIMIZE,
             sub_block=make_attr("sub_block", index, AttrKind.BLOCK),
             is_scalar_condition=True,
         )
-        reason = next(op.attr(REASON, "") for op in self.program.ops if gate in op.writes)
-        return with_operand_mappings(op.with_attrs({**marks, GATE: True, REASON: reason}), self.vars)
+        op = with_operand_mappings(op.with_attrs({**marks, GATE: True, REASON: folder.reasons[gate]}), folder.mappings)
+        for inner in ops:
+            if inner in folder.with_rings or inner in self.rings:
+                self.rings[op] = self.rings.get(inner) or inner.attr("ring_id")
+                break
+        return op
 
 
 def _touched(program: Program, op: Op) -> tuple[tuple[str, ...], tuple[str, ...]]:
@@ -110,7 +126,7 @@ def _touched(program: Program, op: Op) -> tuple[tuple[str, ...], tuple[str, ...]
 
 
 def unfold(program: Program) -> Program:
-    """The inverse of `fold`, for a job that is read back."""
+    """The inverse of folding, for a job that is read back."""
     if not any(GATE in op.attrs for op in program.ops):
         return program
     variables = dict(program.vars)

@@ -1,7 +1,7 @@
 import pytest
 
 import meshpass
-from meshpass.analysis.memory import timeline
+from meshpass.analysis.memory import Timeline
 from meshpass.ir import Role, build, make_op
 from support.peak import real_peak
 from support.replays import recomputed
@@ -13,7 +13,7 @@ TENSOR = BATCH * 16 * 4
 
 def alive(*blocks):
     """How many tensors there are while each op runs."""
-    return [size / TENSOR for size in timeline(program(*blocks), BATCH).temporaries]
+    return [size / TENSOR for size in Timeline(program(*blocks), BATCH).alive()]
 
 
 def test_a_value_lives_until_the_op_after_its_last_reader():
@@ -21,8 +21,8 @@ def test_a_value_lives_until_the_op_after_its_last_reader():
 
 
 def test_state_is_alive_throughout():
-    found = timeline(program([op("elementwise_add", "a", "x", "w")], declare=[weight()]), BATCH)
-    assert (found.state, found.peak) == (64, 64 + 2 * TENSOR)
+    found = Timeline(program([op("elementwise_add", "a", "x", "w")], declare=[weight()]), BATCH)
+    assert (found.state, found.peak()) == ({"w": 64}, 64 + 2 * TENSOR)
 
 
 def weight():
@@ -47,4 +47,4 @@ def test_a_blocks_ops_count_where_it_runs():
 def test_the_peak_is_close_to_paddles(model, prepare):
     folder = prepare(model("gpt"))
     # Only in the first step does the figure not depend on how Paddle's threads are scheduled.
-    assert timeline(meshpass.load(folder).main, 512).peak == pytest.approx(real_peak(folder, 512, steps=1), rel=0.2)
+    assert Timeline(meshpass.load(folder).main, 512).peak() == pytest.approx(real_peak(folder, 512, steps=1), rel=0.2)

@@ -7,7 +7,7 @@ import pytest
 from paddle.distributed.auto_parallel.interface import exclude_ops_in_recompute, recompute
 
 import meshpass
-from meshpass.analysis.memory import timeline
+from meshpass.analysis.memory import Timeline
 from support import descs
 from support.commands import contents, refusal, run
 from support.models.parts import WIDTH, classify, features, linear, momentum
@@ -45,7 +45,7 @@ def replayed_blocks(job):
 
 
 def estimate(folder):
-    return timeline(meshpass.load(folder).main, BATCH).peak
+    return Timeline(meshpass.load(folder).main, BATCH).peak()
 
 
 @pytest.mark.parametrize(
