@@ -83,6 +83,9 @@ class _Place(NamedTuple):
     def encode(self, value: Any) -> bytes:
         if self.repeated != isinstance(value, tuple):
             raise TypeError
+        if self.repeated and self.codec is _TEXT:  # long lists of few distinct texts, such as operands' mappings
+            fields = {item: framed_field(self.number, wire.from_text(item)) for item in set(value)}
+            return b"".join(map(fields.__getitem__, value))
         wire_type, _, encode, _ = self.codec
         items = value if self.repeated else (value,)
         return b"".join([wire.plain_field(self.number, wire_type, encode(item)) for item in items])

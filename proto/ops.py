@@ -115,16 +115,21 @@ def type_of(raw: bytes) -> str:
 
 def encode_op(op: Op) -> bytes:
     """Encodes the op, with slots and attributes sorted by name, and keeps the bytes in `op.raw`."""
-    parts = []
+    parts: list[bytes] = []
     for number, slots in ((_INPUTS, op.inputs), (_OUTPUTS, op.outputs)):
-        for slot in sorted(slots):
-            parts.append(_encode_slot(number, slot, slots[slot]))
+        for slot, arguments in sorted(slots.items()):
+            if len(arguments) == 1:
+                name = arguments[0].encode("utf-8", "surrogateescape")
+                parts += _slot_head(number, slot, len(name)), name
+            else:
+                names = b"".join(map(_encode_argument, arguments))
+                parts.append(framed_field(number, _encode_name(_SLOT_NAME, slot) + names))
     parts.append(_encode_name(_TYPE, op.type))
     attrs = op.attrs
     try:
-        for name in sorted(attrs):
-            raw = attrs[name].raw
-            parts.append(raw if raw and raw[0] == OP_ATTR_TAG else encode_op_attr(attrs[name]))
+        for key in sorted(attrs):
+            raw = attrs[key].raw
+            parts.append(raw if raw and raw[0] == OP_ATTR_TAG else encode_op_attr(attrs[key]))
     except MeshpassError as error:
         raise MeshpassError(f"cannot write {op}: {error}") from None
     parts.append(op.extra)
@@ -132,12 +137,10 @@ def encode_op(op: Op) -> bytes:
     return op.raw
 
 
-def _encode_slot(number: int, slot: str, arguments: tuple[str, ...]) -> bytes:
-    if len(arguments) == 1:
-        name = from_text(arguments[0])
-        return _slot_head(number, slot, len(name)) + name
-    names = [framed_field(_SLOT_ARGUMENTS, from_text(argument)) for argument in arguments]
-    return framed_field(number, _encode_name(_SLOT_NAME, slot) + b"".join(names))
+@lru_cache(maxsize=1 << 17)
+def _encode_argument(name: str) -> bytes:
+    """Each rank's conditional blocks list thousands of the same names."""
+    return framed_field(_SLOT_ARGUMENTS, from_text(name))
 
 
 @lru_cache(maxsize=1 << 14)

@@ -36,13 +36,16 @@ class Flow:
 
     def __init__(self, program: Program) -> None:
         self.ops = program.ops
-        self.position = {op: index for index, op in enumerate(self.ops)}
+        self.position = dict(zip(self.ops, range(len(self.ops))))
         self.reads: dict[Op, Names] = {}
         self.writes: dict[Op, Names] = {}
         readers: defaultdict[str, list[Op]] = defaultdict(list)
         writers: defaultdict[str, list[Op]] = defaultdict(list)
         for op in self.ops:
-            reads, writes = self.reads[op], self.writes[op] = outer_effects(program, op)
+            plain = not op.blocks and op.type != "nop"
+            reads, writes = self.reads[op], self.writes[op] = (
+                (op.reads, op.writes) if plain else outer_effects(program, op)
+            )
             for name in reads:
                 readers[name].append(op)
             for name in writes:
@@ -58,6 +61,8 @@ class Flow:
     def producer(self, name: str, reader: Op) -> Op | None:
         """The op whose value of `name` the reader sees. None for a feed, or state from an earlier step."""
         writers = self.writers(name)
+        if len(writers) == 1:
+            return writers[0] if self.position[writers[0]] < self.position[reader] else None
         earlier = bisect_left(writers, self.position[reader], key=self.position.__getitem__)
         return writers[earlier - 1] if earlier else None
 

@@ -1,11 +1,14 @@
 """The structure that every pass must keep: variables are declared, and reads follow writes."""
 
 from collections.abc import Iterator
+from itertools import filterfalse
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from meshpass.errors import MeshpassError
 from meshpass.ir import Guard, Op, Program, VarKind
 from meshpass.ir.job import Job
+from meshpass.ir.op import EVERYWHERE
 
 UNDECLARED = "which is not declared"
 UNWRITTEN = "which nothing has written by then"
@@ -16,6 +19,9 @@ class Flaw(NamedTuple):
     program: str
     variable: str
     problem: str
+
+
+_known: "WeakKeyDictionary[Program, list[tuple[Op, str, str]]]" = WeakKeyDictionary()
 
 
 def check_structure(before: Job, after: Job) -> None:
@@ -35,8 +41,10 @@ def check_structure(before: Job, after: Job) -> None:
 def flaws(job: Job) -> dict[Flaw, Op]:
     """Each flaw, with the first op that shows it."""
     found: dict[Flaw, Op] = {}
-    for title, program in (("main", job.main), ("startup", job.startup)):
-        for op, name, problem in _block_flaws(program, 0, set()):
+    for title, program in job.programs.items():
+        if program not in _known:
+            _known[program] = list(_block_flaws(program, 0, set()))
+        for op, name, problem in _known[program]:
             found.setdefault(Flaw(title, name, problem), op)
     initialised = {name for op in job.startup.ops for name in op.writes}
     missing = {n for n, var in job.main.vars.items() if var.persistable and var.inserted and n not in initialised}
@@ -50,15 +58,22 @@ def _block_flaws(program: Program, index: int, written: set[str]) -> Iterator[tu
     """Adds to `written` what the block writes on every rank and under no condition."""
     variables = program.visible(index)
     sometimes: dict[str, list[Op]] = {}
+    declared = set(variables)
+    ready = {name for name, var in variables.items() if var.persistable or var.is_feed or var.kind != VarKind.DENSE}
+    ready |= written & declared
     for op in program.blocks[index].ops:
+        if op.place is EVERYWHERE and not op.blocks and ready.issuperset(op.reads) and declared.issuperset(op.writes):
+            if op.type != "nop":  # nearly every op is this plain
+                written.update(op.writes)
+                ready.update(op.writes)
+            continue
         gates, guard = op.place.gates, op.place.guard
         # An op that runs a block may list, as inputs, variables that only the block itself fills.
         blocks = op.blocks
-        for name in op.reads + gates:
-            var = variables.get(name)
-            if var is None:
+        for name in filterfalse(ready.__contains__, op.reads + gates):
+            if name not in declared:
                 yield op, name, UNDECLARED
-            elif not (name in written or var.persistable or var.is_feed or var.kind != VarKind.DENSE or blocks):
+            elif not (name in written or blocks):
                 # An op's gates are tested from the outside in.
                 held = gates[: gates.index(name)] if name in gates else gates
                 if not _covered(sometimes.get(name, []), held, guard):

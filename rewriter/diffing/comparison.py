@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from meshpass.diffing.align import align
 from meshpass.diffing.edits import find_edits
 from meshpass.diffing.outline import Node, Outline
-from meshpass.diffing.result import Cause, Change, Diff, Kind, VariableChange
+from meshpass.diffing.result import Cause, Change, Diff, Kind
 from meshpass.diffing.variables import new_names, variable_changes
 from meshpass.ir import Op, Origin, Program
 
@@ -21,7 +21,7 @@ def compare(
 ) -> Diff:
     """The programs are keyed "main" and "startup"; one that is missing counts as empty."""
     ops: list[Change] = []
-    variables: list[VariableChange] = []
+    sides = []
     for program in PROGRAMS:
         old, new = (Outline(side.get(program) or Program.empty()) for side in (before, after))
         alignment = align(old, new)
@@ -32,14 +32,14 @@ def compare(
             where = (program, node.block, node.position, node.depth, node.op)
             if node in partners:
                 was = partners[node].op
-                edits = find_edits(was, node.op, names)
+                edits = () if was is node.op and not alignment.renumbered else find_edits(was, node.op, names)
                 causes = _causes(node, partners, moved=node not in steady, changed=bool(edits))
                 ops.append(Change(causes[0].kind if causes else "same", *where, was, edits, causes))
             else:
                 cause = Cause("inserted", node.op.origin) if is_new else Cause("removed", explain_removed(node.op))
                 ops.append(Change(cause.kind, *where, causes=(cause,)))
-        variables += variable_changes(program, old, new, names)
-    return Diff(tuple(ops), tuple(variables))
+        sides.append((program, old, new, names))
+    return Diff(tuple(ops), lambda: (change for each in sides for change in variable_changes(*each)))
 
 
 def _steady(new: Outline, partners: dict[Node, Node]) -> set[Node]:

@@ -1,6 +1,8 @@
 """How two ops that were paired differ."""
 
 from collections.abc import Mapping, Sequence
+from itertools import compress, count
+from operator import ne
 from typing import Any
 
 from meshpass.diffing.attributes import counts
@@ -14,9 +16,10 @@ def find_edits(before: Op, after: Op, names: Mapping[str, str]) -> tuple[Edit, .
     edits = [Edit("type")] if before.type != after.type else []
     edits += _slot_edits("output", before.outputs, after.outputs, names)
     edits += _slot_edits("input", before.inputs, after.inputs, names)
+    if before.attrs is after.attrs:
+        return tuple(edits)
     for name, attr in (before.attrs | after.attrs).items():
-        was, now = before.attrs.get(name), after.attrs.get(name)
-        if was is now or not counts(attr):
+        if (was := before.attrs.get(name)) is (now := after.attrs.get(name)) or not counts(attr):
             continue
         if was is None or now is None:
             edits.append(Edit("attribute", name))
@@ -27,8 +30,8 @@ def find_edits(before: Op, after: Op, names: Mapping[str, str]) -> tuple[Edit, .
 
 
 def _slot_edits(part: Part, before: Slots, after: Slots, names: Mapping[str, str]) -> list[Edit]:
-    edits = []
-    for slot in before | after:
+    edits: list[Edit] = []
+    for slot in before if before.keys() == after.keys() else before | after:
         expected, found = tuple(map(names.get, before.get(slot, ()))), after.get(slot, ())
         if expected != found:
             edits.append(Edit(part, slot, _first_difference(expected, found)))
@@ -46,4 +49,4 @@ def _same_value(was: Any, now: Any, names: Mapping[str, str]) -> bool:
 
 
 def _first_difference(a: Sequence[Any], b: Sequence[Any]) -> int:
-    return next((position for position, (x, y) in enumerate(zip(a, b)) if x != y), min(len(a), len(b)))
+    return next(compress(count(), map(ne, a, b)), min(len(a), len(b)))

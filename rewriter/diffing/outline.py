@@ -25,24 +25,18 @@ def walk(program: Program) -> list[Node]:
     """Every op once. A sub-block follows the first op that runs it; blocks that no op runs come last."""
     nodes: list[Node] = []
     unvisited = set(range(len(program.blocks)))
-    waiting: list[Node] = []
 
     def enter(block: int, owner: Node | None, branch: int) -> None:
         unvisited.remove(block)
         depth = owner.depth + 1 if owner else 0
-        ops = enumerate(program.blocks[block].ops)
-        waiting.extend(reversed([Node(op, block, at, depth, owner, branch, op.attr(PASS)) for at, op in ops]))
+        for at, op in enumerate(program.blocks[block].ops):
+            nodes.append(node := Node(op, block, at, depth, owner, branch, op.attr(PASS)))
+            for number, inner in enumerate(op.blocks) if op.blocks else ():
+                if inner in unvisited:
+                    enter(inner, node, number)
 
-    roots = (block for block in range(len(program.blocks)) if block in unvisited)
-    for number, root in enumerate(roots):
+    for number, root in enumerate(block for block in range(len(program.blocks)) if block in unvisited):
         enter(root, None, number)
-        while waiting:
-            node = waiting.pop()
-            nodes.append(node)
-            if unvisited:
-                for branch, block in reversed(list(enumerate(node.op.blocks))):
-                    if block in unvisited:
-                        enter(block, node, branch)
     return nodes
 
 
@@ -55,7 +49,7 @@ class Outline:
         # Checkpoints and feeds are found by name, so these names mean something. All others are temporaries.
         self.fixed = {var.name for var in self.vars if var.persistable or var.is_feed}
         self.inserted = {var.name for var in self.vars if var.inserted}
-        self.used = {name for node in self.nodes for name in node.op.reads + node.op.writes}
+        self.used = set[str]().union(*[node.op.reads for node in self.nodes], *[node.op.writes for node in self.nodes])
         self.names = self.used.union([var.name for var in self.vars])
 
     @cached_property

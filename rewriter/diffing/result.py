@@ -1,7 +1,9 @@
 """The outcome of a comparison."""
 
 from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from meshpass.diffing.attributes import role_name
@@ -82,23 +84,27 @@ class Tally:
 @dataclass(frozen=True)
 class Diff:
     ops: tuple[Change, ...]  # every op of both sides once, in reading order: a sub-block follows the op that runs it
-    variables: tuple[VariableChange, ...]
+    find_variables: Callable[[], Iterable[VariableChange]]  # put off, since a summary does not need them
+
+    @cached_property
+    def variables(self) -> tuple[VariableChange, ...]:
+        return tuple(self.find_variables())
 
     @property
     def changes(self) -> list[Change]:
         return [change for change in self.ops if change.is_change]
 
     def __bool__(self) -> bool:
-        return bool(self.variables) or any(change.is_change for change in self.ops)
+        return any(change.is_change for change in self.ops) or bool(self.variables)
 
     def by_pass(self) -> dict[str | None, Tally]:
         """An op counts for each pass that touched it. Under None is what no pass answers for."""
         tallies: dict[str | None, Tally] = defaultdict(Tally)
-        for change in self.changes:
-            for kind, name in dict.fromkeys((kind, origin and origin.pass_name) for kind, origin in change.causes):
-                tallies[name].kinds[kind] += 1
+        for (causes, op_type), count in Counter([(change.causes, change.op.type) for change in self.changes]).items():
+            for kind, name in dict.fromkeys((kind, origin and origin.pass_name) for kind, origin in causes):
+                tallies[name].kinds[kind] += count
                 if kind == "inserted":
-                    tallies[name].inserted_types[change.op.type] += 1
+                    tallies[name].inserted_types[op_type] += count
         return dict(tallies)
 
     def to_json(self) -> dict[str, Any]:

@@ -31,7 +31,7 @@ class Selection:
             change if change.kind == "same" or self._keeps(change) else change._replace(kind="hidden")
             for change in diff.ops
         ]
-        return Diff(tuple(ops), tuple(filter(self._keeps_variable, diff.variables)))
+        return Diff(tuple(ops), lambda: filter(self._keeps_variable, diff.variables))
 
     def unmatched(self, diff: Diff) -> list[str]:
         """The globs that fit no op of either side, changed or not: likely slips of the pen."""

@@ -51,12 +51,15 @@ class Attr:
 
 
 _SINGLE = {bool: AttrKind.BOOLEAN, int: AttrKind.INT, float: AttrKind.FLOAT, str: AttrKind.STRING}
+_EXACT = {python_type: kind for python_type, kind in _SINGLE.items() if python_type is not float}
 _PLURAL = {bool: AttrKind.BOOLEANS, int: AttrKind.INTS, float: AttrKind.FLOATS, str: AttrKind.STRINGS}
 _INEXACT = frozenset(AttrKind[name] for name in ("FLOAT", "FLOATS", "FLOAT64", "FLOAT64S", "SCALAR", "SCALARS"))
 
 
 def make_attr(name: str, value: Any, kind: int | None = None) -> Attr:
     """An attribute whose kind, unless given, follows from the value's Python type."""
+    if kind is None and (exact := _EXACT.get(type(value))) is not None:
+        return _shared(name, exact, value)
     if isinstance(value, Attr):
         return value
     if isinstance(value, list):

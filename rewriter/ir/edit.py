@@ -3,9 +3,10 @@
 import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import Any
 
-from meshpass.ir.attrs import CHANGES, PASS, REASON, make_attr
+from meshpass.ir.attrs import CHANGES, PASS, REASON, Attr, make_attr
 from meshpass.ir.blocks import in_use, renumbered
 from meshpass.ir.build import fill
 from meshpass.ir.job import Job
@@ -16,11 +17,16 @@ from meshpass.ir.variable import Var
 Gates = tuple[str, ...]
 
 
+@lru_cache(maxsize=1024)
+def _marks(pass_name: str, reason: str) -> dict[str, Attr]:
+    return {PASS: make_attr(PASS, pass_name), REASON: make_attr(REASON, reason)}
+
+
 class Names:
     """The one authority for fresh names. It knows every block of both programs."""
 
     def __init__(self, *programs: Program) -> None:
-        self._taken = {name for program in programs for block in program.blocks for name in block.vars}
+        self._taken = set[str]().union(*(block.vars for program in programs for block in program.blocks))
         self._tried: dict[str, int] = {}
 
     def fresh(self, hint: str) -> str:
@@ -118,13 +124,14 @@ class ProgramEdit:
         return var
 
     def _signed(self, ops: Iterable[Op], reason: str, gates: Gates) -> list[Op]:
-        marks = {PASS: make_attr(PASS, self.pass_name), REASON: make_attr(REASON, reason)}
+        marks = _marks(self.pass_name, reason)
         signed = []
         for op in ops:
             attrs = op.attrs | marks
             attrs.pop(CHANGES, None)
-            place = op.place if op.place.gates == gates else op.place._replace(gates=gates)
-            signed.append(Op(op.type, op.inputs, op.outputs, attrs, op.extra, place=place))
+            new = op.replace(attrs=attrs)
+            new.source, new.place = None, op.place if op.place.gates == gates else op.place._replace(gates=gates)
+            signed.append(new)
         return signed
 
     def __bool__(self) -> bool:
@@ -154,7 +161,7 @@ class ProgramEdit:
                 result.append(op)
             if op in self._after:
                 result += self._after[op]
-        return [self._changed.get(op, op) for op in result]
+        return list(map(self._changed.get, result, result))
 
     def _orphans(self, sequences: list[list[Op]]) -> set[str]:
         """Variables that this batch left without any op."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from meshpass.ir.attrs import CHANGES, PASS, REASON, Attr, AttrKind, make_attr
@@ -52,10 +53,17 @@ class Op:
     source: "Op | None" = field(default=None, repr=False)  # the op of which this is an edited copy
     reads: tuple[str, ...] = field(init=False, repr=False)
     writes: tuple[str, ...] = field(init=False, repr=False)
+    role: int = field(init=False, repr=False)
+    blocks: tuple[int, ...] = field(init=False, repr=False)  # the sub-blocks that it runs
 
     def __post_init__(self) -> None:
-        self.reads = _arguments(self.inputs)
-        self.writes = _arguments(self.outputs)
+        self.reads, self.writes = _arguments(self.inputs), _arguments(self.outputs)
+        self._read_attrs()
+
+    def _read_attrs(self) -> None:
+        role = self.attrs.get("op_role")
+        self.role = role.value if role is not None and type(role.value) is int else Role.FORWARD
+        self.blocks = () if self.attrs.keys().isdisjoint(BLOCK_ATTRS) else _blocks(self.attrs)
 
     def attr(self, name: str, default: Any = None) -> Any:
         found = self.attrs.get(name)
@@ -70,33 +78,15 @@ class Op:
         return names[0] if names else None
 
     @property
-    def role(self) -> int:
-        found = self.attrs.get("op_role")
-        return found.value if found is not None and isinstance(found.value, int) else Role.FORWARD
-
-    @property
-    def blocks(self) -> tuple[int, ...]:
-        """The sub-blocks that this op runs."""
-        found: tuple[int, ...] = ()
-        for name in BLOCK_ATTRS.intersection(self.attrs):
-            attr = self.attrs[name]
-            if attr.kind == AttrKind.BLOCK:
-                found += (attr.value,)
-            elif attr.kind == AttrKind.BLOCKS:
-                found += attr.value
-        return tuple(sorted(found)) if found else found
-
-    @property
     def origin(self) -> Origin | None:
         """The pass that inserted this op. None for the model's own ops."""
-        return Origin(str(self.attr(PASS)), str(self.attr(REASON, ""))) if PASS in self.attrs else None
+        return _origin(self.attrs[PASS].value, self.attr(REASON, "")) if PASS in self.attrs else None
 
     @property
     def changes(self) -> tuple[Origin, ...]:
         """The passes that changed this op, oldest first."""
         found = self.attrs.get(CHANGES)
-        entries = found.value if found is not None and found.kind == AttrKind.STRINGS else ()
-        return tuple(Origin(*entry.partition(": ")[::2]) for entry in entries)
+        return _changes(found.value) if found is not None and found.kind == AttrKind.STRINGS else ()
 
     def replace(
         self,
@@ -106,16 +96,18 @@ class Op:
         outputs: Slots | None = None,
         attrs: dict[str, Attr] | None = None,
     ) -> "Op":
-        return Op(
-            type or self.type,
-            self.inputs if inputs is None else inputs,
-            self.outputs if outputs is None else outputs,
-            self.attrs if attrs is None else attrs,
-            self.extra,
-            None,
-            self.place,
-            self.source or self,
-        )
+        # Field by field, since a rewrite copies every op several times and most of what is derived still holds.
+        copy = Op.__new__(Op)
+        copy.type, copy.extra, copy.raw = type or self.type, self.extra, None
+        copy.place, copy.source = self.place, self.source or self
+        copy.inputs, copy.reads = (self.inputs, self.reads) if inputs is None else (inputs, _arguments(inputs))
+        copy.outputs, copy.writes = (self.outputs, self.writes) if outputs is None else (outputs, _arguments(outputs))
+        if attrs is None:
+            copy.attrs, copy.role, copy.blocks = self.attrs, self.role, self.blocks
+        else:
+            copy.attrs = attrs
+            copy._read_attrs()
+        return copy
 
     def placed(self, **changes: Any) -> "Op":
         """The same op, bytes and all, with other fields in its placement."""
@@ -138,10 +130,29 @@ class Op:
         return f"{self.type} (writes {self.writes[0]})" if self.writes else self.type
 
 
+_BLOCK_KINDS = (AttrKind.BLOCK, AttrKind.BLOCKS)
 # Looking through every attribute of every op for its kind would be slow. The reader refuses other names.
 BLOCK_ATTRS = frozenset(
     {"sub_block", "blocks", "optimize_blocks", "forward_block", "backward_block", "global_block", "step_block", "block"}
 )
+
+
+@lru_cache(maxsize=4096)
+def _origin(pass_name: object, reason: object) -> Origin:
+    return Origin(str(pass_name), str(reason))
+
+
+@lru_cache(maxsize=4096)
+def _changes(entries: tuple[str, ...]) -> tuple[Origin, ...]:
+    return tuple(Origin(*entry.partition(": ")[::2]) for entry in entries)
+
+
+def _blocks(attrs: dict[str, Attr]) -> tuple[int, ...]:
+    named = [attrs[name] for name in BLOCK_ATTRS.intersection(attrs)]
+    listed = [
+        attr.value if attr.kind == AttrKind.BLOCKS else (attr.value,) for attr in named if attr.kind in _BLOCK_KINDS
+    ]
+    return tuple(sorted(sum(listed, ())))
 
 
 def _arguments(slots: Slots) -> tuple[str, ...]:
@@ -149,10 +160,8 @@ def _arguments(slots: Slots) -> tuple[str, ...]:
     return tuple(name for name in names if name != NO_VARIABLE) if NO_VARIABLE in names else names
 
 
-def _renamed(slots: Slots, names: Mapping[str, str]) -> Slots:
-    if not names:
-        return slots
-    return {slot: tuple([names.get(name, name) for name in arguments]) for slot, arguments in slots.items()}
+def _renamed(slots: Slots, names: Mapping[str, str]) -> Slots | None:
+    return {slot: tuple(map(names.get, given, given)) for slot, given in slots.items()} if names else None
 
 
 def make_op(
