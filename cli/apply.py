@@ -18,10 +18,12 @@ from meshpass.cli.shared import (
 from meshpass.errors import MeshpassError
 
 if TYPE_CHECKING:
+    from meshpass.cli.render.progress import Progress
     from meshpass.cli.render.report import Report
     from meshpass.costs import Costs
     from meshpass.ir.job import Job
     from meshpass.lower.ranks import Lowered
+    from meshpass.verify.result import Verdict
 
 
 @click.command(short_help="Run passes on a program, and write a job.")
@@ -48,6 +50,7 @@ if TYPE_CHECKING:
 @max_memory_option
 @click.option("--verify", is_flag=True, help="Simulate the job beside PROGRAM first, and write it only if they agree.")
 @click.option("--check", is_flag=True, help="Write no job, and exit with 1 if OUT is out of date.")
+@click.option("--timing", is_flag=True, help="Say how long each pass and each other stage took.")
 @format_option("markdown", "html")
 def apply(**arguments: Any) -> None:
     """Run passes on PROGRAM, and write the job that results.
@@ -79,47 +82,67 @@ class _Apply:
     max_memory: int | None
     verify: bool
     check: bool
+    timing: bool
     output_format: str
 
     def run(self) -> None:
         from meshpass import pipeline
         from meshpass.cli.budget import cost_notes, over_budget
-        from meshpass.cli.render.report import print_report
-        from meshpass.cli.report_file import write_report
-        from meshpass.cli.verify import print_verdict, simulate, verdict_json
+        from meshpass.cli.render.progress import Progress
         from meshpass.files.load import load_job
         from meshpass.files.recipe import gather
-        from meshpass.files.save import AsWritten, demand_rank, save_job
-        from meshpass.files.stale import stale_files
+        from meshpass.files.save import demand_rank
         from meshpass.lower.ranks import Lowered
 
         plan = gather(self.recipe, self.mesh, self.shards, self.specs)
         self._demand_outputs()
-        before = load_job(self.program, self.startup)
-        lowered = Lowered(pipeline.run(before, plan.passes, plan.mesh, plan.shards), self.target)
-        demand_rank(lowered.ranks, self.rank)
-        costs, notes = self._costs(before, lowered), list(lowered.notes)
-        if self.target == "legacy" and lowered.ranks == 1:
-            notes.append("--target legacy has no effect, since a job of one rank gets no collectives")
+        with Progress(4 + len(plan.passes) + self.verify + bool(self.out)) as progress:
+            progress.stage("reading")
+            before = load_job(self.program, self.startup)
+            job = pipeline.run(before, plan.passes, plan.mesh, plan.shards, progress.stage)
+            progress.stage("lowering")
+            lowered = Lowered(job, self.target)
+            demand_rank(lowered.ranks, self.rank)
+            progress.stage("measuring")
+            costs, notes = self._costs(before, lowered), list(lowered.notes)
+            if self.target == "legacy" and lowered.ranks == 1:
+                notes.append("--target legacy has no effect, since a job of one rank gets no collectives")
+            failures = [*filter(None, [over_budget(costs[1], self.batch, self.max_memory)])]
+            verdict = _verified(before, lowered, progress) if self.verify else None
+            if verdict is not None and verdict.mismatch is not None:
+                failures.append("the rewrite does not train as the original does")
+            if self.out is not None:
+                progress.stage("checking the output" if self.check else "writing")
+                self._deliver(lowered, self.out, notes, failures)
+            progress.stage("comparing")
+            with_costs = bool(plan.passes) or self.stat or self.batch is not None or self.max_memory is not None
+            notes += cost_notes(costs[1], self.batch) if with_costs else []
+            report = self._report(before, lowered, costs, notes)
+        self._show(report, with_costs, verdict, failures)
+        for title, seconds in progress.seconds if self.timing else ():
+            say("timing", f"{seconds:7.3f} s  {title}")
+        self._conclude(failures, lowered.ranks)
 
-        failures = [*filter(None, [over_budget(costs[1], self.batch, self.max_memory)])]
-        verdict = simulate(before.programs, AsWritten(lowered)) if self.verify else None
-        if verdict is not None and verdict.mismatch is not None:
-            failures.append("the rewrite does not train as the original does")
-        if self.out is not None and self.check:
-            if stale := stale_files(lowered, self.out, self.rank):
-                failures.append(
-                    "\n".join([f"{self.out} is out of date. Run this with --force in place of --check", *stale[:10]])
-                )
-        elif self.out is not None and not failures:
-            notes += save_job(lowered, self.out, force=self.force, rank=self.rank)
+    def _deliver(self, lowered: "Lowered", out: Path, notes: list[str], failures: list[str]) -> None:
+        from meshpass.files.save import save_job
+        from meshpass.files.stale import stale_files
 
-        with_costs = bool(plan.passes) or self.stat or self.batch is not None or self.max_memory is not None
-        notes += cost_notes(costs[1], self.batch) if with_costs else []
-        report = self._report(before, lowered, costs, notes, {"verify": verdict_json(verdict)} if verdict else {})
+        if not self.check and not failures:
+            notes += save_job(lowered, out, force=self.force, rank=self.rank)
+        elif self.check and (stale := stale_files(lowered, out, self.rank)):
+            failures.append(
+                "\n".join([f"{out} is out of date. Run this with --force in place of --check", *stale[:10]])
+            )
+
+    def _show(self, report: "Report", with_costs: bool, verdict: "Verdict | None", failures: list[str]) -> None:
+        from meshpass.cli.render.report import print_report
+        from meshpass.cli.report_file import write_report
+        from meshpass.cli.verify import print_verdict, verdict_json
+
         # A document is read away from stderr, so it holds the outcome itself.
         agrees = ["verified: the rewrite trains as the original does"] * bool(verdict and verdict.mismatch is None)
-        document = replace(report, notes=(*(f"failed: {failure}" for failure in failures), *agrees, *report.notes))
+        notes = *(f"failed: {failure}" for failure in failures), *agrees, *report.notes
+        document = replace(report, notes=notes, extra={"verify": verdict_json(verdict)} if verdict else {})
         if self.report is not None:
             write_report(document, self.report)
         listed = self.output_format != "terminal" or self.show_diff or self.full or not (self.out or self.report)
@@ -128,7 +151,6 @@ class _Apply:
             say("note", note)
         if verdict is not None and self.output_format == "terminal":
             print_verdict(verdict)
-        self._conclude(failures, lowered.ranks)
 
     def _demand_outputs(self) -> None:
         from meshpass.cli.report_file import demand_report
@@ -151,18 +173,14 @@ class _Apply:
 
         return costs_of(Lowered(before), self.batch or 1), costs_of(lowered, self.batch or 1, self.rank)
 
-    def _report(
-        self, before: "Job", lowered: "Lowered", costs: "tuple[Costs, Costs]", notes: list[str], extra: dict[str, Any]
-    ) -> "Report":
+    def _report(self, before: "Job", lowered: "Lowered", costs: "tuple[Costs, Costs]", notes: list[str]) -> "Report":
         from meshpass.cli.render.report import Report
         from meshpass.diffing import compare
 
         rank, added = self.rank or 0, lowered.job.pipeline[len(before.pipeline) :]
         difference = compare(before.programs, lowered.programs(rank), lowered.explain_removed)
         after = "its rewrite" if self.out is None else str(self.out)
-        return Report(
-            self.program, after, difference, rank, lowered.manifest(), added, costs, tuple(notes), self.full, extra
-        )
+        return Report(self.program, after, difference, rank, lowered.manifest(), added, costs, tuple(notes), self.full)
 
     def _conclude(self, failures: list[str], ranks: int) -> None:
         shown = f"rank {self.rank or 0} of {ranks}"
@@ -180,3 +198,11 @@ class _Apply:
             say("wrote", f"{self.out}{f', {shown}' if ranks > 1 else ''}")
         else:
             say("wrote", f"{self.out}, {ranks} ranks; the ops counted are rank 0's")
+
+
+def _verified(before: "Job", lowered: "Lowered", progress: "Progress") -> "Verdict":
+    from meshpass.files.save import AsWritten
+    from meshpass.verify import Settings, verify
+
+    progress.stage("verifying")
+    return verify(before.programs, AsWritten(lowered), Settings(), progress.show)

@@ -24,7 +24,7 @@ def check(program: str, startup: str | None, rank: int | None, output_format: st
     Exits with 1 if there is an error.
     """
     from meshpass.check import check as find_faults
-    from meshpass.cli.render.progress import progress
+    from meshpass.cli.render.progress import Progress
     from meshpass.diffing import printable
     from meshpass.files.load import Stored
     from meshpass.files.save import demand_rank
@@ -33,10 +33,10 @@ def check(program: str, startup: str | None, rank: int | None, output_format: st
     stored = Stored(program, startup)
     demand_rank(stored.ranks, rank)
     ranks = range(stored.ranks) if rank is None else [rank]
-    with progress() as show:
+    with Progress() as progress:
 
         def programs_of(number: int) -> dict[str, Program]:
-            show(ranks.index(number), len(ranks), f"checking rank {number}")
+            progress.show(ranks.index(number), len(ranks), f"checking rank {number}")
             return stored.programs(number)
 
         report = find_faults(programs_of, stored.mesh, stored.manifest(), ranks)

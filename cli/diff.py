@@ -41,6 +41,7 @@ def diff(
       meshpass diff job --rank 0 --rank 1
     """
     from meshpass.cli.budget import cost_notes
+    from meshpass.cli.render.progress import Progress
     from meshpass.cli.render.report import Report, print_report
     from meshpass.cli.sides import Side, compare_sides, settings_that_differ
     from meshpass.costs import costs_of
@@ -54,16 +55,17 @@ def diff(
     old = Side(a)
     new = old if b is None else Side(b)
     selection = Selection(**filters)
-    difference, (first, second), notes = compare_sides(old, new, ranks, selection)
+    costs, tables = None, stat or batch is not None
+    with Progress(2) as progress:
+        progress.stage("comparing")
+        difference, (first, second), notes = compare_sides(old, new, ranks, selection)
+        if tables or output_format in ("markdown", "html"):
+            progress.stage("measuring")
+            only = (first, second) if ranks else (None, None)
+            costs = costs_of(old, batch or 1, only[0]), costs_of(new, batch or 1, only[1])
     settings = [] if selection else settings_that_differ(old, new)
     notes += settings
-
-    costs, tables = None, stat or batch is not None
-    if tables or output_format in ("markdown", "html"):
-        costs = (
-            costs_of(old, batch or 1, first if ranks else None),
-            costs_of(new, batch or 1, second if ranks else None),
-        )
+    if costs is not None:
         notes += cost_notes(max(reversed(costs), key=lambda side: bool(side.open_sizes)), batch)
         notes += ["the costs are of the whole programs, whatever the filters"] * bool(selection)
     earlier, pipeline = (tuple(side.manifest().get("pipeline", ())) for side in (old, new))

@@ -15,12 +15,15 @@ def show(program: str, startup: str | None, rank: int, variables: bool, output_f
     """Print PROGRAM and its startup, one op a line."""
     from meshpass.cli.render.listing import print_program, program_json
     from meshpass.cli.render.pager import paged
+    from meshpass.cli.render.progress import Progress
     from meshpass.files.load import Stored
     from meshpass.files.save import demand_rank
 
     stored = Stored(program, startup)
     demand_rank(stored.ranks, rank)
-    programs = stored.programs(rank)
+    with Progress() as progress:
+        progress.stage("reading")
+        programs = stored.programs(rank)
     if output_format == "json":
         print_json({title: program_json(shown) for title, shown in programs.items()})
     else:

@@ -21,13 +21,16 @@ _COMMONEST = 12
 def stats(program: str, batch: int | None, max_memory: int | None, rank: int | None, output_format: str) -> None:
     """Show what PROGRAM or a job costs: its ops and FLOPs, and each rank's memory and traffic."""
     from meshpass.cli.budget import cost_notes, over_budget
+    from meshpass.cli.render.progress import Progress
     from meshpass.costs import costs_of
     from meshpass.files.load import Stored
     from meshpass.files.save import demand_rank
 
     stored = Stored(program)
     demand_rank(stored.ranks, rank)
-    costs = costs_of(stored, batch or 1, rank)
+    with Progress() as progress:
+        progress.stage("measuring")
+        costs = costs_of(stored, batch or 1, rank)
     excess = over_budget(costs, batch, max_memory)
     if output_format == "json":
         print_json(costs.to_json())

@@ -9,9 +9,6 @@ from meshpass.cli.shared import format_option, print_json, say, startup_option
 from meshpass.errors import MeshpassError
 
 if TYPE_CHECKING:
-    from meshpass.files.load import Ranks
-    from meshpass.ir import Program
-    from meshpass.verify import Settings
     from meshpass.verify.result import Verdict
 
 
@@ -41,8 +38,10 @@ def verify(
     It compares the loss, the gradients that reach the update, and every parameter, moment and statistic.
     Exits with 1 at the first difference, and with 2 if it cannot tell.
     """
+    from meshpass.cli.render.progress import Progress
     from meshpass.files.load import Stored
     from meshpass.verify import Settings
+    from meshpass.verify import verify as simulate
 
     if feeds is not None and batch is not None:
         raise MeshpassError("--batch has no effect with --feeds, which brings its own batches")
@@ -51,7 +50,9 @@ def verify(
         raise MeshpassError(f"{serial} is a job of {original.ranks} ranks. The serial program comes first")
     settings = Settings(updates, batch or Settings.batch, seed, feeds)
     written = Stored(job)
-    verdict = simulate(original.programs(0), written, settings)
+    with Progress() as progress:
+        progress.stage("reading")
+        verdict = simulate(original.programs(0), written, settings, progress.show)
     made_from = (written.manifest().get("source") or {}).get("sha256")
     if made_from and made_from != (original.manifest().get("source") or {}).get("sha256", original.sha256()):
         verdict.note(f"the job was not written from these files of {serial}. They may differ where no update shows it")
@@ -61,15 +62,6 @@ def verify(
         print_verdict(verdict)
     if verdict.mismatch is not None:
         raise SystemExit(1)
-
-
-def simulate(serial: "dict[str, Program]", job: "Ranks", settings: "Settings | None" = None) -> "Verdict":
-    from meshpass.cli.render.progress import progress
-    from meshpass.verify import Settings
-    from meshpass.verify import verify as compare
-
-    with progress() as show:
-        return compare(serial, job, settings or Settings(), show)
 
 
 def verdict_json(verdict: "Verdict") -> dict[str, Any]:

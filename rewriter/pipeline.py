@@ -1,7 +1,6 @@
 """Run passes in the order given, and check the structure after each."""
 
 import shlex
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -18,7 +17,7 @@ from meshpass.passes.base import Pass
 from meshpass.passes.options import spell_pass
 from meshpass.registry import BUILT_IN
 
-Observer = Callable[[Pass, Job, float], None]  # the pass, its result, and the seconds that it took
+Announce = Callable[[str], None]  # is told the name of each pass as it starts
 
 
 def run(
@@ -26,7 +25,7 @@ def run(
     passes: Sequence[Pass],
     mesh: Mesh | None = None,
     shards: Sequence[Shard] = (),
-    observe: Observer | None = None,
+    announce: Announce | None = None,
 ) -> Job:
     if shards and not any(instance.takes_shards for instance in passes):
         raise MeshpassError("no pass here uses --shard. Add -p annotate or -p tensor-parallel")
@@ -42,14 +41,15 @@ def run(
         job = replace(job, mesh=mesh)
     job = replace(job, shards=(*job.shards, *shards))
     try:
-        return _run(job, passes, observe)
+        return _run(job, passes, announce)
     except MeshpassError as error:
         raise MeshpassError(f"{error}{_working_order(job, passes)}") from error
 
 
-def _run(job: Job, passes: Sequence[Pass], observe: Observer | None = None) -> Job:
+def _run(job: Job, passes: Sequence[Pass], announce: Announce | None = None) -> Job:
     for index, instance in enumerate(passes):
-        started = time.perf_counter()
+        if announce is not None:
+            announce(instance.name)
         try:
             result = instance.run(replace(job, peak_bytes=partial(_peak_bytes, passes[index + 1 :]))).apply()
             check_structure(job, result)
@@ -59,8 +59,6 @@ def _run(job: Job, passes: Sequence[Pass], observe: Observer | None = None) -> J
             _blame_undeclared(job, instance, error)
             raise
         job = replace(result, pipeline=(*job.pipeline, spell_pass(instance)), peak_bytes=None)
-        if observe is not None:
-            observe(instance, job, time.perf_counter() - started)
     return job
 
 

@@ -32,9 +32,10 @@ class Layouts:
         self.invalid = list(self._read())
 
     def _read(self) -> Iterator[Flaw]:
-        flow, meshes = flow_of(self.program), set[Mesh]()
+        meshes = set[Mesh]()
+        whole_ones = set()  # descriptions that are valid and not split. Most variables repeat one
         for name, var in self.program.vars.items():
-            if DIMS_MAPPING not in var.attrs:
+            if DIMS_MAPPING not in var.attrs or var.stored in whole_ones:
                 continue
             try:
                 mesh = mesh_of(var)
@@ -49,12 +50,15 @@ class Layouts:
                     raise MeshpassError(f"{name}: {problem}")
                 meshes.add(mesh)
             except MeshpassError as error:
+                flow = flow_of(self.program)
                 op = next(iter(flow.writers(name) + flow.readers(name)), None)
                 yield Flaw("layout", op, f"has an invalid annotation: {error}")
                 continue
             mapping = tuple(axis if sizes[axis] > 1 else None for axis in mapping)
             if any(mapping):
                 self.vars[name], self.mappings[name] = var, mapping
+            elif var.stored is not None:
+                whole_ones.add(var.stored)
 
     def flaws(self, axes_of: Callable[[Op], Axes] | None) -> Iterator[Flaw]:
         """`axes_of` gives the mesh axes that a collective spans, where a manifest says."""

@@ -25,19 +25,21 @@ def walk(program: Program) -> list[Node]:
     """Every op once. A sub-block follows the first op that runs it; blocks that no op runs come last."""
     nodes: list[Node] = []
     unvisited = set(range(len(program.blocks)))
-
-    def enter(block: int, owner: Node | None, branch: int) -> None:
-        unvisited.remove(block)
-        depth = owner.depth + 1 if owner else 0
-        for at, op in enumerate(program.blocks[block].ops):
-            nodes.append(node := Node(op, block, at, depth, owner, branch, op.attr(PASS)))
-            for number, inner in enumerate(op.blocks) if op.blocks else ():
-                if inner in unvisited:
-                    enter(inner, node, number)
-
     for number, root in enumerate(block for block in range(len(program.blocks)) if block in unvisited):
-        enter(root, None, number)
+        _enter(program, root, None, number, nodes, unvisited)
     return nodes
+
+
+def _enter(
+    program: Program, block: int, owner: Node | None, branch: int, nodes: list[Node], unvisited: set[int]
+) -> None:
+    unvisited.remove(block)
+    depth = owner.depth + 1 if owner else 0
+    for at, op in enumerate(program.blocks[block].ops):
+        nodes.append(node := Node(op, block, at, depth, owner, branch, op.attr(PASS)))
+        for number, inner in enumerate(op.blocks) if op.blocks else ():
+            if inner in unvisited:
+                _enter(program, inner, node, number, nodes, unvisited)
 
 
 class Outline:

@@ -129,21 +129,22 @@ def unfold(program: Program) -> Program:
     """The inverse of folding, for a job that is read back."""
     if not any(GATE in op.attrs for op in program.ops):
         return program
-    variables = dict(program.vars)
-    dropped: set[int] = set()
-
-    def flatten(block: Block, gates: tuple[str, ...]) -> Iterator[Op]:
-        for op in block.ops:
-            condition = op.input("Cond")
-            if GATE in op.attrs and condition is not None and op.blocks:
-                inner = program.blocks[op.blocks[0]]
-                dropped.add(inner.index)
-                variables.update(inner.vars)
-                variables.pop(op.output("Scope") or "", None)
-                yield from flatten(inner, (*gates, condition))
-            else:
-                yield op.placed(gates=gates) if gates else op
-
-    ops = tuple(flatten(program.blocks[0], ()))
+    variables, dropped = dict(program.vars), set[int]()
+    ops = tuple(_flattened(program, program.blocks[0], (), variables, dropped))
     kept = [replace(b, parent=0) if b.parent in dropped else b for b in program.blocks[1:] if b.index not in dropped]
     return Program(renumbered([replace(program.blocks[0], vars=variables, ops=ops), *kept]), program.extra)
+
+
+def _flattened(
+    program: Program, block: Block, gates: tuple[str, ...], variables: dict[str, Var], dropped: set[int]
+) -> Iterator[Op]:
+    """Adds the opened blocks to `dropped`, and their variables to `variables`."""
+    for op in block.ops:
+        if op.blocks and GATE in op.attrs and (condition := op.input("Cond")) is not None:
+            inner = program.blocks[op.blocks[0]]
+            dropped.add(inner.index)
+            variables.update(inner.vars)
+            variables.pop(op.output("Scope") or "", None)
+            yield from _flattened(program, inner, (*gates, condition), variables, dropped)
+        else:
+            yield op.placed(gates=gates) if gates else op

@@ -1,3 +1,4 @@
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -119,3 +120,9 @@ def test_bad_usage_exits_with_2(arguments):
 
 def test_a_message_cannot_carry_an_escape_code_to_the_terminal():
     assert "\x07" not in refusal("show", "\x1b]0;title\x07")
+
+
+def test_timing_has_a_line_for_each_pass_and_stage(here):
+    result = run("apply", "example:mlp", "-p", "amp", "-p", "recompute", "-o", "job", "--timing")
+    stages = re.findall(r"(?m)^timing: +\d+\.\d{3} s  (.*)$", result.stderr)
+    assert stages == ["reading", "amp", "recompute", "lowering", "measuring", "writing", "comparing"]
