@@ -6,6 +6,7 @@ the names of temporaries, unless the structure shows that they were renumbered.
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable
+from itertools import starmap
 from typing import NamedTuple
 
 from meshpass.diffing.attributes import counts
@@ -27,7 +28,8 @@ def align(old: Outline, new: Outline) -> Alignment:
     # Straight after a rewrite, each op knows the one that it came from.
     originals = {node.op.source or node.op: node for node in old.nodes}
     matcher.join((was, node) for node in new.nodes if (was := originals.get(node.op.source or node.op)))
-    if matcher.partners and not matcher.unfinished():
+    rewired = ((a.op, b.op) for a, b in matcher.unexplored if a.op.writes != b.op.writes)
+    if matcher.partners and not matcher.unfinished() and not any(starmap(matcher.contradicts_names, rewired)):
         return Alignment(matcher.partners, renumbered=False)
 
     numbers: dict[Hashable, int] = {}

@@ -25,21 +25,25 @@ def walk(program: Program) -> list[Node]:
     """Every op once. A sub-block follows the first op that runs it; blocks that no op runs come last."""
     nodes: list[Node] = []
     unvisited = set(range(len(program.blocks)))
-    for number, root in enumerate(block for block in range(len(program.blocks)) if block in unvisited):
-        _enter(program, root, None, number, nodes, unvisited)
+    waiting: list[Node] = []
+
+    def enter(block: int, owner: Node | None, branch: int) -> None:
+        unvisited.remove(block)
+        depth = owner.depth + 1 if owner else 0
+        ops = enumerate(program.blocks[block].ops)
+        waiting.extend(reversed([Node(op, block, at, depth, owner, branch, op.attr(PASS)) for at, op in ops]))
+
+    roots = (block for block in range(len(program.blocks)) if block in unvisited)
+    for number, root in enumerate(roots):
+        enter(root, None, number)
+        while waiting:
+            node = waiting.pop()
+            nodes.append(node)
+            if node.op.blocks:
+                for branch, block in reversed(list(enumerate(node.op.blocks))):
+                    if block in unvisited:
+                        enter(block, node, branch)
     return nodes
-
-
-def _enter(
-    program: Program, block: int, owner: Node | None, branch: int, nodes: list[Node], unvisited: set[int]
-) -> None:
-    unvisited.remove(block)
-    depth = owner.depth + 1 if owner else 0
-    for at, op in enumerate(program.blocks[block].ops):
-        nodes.append(node := Node(op, block, at, depth, owner, branch, op.attr(PASS)))
-        for number, inner in enumerate(op.blocks) if op.blocks else ():
-            if inner in unvisited:
-                _enter(program, inner, node, number, nodes, unvisited)
 
 
 class Outline:
