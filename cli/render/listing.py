@@ -17,7 +17,7 @@ _NO_MARK = ("plain", " ")
 def print_program(title: str, program: Program, variables: bool) -> None:
     page = Page()
     nodes = walk(program)
-    declared = [var for block in program.blocks for var in block.vars.values()]
+    declared = list(program.all_vars())
     sizes = (counted(len(nodes), "op"), counted(len(declared), "variable"), counted(len(program.blocks), "block"))
     page.line(f"{printable(title)}: {', '.join(sizes)}", "title")
     scopes = [program.scopes(block) for block in range(len(program.blocks))]

@@ -38,7 +38,7 @@ def with_known_sizes(program: Program) -> Program:
 
 def shapes_at(program: Program, batch: int) -> dict[str, Shape]:
     """The shapes in which a -1 is not the batch size, such as the rows after reshape([-1, hidden])."""
-    declared = {name: var for block in reversed(program.blocks) for name, var in block.vars.items()}
+    declared = program.declared()
     is_open = {name for name, var in declared.items() if -1 in var.shape}
     variables = declared | {
         name: declared[name].replace(shape=tuple([batch if size < 0 else size for size in declared[name].shape]))

@@ -62,7 +62,7 @@ def _contradictions(manifest: dict[str, Any], mesh: Mesh) -> Iterator[str]:
         axes = [axis for axis in entry["dims_mapping"] if axis != -1]
         if len(set(axes)) < len(axes) or not all(0 <= axis < len(mesh.axes) for axis in axes):
             yield f"the dims_mapping of {name} must name axes of the mesh, and none twice"
-        spans = [mesh.span(mesh.axes[axis]) for axis in axes]
+        spans = [cut for cut in mesh.cuts(axes) if cut]
         parts = {tuple(span.position(rank) for span in spans) for rank in entry["ranks"]} if spans else {()}
         if len(parts) < math.prod(span.size for span in spans):
             yield f"the ranks listed for {name} do not hold all its parts"

@@ -23,7 +23,7 @@ _NO_WEIGHTS = (VarKind.FEED_MINIBATCH, VarKind.FETCH_LIST, VarKind.READER, VarKi
 
 def stored_variables(program: Program) -> dict[str, Var]:
     """What Paddle expects in the file, in its order."""
-    found = {name: var for block in reversed(program.blocks) for name, var in block.vars.items() if var.persistable}
+    found = {var.name: var for var in reversed([*program.all_vars()]) if var.persistable}
     return {name: found[name] for name in sorted(found) if found[name].kind not in _NO_WEIGHTS}
 
 

@@ -1,6 +1,7 @@
 """The mesh of ranks, and the groups within it."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,6 +18,11 @@ class Span(NamedTuple):
 
     def position(self, rank: int) -> int:
         return rank // self.stride % self.size
+
+    def part(self, rank: int, length: int) -> slice:
+        """The rank's part of a dimension that the span splits."""
+        position = self.position(rank)
+        return slice(position * length // self.size, (position + 1) * length // self.size)
 
     def groups(self, ranks: int) -> list[list[int]]:
         firsts = (rank for rank in range(ranks) if self.position(rank) == 0)
@@ -48,6 +54,15 @@ class Mesh:
     def span(self, axis: str) -> Span:
         index = self.axes.index(axis)
         return Span(axis, math.prod(self.shape[index + 1 :]), self.shape[index])
+
+    def cuts(self, dims_mapping: Iterable[int]) -> list[Span | None]:
+        """The span that splits each dimension, from the positions of axes, where -1 is none."""
+        return [self.span(self.axes[axis]) if axis >= 0 else None for axis in dims_mapping]
+
+    @property
+    def replicas(self) -> Span:
+        """The axis that splits the batch. Without one, all ranks are one replica."""
+        return self.span(BATCH_AXIS) if BATCH_AXIS in self.axes else Span(BATCH_AXIS, 1, 1)
 
     def sizes(self) -> dict[str, int]:
         return dict(zip(self.axes, self.shape))

@@ -41,6 +41,18 @@ class Program:
         for block in self.blocks:
             yield from block.ops
 
+    def all_vars(self) -> Iterator[Var]:
+        """Of every block. Two blocks may each declare a name."""
+        for block in self.blocks:
+            yield from block.vars.values()
+
+    def declared(self) -> dict[str, Var]:
+        """The variables of every block by name. Where blocks share a name, the first block's counts."""
+        found: dict[str, Var] = {}
+        for block in reversed(self.blocks):
+            found.update(block.vars)
+        return found
+
     def scopes(self, block: int) -> list[Block]:
         """The blocks in which a name is looked up from `block`, nearest first."""
         order = [block]

@@ -55,7 +55,8 @@ def dtype_name(dtype: int | None) -> str:
 
 
 @lru_cache(maxsize=4096)
-def _elements(shape: Shape, batch: int) -> int:
+def elements(shape: Shape, batch: int) -> int:
+    """The element count, with `batch` for each size that is unknown."""
     return math.prod(batch if size < 0 else size for size in shape)
 
 
@@ -83,11 +84,10 @@ class Var:
         return PASS in self.attrs
 
     def elements(self, batch: int = 1) -> int:
-        """The element count, with `batch` for each size that is unknown."""
-        return _elements(self.shape, batch)
+        return elements(self.shape, batch)
 
     def nbytes(self, batch: int = 1) -> int:
-        return _elements(self.shape, batch) * ITEM_BYTES.get(self.dtype, 0)
+        return elements(self.shape, batch) * ITEM_BYTES.get(self.dtype, 0)
 
     def replace(self, **changes: Any) -> "Var":
         copy = Var(

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from meshpass.ir import Shape
+from meshpass.ir.variable import elements
 from meshpass.ops.row import Dims, Factors, Operands, UnsureError
-from meshpass.ops.rules import FOLLOW, HALF, Shapes, elements, like, no_flops, pure, relate, same_size
+from meshpass.ops.rules import FOLLOW, HALF, Shapes, like, no_flops, pure, relate, same_size
 
 T = TypeVar("T")
 _BATCH, _CHANNELS, _FILTERS = 0, 1, 2

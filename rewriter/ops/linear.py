@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from meshpass.ir import Shape
+from meshpass.ir.variable import elements
 from meshpass.ops.row import Dims, Effect, Factors, Operands, UnsureError
 from meshpass.ops.rules import (
     FOLLOW,
     HALF,
     Shapes,
     broadcast,
-    elements,
     leading,
     no_flops,
     own_dims,

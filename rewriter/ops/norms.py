@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
+from meshpass.ir.variable import elements
 from meshpass.ops.images import channels_last
 from meshpass.ops.row import Factors, Operands
 from meshpass.ops.rules import (
@@ -10,7 +11,6 @@ from meshpass.ops.rules import (
     Shapes,
     alike,
     along,
-    elements,
     leading,
     like,
     own_dims,

@@ -111,10 +111,6 @@ def product(sizes: Sequence[int]) -> int:
     return -1 if any(size < 0 for size in sizes) else math.prod(sizes)
 
 
-def elements(shape: Shape, batch: int) -> int:
-    return math.prod(batch if size < 0 else size for size in shape)
-
-
 def no_flops(o: Operands, batch: int) -> int:
     return 0
 

@@ -32,7 +32,7 @@ class DeadCode(Pass):
         wanted = set(matching(self.keep, program.vars, "variable"))
         if not (wanted or trains or fetch_names(program)):
             raise MeshpassError("the program fetches nothing and trains nothing. Name its outputs with keep=")
-        state = {name for block in program.blocks for name, var in block.vars.items() if var.persistable}
+        state = {var.name for var in program.all_vars() if var.persistable}
         dead = _dead_ops(program, wanted | state)
         if dead and not fetch_names(program):
             edit.note("the file has no fetch ops. If your script fetches a removed value, such as a metric, add keep=")

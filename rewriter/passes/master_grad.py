@@ -26,7 +26,7 @@ class MasterGrad(Pass):
         step = step_of(job.main)
         demand_one_update(step)
         demand_dense(step)
-        if not any(var.dtype in HALF for block in job.main.blocks for var in block.vars.values()):
+        if not any(var.dtype in HALF for var in job.main.all_vars()):
             raise MeshpassError("the program has no half-precision gradient. Put -p amp before this pass")
         edit = Edit(job, self.name)
         renames: dict[str, str] = {}

@@ -51,6 +51,6 @@ def _remove(edit: ProgramEdit, dead: Iterable[Op], reason: str, keep: Container[
     for op in with_inner_ops(edit.program, dead):
         edit.remove(op, reason)
     used = names_used(edit.current(op) for op in edit.program.all_ops() if op not in edit.removed)
-    unused = {name for block in edit.program.blocks for name in block.vars if name not in used and name not in keep}
+    unused = {name for name in edit.program.declared() if name not in used and name not in keep}
     edit.undeclare(unused)
     return unused

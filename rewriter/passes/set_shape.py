@@ -110,7 +110,7 @@ def _covering(first: Shape, second: Shape) -> Shape:
 class _Shapes:
     def __init__(self, program: Program, fed: dict[str, Shape]) -> None:
         self.program = program
-        self.old = {name: var for block in reversed(program.blocks) for name, var in block.vars.items()}
+        self.old = program.declared()
         self.now = self.old | {name: self.old[name].replace(shape=shape) for name, shape in fed.items()}
         self.declared = dict(fed)  # covers every value that the variable holds in a run
         # The variables that may have another shape than before, or that hold sizes which may be others.

@@ -35,7 +35,7 @@ class Tensor:
     def index(self, rank: int) -> Index:
         index: Index = (self.replicas.position(rank),) if self.replicas else ()
         for size, cut in zip(self.piece, self.cuts):
-            index += (slice(cut.position(rank) * size, (cut.position(rank) + 1) * size) if cut else slice(None),)
+            index += (cut.part(rank, size * cut.size) if cut else slice(None),)
         return index
 
 
@@ -105,7 +105,7 @@ class Layout:
             raise MeshpassError(f"the manifest and the programs disagree on {name_of(key)}. Write the job again")
         piece = tuple(held[ranks[0]]["shape"])
         axes = dict(enumerate(entry["dims_mapping"]))
-        cuts = [mesh.span(mesh.axes[axes[i]]) if axes.get(i, -1) >= 0 else None for i in range(len(piece))]
+        cuts = mesh.cuts(axes.get(i, -1) for i in range(len(piece)))
         spans = [span for span in (replicas, *cuts) if span]
         sources = {tuple(span.position(rank) for span in spans): rank for rank in reversed(ranks)}
         if len(sources) != np.prod([span.size for span in spans]):

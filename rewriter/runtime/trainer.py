@@ -13,7 +13,6 @@ import numpy as np
 from meshpass.errors import MeshpassError
 from meshpass.files.load import Stored, load_job
 from meshpass.ir import Program
-from meshpass.ir.mesh import BATCH_AXIS
 from meshpass.lower.ranks import Lowered
 from meshpass.runtime import checkpoints, refusals
 from meshpass.runtime.backend import Array, failures, loaded, paddle, static_mode
@@ -44,9 +43,8 @@ class Trainer:
         programs = {"startup": Program.empty()} | stored.programs(process.rank)
         refusals.demand_runnable(self._manifest, programs.values(), process)
 
-        batch = self._mesh.span(BATCH_AXIS) if BATCH_AXIS in self._mesh.axes else None
         self.rank, self.micro_steps, self.updates = process.rank, self._manifest["micro_steps"], 0
-        self.replica, self.replicas = (batch.position(self.rank), batch.size) if batch else (0, 1)
+        self.replica, self.replicas = self._mesh.replicas.position(self.rank), self._mesh.replicas.size
         self._variables = programs["main"].vars
         read = {name for op in programs["main"].all_ops() for name in op.reads}
         self._feeds = {name for name, var in self._variables.items() if var.is_feed and not var.persistable} & read

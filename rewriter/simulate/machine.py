@@ -75,7 +75,7 @@ class Machine:
                 after(self, op)
 
     def forget_temporaries(self, program: Program) -> None:
-        kept = {name for block in program.blocks for name, var in block.vars.items() if var.persistable}
+        kept = {var.name for var in program.all_vars() if var.persistable}
         self.values = {name: value for name, value in self.values.items() if name in kept}
         self._views.clear()
 

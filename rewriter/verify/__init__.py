@@ -140,7 +140,7 @@ def _mismatch(error: RunError) -> Mismatch:
 
 
 def _precision(program: Program) -> DType:
-    halves = {var.dtype for block in program.blocks for var in block.vars.values()} & HALF
+    halves = {var.dtype for var in program.all_vars()} & HALF
     return next((dtype for dtype in (DType.BFLOAT16, DType.FLOAT16) if dtype in halves), DType.FLOAT32)
 
 

@@ -13,7 +13,7 @@ class Names:
     """Passes name a copy of a variable by adding .suffix to it."""
 
     def __init__(self, *programs: Program) -> None:
-        self.serial = {name for program in programs for block in program.blocks for name in block.vars}
+        self.serial = {name for program in programs for name in program.declared()}
 
     def stem(self, name: str) -> str | None:
         while name and name not in self.serial:
@@ -22,7 +22,7 @@ class Names:
 
 
 def replica_of(mesh: Mesh, rank: int) -> int:
-    return mesh.span(BATCH_AXIS).position(rank) if BATCH_AXIS in mesh.axes else 0
+    return mesh.replicas.position(rank)
 
 
 def split_axes(mesh: Mesh, var: Var | None) -> list[int]:
@@ -39,8 +39,4 @@ def whole_shape(mesh: Mesh, axes: Sequence[int], shape: tuple[int, ...]) -> tupl
 
 def part_of(mesh: Mesh, rank: int, axes: Sequence[int], shape: tuple[int, ...]) -> Part:
     """The rank's part of a whole tensor of this shape."""
-    part = []
-    for size, axis in zip(shape, axes):
-        count, position = (mesh.shape[axis], mesh.span(mesh.axes[axis]).position(rank)) if axis >= 0 else (1, 0)
-        part.append(slice(position * size // count, (position + 1) * size // count))
-    return tuple(part)
+    return tuple(cut.part(rank, size) if cut else slice(None) for size, cut in zip(shape, mesh.cuts(axes)))

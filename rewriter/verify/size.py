@@ -27,7 +27,7 @@ def demand_feasible(serial: Program, rank: Program, ranks: int, micro_steps: int
 
 def _cost(program: Program, batch: int) -> tuple[int, float]:
     """Bytes and seconds for one run. The simulator keeps every value of a run, as float32."""
-    elements = sum(var.elements(batch) for block in program.blocks for var in block.vars.values())
+    elements = sum(var.elements(batch) for var in program.all_vars())
     seconds = elements / _ELEMENTS
     for block in program.blocks:
         variables = program.visible(block.index)

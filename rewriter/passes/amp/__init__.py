@@ -111,5 +111,5 @@ class Amp(Pass):
                 raise MeshpassError(
                     f"it is not known which slots of {op_type} take half. Take it off custom_white_list"
                 )
-        names = (name for block in program.blocks for name in block.vars)
+        names = (var.name for var in program.all_vars())
         return Lists(white, black, frozenset(matching(self.custom_black_varnames, names, "variable")))

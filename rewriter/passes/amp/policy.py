@@ -36,16 +36,14 @@ class Policy:
         self.half, self.late = half, late
         self.serves = not is_training(program)
         self.in_half: set[Op] = set()
-        self.floats = {name for block in program.blocks for name, var in block.vars.items() if _is_fp32(var)}
+        self.floats = {var.name for var in program.all_vars() if _is_fp32(var)}
         self.parameters = _parameters(program, step)
         self.accumulations = {gradient.writer for gradient in step.gradients if gradient.accumulated}
         self.pinned = _pinned(program, step)
         if self.serves and not fetch_names(program):  # any last result may be fetched
             self.pinned.update(name for name in program.vars if not step.flow.readers(name) and _is_result(step, name))
         self._lists, self._eager = lists, eager
-        self._other_floats = {
-            name for block in program.blocks for name, var in block.vars.items() if var.dtype in FLOATS
-        } - self.floats
+        self._other_floats = {var.name for var in program.all_vars() if var.dtype in FLOATS} - self.floats
         self._full_gradients = {name for op in self.accumulations for name in op.reads}
         self._full_gradients |= {gradient.name for gradient in step.gradients if not late}
         self._made_by: dict[str, Op] = {}
@@ -184,7 +182,7 @@ def _parameters(program: Program, step: Step) -> set[str]:
 
 def _pinned(program: Program, step: Step) -> set[str]:
     """Variables that keep their dtype: others rely on it, or several ops write them."""
-    pinned = {name for block in program.blocks for name, var in block.vars.items() if var.persistable or var.is_feed}
+    pinned = {var.name for var in program.all_vars() if var.persistable or var.is_feed}
     pinned.update(gradient.name for gradient in step.gradients)
     pinned.update([step.loss] if step.loss else [])
     blocks: Counter[str] = Counter()

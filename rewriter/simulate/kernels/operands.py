@@ -34,14 +34,6 @@ def numpy_type(call: Call, attr: str = "dtype", default: int = DType.FLOAT32) ->
     return NUMPY_TYPES[dtype]
 
 
-def position(axis: int, rank: int) -> int:
-    """Paddle lets a tensor with no dimensions have the axes 0 and -1."""
-    count = max(rank, 1)
-    if not -count <= axis < count:
-        raise ValueError(f"there is no axis {axis} among {rank} dimensions")
-    return axis % count
-
-
 def summed_to(gradient: Array, shape: Shape) -> Array:
     """The gradient of an operand that numpy has broadcast from `shape`."""
     if gradient.shape == shape:

@@ -8,8 +8,9 @@ import numpy as np
 
 from meshpass.ir import DType
 from meshpass.ir.numbers import Array
+from meshpass.ops.rules import position
 from meshpass.simulate.call import Call, Kernel, Results
-from meshpass.simulate.kernels.operands import integers, number, numpy_type, position
+from meshpass.simulate.kernels.operands import integers, number, numpy_type
 
 Axes = tuple[int, ...]
 AxesRule = Callable[[Call, int], Axes]

@@ -7,8 +7,9 @@ import numpy as np
 
 from meshpass.ir import Shape
 from meshpass.ir.numbers import Array
+from meshpass.ops.rules import position
 from meshpass.simulate.call import Call, Kernel, Results
-from meshpass.simulate.kernels.operands import integers, position
+from meshpass.simulate.kernels.operands import integers
 
 
 def shape_note(x: Array) -> Array:
