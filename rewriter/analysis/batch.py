@@ -8,7 +8,7 @@ from meshpass.ir import Op, Program, Role, Var
 def batch_dimensions(program: Program) -> dict[str, int]:
     """Feeds have it first. It follows the op table's factors from there, and a gradient has it where its value does."""
     variables = program.vars
-    written = {name for op in program.ops if op.type not in ("feed", "read") for name in op.writes}
+    written = {name for op in program.ops if op.type not in table.FEEDS for name in op.writes}
     found = {name: 0 for name, var in variables.items() if var.shape and not var.persistable and name not in written}
     for op in program.ops:
         if op.role & Role.OPTIMIZE or op.type == "nop":

@@ -1,11 +1,11 @@
 """Why a step on parts of a batch, averaged, may not equal the step on the whole batch."""
 
+from meshpass import ops as table
 from meshpass.analysis.batch import batch_dimensions
 from meshpass.analysis.step import step_of
 from meshpass.ir import Op, Program
 
 _MEANS = frozenset({"mean", "reduce_mean"})
-_POOLS = _MEANS | {"reduce_sum", "reduce_max", "reduce_min", "reduce_prod", "logsumexp", "p_norm", "frobenius_norm"}
 _ADDITIVE = _MEANS | {"scale", "cast", "assign", "sum", "elementwise_add", "elementwise_sub", "reduce_sum"}
 _ADDITIVE |= {"reshape2", "squeeze2", "unsqueeze2", "stack", "concat", "all_reduce"}
 
@@ -34,7 +34,7 @@ def _pooling(program: Program) -> tuple[Op | None, Op | None]:
     step = step_of(program)
     upstream = step.flow.upstream([step.loss] if step.loss else [], within=set(step.forward))
     ops = [op for op in step.forward if op in upstream]
-    pools = [op for op in ops if op.type in _POOLS]
+    pools = [op for op in ops if table.row(op.type).reduces]
     if not pools or (pools == ops[-1:] and pools[0].type in _MEANS):
         return None, None
     batch = batch_dimensions(program)
@@ -47,7 +47,7 @@ def _pooling(program: Program) -> tuple[Op | None, Op | None]:
             if not pooled.issuperset(varying) or not (op.type in _ADDITIVE or (by_constant and len(varying) == 1)):
                 return op, total
             pooled.update(op.writes)
-        elif op.type in _POOLS and op.input("X") in batch and op.output("Out") not in batch:
+        elif table.row(op.type).reduces and op.input("X") in batch and op.output("Out") not in batch:
             if op.type == "reduce_sum":
                 total = op
             elif op.type not in _MEANS:

@@ -1,8 +1,9 @@
 """What a program is fed, what is fetched from it, and which variables its ops name."""
 
-from meshpass.ir import AttrKind, Op, Program, Role
+from meshpass import ops as table
+from meshpass.analysis.dataflow import flow_of
+from meshpass.ir import AttrKind, Op, Program, Role, Var, VarKind
 
-FETCHES = ("fetch", "fetch_v2")
 _NAMING = (AttrKind.VAR, AttrKind.VARS)
 _NAMING_FOR_BLOCKS = (*_NAMING, AttrKind.STRING, AttrKind.STRINGS)
 
@@ -13,8 +14,20 @@ def feed_names(program: Program) -> list[str]:
     return listed or [name for name, var in program.vars.items() if var.is_feed]
 
 
+def needed_inputs(program: Program) -> list[Var]:
+    """What a run must be given, whether or not the file marks it: the temporaries that are read and never computed."""
+    flow = flow_of(program)
+    return [
+        var
+        for name, var in program.vars.items()
+        if not var.persistable and var.kind == VarKind.DENSE
+        if any(not op.blocks or var.is_feed for op in flow.readers(name))
+        if all(op.type == "feed" for op in flow.writers(name)) and (var.is_feed or table.GRAD not in name)
+    ]
+
+
 def fetch_names(program: Program) -> list[str]:
-    return _by_column([op for op in program.ops if op.type in FETCHES], "X")
+    return _by_column([op for op in program.ops if op.type in table.FETCHES], "X")
 
 
 def _by_column(ops: list[Op], slot: str) -> list[str]:
@@ -23,7 +36,7 @@ def _by_column(ops: list[Op], slot: str) -> list[str]:
 
 
 def is_training(program: Program) -> bool:
-    return any(op.role & (Role.BACKWARD | Role.OPTIMIZE) or op.type.endswith("_grad") for op in program.all_ops())
+    return any(op.role & (Role.BACKWARD | Role.OPTIMIZE) or table.is_gradient(op.type) for op in program.all_ops())
 
 
 def named_in_attributes(op: Op) -> list[str]:

@@ -2,10 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from collections.abc import Mapping as Dictionary
 
-from meshpass import ops as table
-from meshpass.ir import Mapping, Mesh, Op, Var, VarKind
+from meshpass.ir import Mapping, Mesh, Var, VarKind
 from meshpass.ir.mesh import BATCH_AXIS
 from meshpass.ir.op import NO_VARIABLE, Slots
 from meshpass.ops import Dims, Factors
@@ -89,11 +87,3 @@ def agreeing_cuts(
             ):
                 cuts[factor] = axis
     return cuts
-
-
-def runs_as_is(op: Op, variables: Dictionary[str, Var], mappings: Dictionary[str, Mapping]) -> bool:
-    """Whether the op needs no resharding, but for the sum of a partial result. An operand with no mapping is whole."""
-    factors = table.factors(op, variables)
-    every = [(variables[name], dims) for slots in (op.inputs, op.outputs) for _, name, dims in operands(slots, factors)]
-    cuts = agreeing_cuts(((dims, mappings.get(var.name, ())) for var, dims in every), factors)
-    return all(mappings.get(var.name, whole(var)) == laid_out(var, dims, cuts) for var, dims in every)

@@ -8,8 +8,7 @@ from meshpass.ir import Op, Program, Role
 from meshpass.ir.attrs import PASS
 
 _UPDATE_SCOPES = ("/gradient_clip", "/regularization")
-_LINEAR = frozenset({"sum", "assign", "cast"})
-_DATA_SOURCES = frozenset({"feed", "read", "data"})
+_DATA_SOURCES = table.FEEDS | {"data"}
 
 
 class Phase(Enum):
@@ -53,7 +52,7 @@ def _phase(op: Op, reads: tuple[str, ...], finished: set[str], updated: set[str]
     if op.place.gates:
         return Phase.UPDATE
     # Older versions and hand-written updates give other roles to ops that work on finished gradients.
-    if not finished.isdisjoint(reads) and not (marked is Phase.BACKWARD and op.type in _LINEAR):
+    if not finished.isdisjoint(reads) and not (marked is Phase.BACKWARD and table.row(op.type).adds_up):
         return Phase.UPDATE
     if updated and not updated.isdisjoint(reads) and from_batch.isdisjoint(reads):
         return Phase.UPDATE

@@ -101,7 +101,7 @@ class Step:
             for op in self.forward
             for name in self.flow.writes[op]
             if name in self.from_batch and name in self.vars and self.vars[name].persistable
-            if op.type != "fetch" and not (op.attr("is_test") or op.attr("use_global_stats"))
+            if op.type not in table.FETCHES and not (op.attr("is_test") or op.attr("use_global_stats"))
         }
 
     def _listed_gradients(self) -> list[Gradient]:

@@ -55,7 +55,7 @@ def gradient_flaws(
                         yield Flaw("gradient", op, f"sums {name} over the replicas a second time")
                     else:
                         carried[name] = {(*history, added) for history in carried[name]}
-        elif op.type not in ("nop", "c_sync_calc_stream", "c_sync_comm_stream"):
+        elif op.type not in table.ORDERING:
             read = [name for name in flow.reads[op] if name in carried]
             if phase[op] is Phase.UPDATE and (op.origin is None or op.type not in _CARRIERS):
                 for name in read:

@@ -18,8 +18,7 @@ from meshpass.lower.annotations import mesh_of, with_mapping
 Axes = frozenset[str]
 
 _RESHARDS = frozenset({"slice", "split", "concat"})
-_KEEP_TERMS = frozenset({"cast", "sum", "assign"})
-_ADD_UP_NORMS = _KEEP_TERMS | {"stack", "concat", "reshape2", "reduce_sum", "elementwise_add", "scale"}
+_ADD_UP_NORMS = frozenset({"stack", "concat", "reshape2", "reduce_sum", "elementwise_add", "scale"})
 
 
 class Layouts:
@@ -130,13 +129,13 @@ def _follow_terms(
 ) -> Iterator[Flaw]:
     read = {name: terms.get(name, frozenset()) for name in op.reads}
     pending = frozenset[str]().union(*read.values())
-    exchange = exchange_of(op)
+    exchange, adds_up = exchange_of(op), table.row(op.type).adds_up
     if exchange is not None and exchange.how == "sum":
         axes = axes_of(op) - {BATCH_AXIS}
         if axes - pending and not in_update:  # a norm's terms are constants on some ranks
             yield Flaw("layout", op, f"sums {op.reads[0]} over {_listed(axes)}, though it is not a partial result")
         pending -= axes
-    elif pending and not (op.type in _ADD_UP_NORMS if in_update else op.type in _KEEP_TERMS and all(read.values())):
+    elif pending and not (adds_up or op.type in _ADD_UP_NORMS if in_update else adds_up and all(read.values())):
         name = next(name for name, axes in read.items() if axes)
         yield Flaw("layout", op, f"reads {name}, a partial result that is not yet summed over {_listed(read[name])}")
         terms.update(dict.fromkeys(read, frozenset()))

@@ -10,8 +10,6 @@ from meshpass.ir.attrs import GATE
 from meshpass.ir.variable import dtype_name
 from meshpass.ops import shapes_agree
 
-_ORDERING = frozenset({"nop", "c_sync_calc_stream", "c_sync_comm_stream"})
-
 
 def structure_flaws(program: Program) -> Iterator[Flaw]:
     return _Walk(program).block(0, set())
@@ -20,7 +18,7 @@ def structure_flaws(program: Program) -> Iterator[Flaw]:
 class _Walk:
     def __init__(self, program: Program) -> None:
         self.program = program
-        self.ever_written = {name for op in program.all_ops() if op.type not in _ORDERING for name in op.writes}
+        self.ever_written = {name for op in program.all_ops() if op.type not in table.ORDERING for name in op.writes}
         # Old files do not mark their feeds, so there anything that no op writes may be one.
         self.marks_feeds = any(var.is_feed for var in program.vars.values())
         self.reported: set[str] = set()
@@ -39,7 +37,7 @@ class _Walk:
                 yield Flaw("structure", op, "lacks is_scalar_condition, so Paddle ignores its condition")
             for inner in op.blocks:
                 yield from self.block(inner, written)
-            if op.type not in _ORDERING:
+            if op.type not in table.ORDERING:
                 written.update(op.writes)
 
     def _values_read(self, op: Op, written: set[str]) -> list[str]:
@@ -66,7 +64,10 @@ class _Walk:
 
 def state_flaws(main: Program, startup: Program, whole: bool) -> Iterator[Flaw]:
     """Without `whole`, the startup holds only what passes added."""
-    flow, made = flow_of(main), {name for op in startup.all_ops() if op.type not in _ORDERING for name in op.writes}
+    flow, made = (
+        flow_of(main),
+        {name for op in startup.all_ops() if op.type not in table.ORDERING for name in op.writes},
+    )
     for name, var in main.vars.items():
         if not var.persistable or var.kind != VarKind.DENSE or not (readers := flow.readers(name)):
             continue

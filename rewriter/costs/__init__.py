@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+from meshpass import ops as table
 from meshpass.costs.rank import Meter, RankCosts
 from meshpass.diffing.attributes import role_name
 from meshpass.diffing.text import printable
@@ -73,7 +74,7 @@ def costs_of(job: Ranks, batch: int, only: int | None = None) -> Costs:
 def _open_sizes(program: Program) -> int:
     sources = {name for name, var in program.vars.items() if -1 in var.shape}
     for op in program.all_ops() if sources else ():
-        if op.type not in ("feed", "read"):
+        if op.type not in table.FEEDS:
             sources.difference_update(op.writes)
     read = sources.intersection(name for op in program.ops for name in op.reads) if sources else sources
     return max((program.vars[name].shape.count(-1) for name in read), default=0)

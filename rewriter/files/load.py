@@ -6,6 +6,7 @@ import shlex
 from pathlib import Path
 from typing import Any, Protocol
 
+from meshpass import ops as table
 from meshpass.errors import MeshpassError
 from meshpass.files.locate import STDIN, Located, locate, name_of, read_bytes
 from meshpass.files.manifest import read_manifest
@@ -155,9 +156,9 @@ def _demand_pair(main: Program, startup: Program, main_path: Path, startup_path:
     unmade = [name for name, var in state.items() if var.is_parameter and name not in made]
     strangers = [name for name, var in startup.vars.items() if var.is_parameter and name not in main.vars]
     problem = None
-    if any(op.type.endswith("_grad") for op in startup.ops):
+    if any(table.is_gradient(op.type) for op in startup.ops):
         problem = "it has a backward pass, so it is a main program"
-    elif any(op.type == "fetch" for op in startup.ops):
+    elif any(op.type in table.FETCHES for op in startup.ops):
         problem = "it fetches results, so it is a main program"
     elif state and startup.ops and not written:
         problem = "it initialises none of its state"

@@ -4,10 +4,13 @@ from meshpass.ops.factoring import factors
 from meshpass.ops.queries import flops, local_attrs, output_shapes, shape_only
 from meshpass.ops.row import GRAD, Dims, Effect, Factors, Operands, Precision, Row
 from meshpass.ops.rules import shapes_agree
-from meshpass.ops.table import forward_type, is_gradient, is_known, row
+from meshpass.ops.table import FEEDS, FETCHES, ORDERING, forward_type, is_gradient, is_known, row
 
 __all__ = [
+    "FEEDS",
+    "FETCHES",
     "GRAD",
+    "ORDERING",
     "Dims",
     "Effect",
     "Factors",

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from meshpass.ops.row import Effect, Operands, Precision, UnsureError
+from meshpass.ops.row import Duty, Effect, Operands, Precision, UnsureError
 from meshpass.ops.rules import FOLLOW, Shapes, like, no_flops, pure
 
 
@@ -34,13 +34,16 @@ ROWS = {
     "conditional_block conditional_block_infer recurrent select_output while": _acting(),
     "select_input": _acting(shapes=_either),
     "lod_array_length read_from_array tensor_array_to_tensor write_to_array": _acting(),
-    "assert feed fetch fetch_v2 load load_combine print py_func read save save_combine": _acting(),
+    "feed read": _acting(duty=Duty.FEED),
+    "fetch fetch_v2": _acting(duty=Duty.FETCH),
+    "assert load load_combine print py_func save save_combine": _acting(),
     "coalesce_tensor memcpy share_buffer share_data": _acting(),
     "increment": _acting(shapes=like("X")),
-    "nop": _acting(precision=Precision.ANY),
+    "c_sync_calc_stream c_sync_comm_stream c_wait_comm c_wait_compute nop": _acting(
+        precision=Precision.ANY, duty=Duty.ORDER
+    ),
     # Paddle asks no buffer for X either, but Out is X, so its value lives on.
     "depend": _acting(precision=Precision.ANY, shape_only="Dep"),
-    "c_sync_calc_stream c_sync_comm_stream c_wait_comm c_wait_compute": _acting(precision=Precision.ANY),
     "c_comm_init c_comm_init_all c_gen_nccl_id gen_nccl_id": _acting(),
     "all_reduce c_allreduce_max c_allreduce_min c_allreduce_prod c_allreduce_sum mp_allreduce_sum": _collective(
         shapes=_same_as_input

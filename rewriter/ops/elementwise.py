@@ -92,8 +92,8 @@ ROWS = {
     "rsqrt sinh softplus square tan tanh_shrink": pure(*_EACH),
     "pow": pure(*_EACH, constants="factor"),
     "bitwise_not isfinite_v2 isinf_v2 isnan_v2 logical_not": pure(*_EACH),
-    "assign": pure(*_EACH, FOLLOW, flops=no_flops),
-    "cast": pure(*_EACH, Precision.ANY),
+    "assign": pure(*_EACH, FOLLOW, flops=no_flops, adds_up=True),
+    "cast": pure(*_EACH, Precision.ANY, adds_up=True),
     "prelu": pure(_prelu, like("X"), FOLLOW),
     "dropout": pure(alike("X Out Mask"), like("X", "Out Mask"), FOLLOW, effect=Effect.RANDOM),
     "rrelu": pure(alike("X Out Noise"), like("X", "Out Noise"), effect=Effect.RANDOM),
@@ -103,7 +103,7 @@ ROWS = {
     "equal greater_equal greater_than less_equal less_than not_equal": pure(*_BINARY),
     "bitwise_and bitwise_or bitwise_xor logical_and logical_or logical_xor": pure(*_BINARY),
     "where": pure(_where, _where_shapes, FOLLOW, grad_shape_only="X Y"),
-    "sum": pure(alike("X Out"), _sum_shapes, FOLLOW, flops=_sum_flops),
+    "sum": pure(alike("X Out"), _sum_shapes, FOLLOW, flops=_sum_flops, adds_up=True),
     # In training they move their scales.
     "fake_dequantize_max_abs fake_quantize_dequantize_moving_average_abs_max "
     "fake_quantize_moving_average_abs_max": pure(shapes=like("X"), effect=Effect.STATEFUL),

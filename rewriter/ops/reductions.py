@@ -41,7 +41,7 @@ def _reduction(axes: Axes, *, is_sum: bool = False, grad_shape_only: str = "") -
         x = o.shape("X")
         return {"Out": [_reduced(o, x, axes(o, len(x)), 1)]}
 
-    return pure(factors, shapes, grad_shape_only=grad_shape_only)
+    return pure(factors, shapes, grad_shape_only=grad_shape_only, reduces=True)
 
 
 def _squared_norm(o: Operands) -> Factors:

@@ -25,6 +25,13 @@ class Effect(Enum):
     STATEFUL = "stateful"  # must run exactly as often as the file says
 
 
+class Duty(Enum):
+    COMPUTE = "compute"
+    FEED = "feed"  # hands in a batch from outside the program
+    FETCH = "fetch"
+    ORDER = "order"  # makes later ops wait. It names outputs, but gives them no value
+
+
 class UnsureError(Exception):
     """A rule met a form of its op that it does not cover."""
 
@@ -107,3 +114,6 @@ class Row:
     flops: Callable[[Operands, int], int] | None = None  # given the batch size that stands for each -1
     updates_parameter: bool = False  # an optimizer: it has the slots Param, Grad and ParamOut
     collective: bool = False
+    duty: Duty = Duty.COMPUTE
+    adds_up: bool = False  # Out is the plain sum of the arguments of X, so it commutes with a sum over ranks
+    reduces: bool = False  # Out lacks the dimensions of X along which it works

@@ -14,7 +14,7 @@ from meshpass.ops import (
     reductions,
     reshapes,
 )
-from meshpass.ops.row import Row
+from meshpass.ops.row import Duty, Row
 
 FAMILIES = (
     control,
@@ -38,6 +38,12 @@ ROWS: dict[str, Row] = {
     op_type: shared for family in FAMILIES for op_types, shared in family.ROWS.items() for op_type in op_types.split()
 }
 _WITH_GRADIENTS = ROWS | {op_type + _GRADIENT: forward for op_type, forward in ROWS.items()}
+
+# As sets, for the loops that ask about every op.
+FEEDS, FETCHES, ORDERING = (
+    frozenset(op_type for op_type, found in ROWS.items() if found.duty is duty)
+    for duty in (Duty.FEED, Duty.FETCH, Duty.ORDER)
+)
 
 
 def row(op_type: str) -> Row:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from meshpass import ops as table
 from meshpass.analysis.dataflow import flow_of
-from meshpass.analysis.interface import FETCHES, feed_names, fetch_names, is_training
+from meshpass.analysis.interface import feed_names, fetch_names, is_training
 from meshpass.diffing.text import elided
 from meshpass.errors import MeshpassError
 from meshpass.ir import Op, Program, Role, Var, VarKind, make_op
@@ -140,7 +140,7 @@ def _rewire(edit: ProgramEdit, op_type: str, names: list[str]) -> list[Op]:
     kind = VarKind.FEED_MINIBATCH if feeding else VarKind.FETCH_LIST
     holder = next((name for name, var in edit.vars.items() if var.kind == kind), None)
     holder = holder or edit.temporary(op_type, Var("", kind=kind), persistable=True, attrs={}).name
-    own = [op for op in ops if op.type in (("feed",) if feeding else FETCHES)]
+    own = [op for op in ops if op.type in (("feed",) if feeding else table.FETCHES)]
     ends = [(op.writes if feeding else op.reads)[:1] for op in own]
     if ends == [(name,) for name in names] and [op.attr("col") for op in own] == list(range(len(names))):
         return own

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from meshpass import ops as table
 from meshpass.errors import MeshpassError
 from meshpass.files.atomic import staged
 from meshpass.proto import read_program
@@ -20,7 +21,7 @@ def export(main: Any, startup: Any, folder: str | os.PathLike[str], *, force: bo
             raise MeshpassError(f"{title} is a {kind}, not a ProgramDesc program. Build a static Program in Paddle 2.6")
     contents = [program.desc.serialize_to_string() for program in (main, startup)]
     main_ops, startup_ops = (read_program(data).ops for data in contents)
-    if any(op.type.endswith("_grad") for op in startup_ops):
+    if any(table.is_gradient(op.type) for op in startup_ops):
         raise MeshpassError("startup has a backward pass. The order is export(main, startup, folder)")
     if not main_ops:
         raise MeshpassError("main has no ops. Give the program in which the model was built")

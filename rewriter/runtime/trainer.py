@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from meshpass.analysis.interface import feed_names
 from meshpass.errors import MeshpassError
 from meshpass.files.load import Stored, load_job
 from meshpass.ir import Program
@@ -47,7 +48,8 @@ class Trainer:
         self.replica, self.replicas = self._mesh.replicas.position(self.rank), self._mesh.replicas.size
         self._variables = programs["main"].vars
         read = {name for op in programs["main"].all_ops() for name in op.reads}
-        self._feeds = {name for name, var in self._variables.items() if var.is_feed and not var.persistable} & read
+        fed = read.intersection(feed_names(programs["main"]), self._variables)
+        self._feeds = {name for name in fed if not self._variables[name].persistable}
 
         self._demand_one_job()
         make_rings(process, self._manifest["rings"], self._manifest.get("target", "current"))

@@ -15,7 +15,7 @@ from meshpass.simulate import foreign
 from meshpass.simulate.call import Call, Results, UnsupportedError
 from meshpass.simulate.kernels import kernel_for
 
-_IDLE = frozenset({"nop", "feed", "fetch", "gen_nccl_id", "c_gen_nccl_id", "c_comm_init", "c_comm_init_all"})
+_IDLE = table.FETCHES | {"nop", "feed", "gen_nccl_id", "c_gen_nccl_id", "c_comm_init", "c_comm_init_all"}
 _BLOCKS = frozenset({"conditional_block", "conditional_block_grad", "while"})
 _MOST_ITERATIONS = 10_000
 

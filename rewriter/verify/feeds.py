@@ -7,9 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
+from meshpass import ops as table
 from meshpass.analysis.dataflow import Flow, flow_of
+from meshpass.analysis.interface import needed_inputs
 from meshpass.errors import MeshpassError
-from meshpass.ir import Op, Program, Var, VarKind
+from meshpass.ir import Op, Program, Var
 from meshpass.ir.numbers import NUMPY_TYPES, Array
 from meshpass.ir.variable import FLOATS
 
@@ -20,14 +22,7 @@ _PASSES_ON = ("reshape", "squeeze", "unsqueeze", "flatten", "transpose", "cast",
 
 
 def feed_variables(program: Program) -> list[Var]:
-    flow = flow_of(program)
-    return [
-        var
-        for name, var in program.vars.items()
-        if not var.persistable and var.kind == VarKind.DENSE and var.dtype in NUMPY_TYPES
-        if any(not op.blocks or var.is_feed for op in flow.readers(name))
-        if all(op.type == "feed" for op in flow.writers(name)) and (var.is_feed or "@GRAD" not in name)
-    ]
+    return [var for var in needed_inputs(program) if var.dtype in NUMPY_TYPES]
 
 
 class Feeds:
@@ -125,6 +120,6 @@ def _uses(flow: Flow, name: str) -> list[tuple[Op, str]]:
     for current in names:
         for op in flow.readers(current):
             found += [(op, slot) for slot, given in op.inputs.items() if current in given]
-            if op.type.startswith(_PASSES_ON) and not op.type.endswith("_grad"):
+            if op.type.startswith(_PASSES_ON) and not table.is_gradient(op.type):
                 names += (written for written in op.writes if written not in names)
     return found

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from meshpass import ops as table
 from meshpass.analysis.dataflow import flow_of
 from meshpass.analysis.step import UNSCALE, forward_name
 from meshpass.ir import Mesh, Op, Program, Role
@@ -131,7 +132,7 @@ class Subject:
 
     def _before(self, machine: Machine, op: Op) -> None:
         """Note each gradient as the model's own update first gets it, past all that the passes do to it."""
-        if op.role & Role.BACKWARD or op.type == UNSCALE or op.type.endswith("_grad"):
+        if op.role & Role.BACKWARD or op.type == UNSCALE or table.is_gradient(op.type):
             return
         for name in op.reads:
             parameter = forward_name(name)

@@ -9,6 +9,7 @@ from functools import cache, partial
 
 import numpy as np
 
+from meshpass import ops as table
 from meshpass.analysis.step import forward_name
 from meshpass.errors import MeshpassError
 from meshpass.ir import Op, Role
@@ -110,7 +111,7 @@ class Trial:
         found: list[Mismatch] = []
 
         def watch(machine: Machine, op: Op) -> None:
-            for name in () if found or not op.type.endswith("_grad") else op.writes:
+            for name in () if found or not table.is_gradient(op.type) else op.writes:
                 if name in machine.values and not np.isfinite(machine.values[name]).all():
                     found.append(Mismatch("it overflows, and every update is skipped", name, machine.rank, op))
 

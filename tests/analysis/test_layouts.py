@@ -3,7 +3,7 @@
 import pytest
 
 from meshpass import ops
-from meshpass.analysis.layouts import agreeing_cuts, mapping_problem, operands, partial_axes, runs_as_is
+from meshpass.analysis.layouts import agreeing_cuts, laid_out, mapping_problem, operands, partial_axes, whole
 from meshpass.ir import DType, Mesh, Role, Var, make_op
 
 MESH = Mesh(("a", "b"), (2, 2))
@@ -77,6 +77,14 @@ SOFTMAXES = [
     ("ab--", "ab--", -1, AS_IS),
     ("ab--", "ab--", 1, RESHARDED),
 ]
+
+
+def runs_as_is(op, variables, mappings):
+    """Whether the op needs no resharding, but for the sum of a partial result. An operand with no mapping is whole."""
+    factors = ops.factors(op, variables)
+    every = [(variables[name], dims) for slots in (op.inputs, op.outputs) for _, name, dims in operands(slots, factors)]
+    cuts = agreeing_cuts(((dims, mappings.get(var.name, ())) for var, dims in every), factors)
+    return all(mappings.get(var.name, whole(var)) == laid_out(var, dims, cuts) for var, dims in every)
 
 
 def verdict(op, ranks, spelled):

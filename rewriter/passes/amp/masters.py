@@ -6,6 +6,7 @@ not used: its CPU kernels ignore it, and it would tie the gradient's dtype to th
 
 from collections import defaultdict
 
+from meshpass import ops as table
 from meshpass.analysis.dataflow import flow_of
 from meshpass.analysis.phases import Phase
 from meshpass.analysis.step import Step
@@ -68,7 +69,7 @@ def _worth_storing(edit: Edit, step: Step, policy: Policy) -> list[str]:
     found = []
     for name in sorted(taken - nested - views):
         writers, readers = step.flow.writers(name), step.flow.readers(name)
-        if any(op.blocks or op.type == "fetch" for op in readers):
+        if any(op.blocks or op.type in table.FETCHES for op in readers):
             continue
         if policy.serves and not all(op in policy.in_half for op in readers):
             continue  # no master would stand behind it

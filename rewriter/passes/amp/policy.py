@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from meshpass import ops as table
-from meshpass.analysis.interface import FETCHES, fetch_names, is_training
+from meshpass.analysis.interface import fetch_names, is_training
 from meshpass.analysis.phases import Phase
 from meshpass.analysis.step import Step, forward_name
 from meshpass.ir import DType, Op, Program, Role, Var, VarKind
@@ -194,7 +194,7 @@ def _pinned(program: Program, step: Step) -> set[str]:
                 continue
             touched.update(op.reads, op.writes)
             writers.update(op.writes)
-            if op.type in FETCHES or op.blocks or step.phase.get(op) in (Phase.SCHEDULE, Phase.UPDATE):
+            if op.type in table.FETCHES or op.blocks or step.phase.get(op) in (Phase.SCHEDULE, Phase.UPDATE):
                 pinned.update(op.reads, op.writes)
         blocks.update(touched)
     return pinned | {name for counts in (blocks, writers) for name, count in counts.items() if count > 1}

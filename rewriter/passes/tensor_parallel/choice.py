@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from meshpass import ops as table
 from meshpass.analysis.layouts import whole
 from meshpass.analysis.step import Step
 from meshpass.errors import MeshpassError
@@ -48,7 +49,7 @@ def _must_stay_whole(job: Job, step: Step) -> dict[str, str]:
         elif not var.persistable and not flow.writers(name):
             found[name] = "it is fed"
     for op in flow.ops:
-        if op.blocks or op.type in ("feed", "fetch") or "ring_id" in op.attrs:
+        if op.blocks or op.type == "feed" or op.type in table.FETCHES or "ring_id" in op.attrs:
             found.update(dict.fromkeys(flow.reads[op] + flow.writes[op], f"{op.type} uses it"))
     for op in job.startup.ops:
         if op.type == "coalesce_tensor" or op.blocks:
