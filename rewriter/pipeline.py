@@ -5,17 +5,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from meshpass.analysis.memory import Timeline
-from meshpass.analysis.slots import demand_slots
-from meshpass.analysis.structure import UNDECLARED, check_structure, flaws
+from meshpass.analysis.damage import blame_undeclared, demand_slots
+from meshpass.analysis.structure import check_structure
 from meshpass.errors import MeshpassError
 from meshpass.ir import Mesh
 from meshpass.ir.job import Job, Shard
 from meshpass.lower.lift import lift
-from meshpass.lower.ranks import Lowered
+from meshpass.lower.peak import peak_bytes
 from meshpass.passes.base import Pass
 from meshpass.passes.options import spell_pass
-from meshpass.registry import BUILT_IN
+from meshpass.registry import in_usual_order
 
 Announce = Callable[[str], None]  # is told the name of each pass as it starts
 
@@ -51,40 +50,24 @@ def _run(job: Job, passes: Sequence[Pass], announce: Announce | None = None) -> 
         if announce is not None:
             announce(instance.name)
         try:
-            result = instance.run(replace(job, peak_bytes=partial(_peak_bytes, passes[index + 1 :]))).apply()
+            result = instance.run(replace(job, peak_bytes=partial(_peak_after, passes[index + 1 :]))).apply()
             check_structure(job, result)
         except MeshpassError as error:
             raise MeshpassError(f"{instance.name}: {error}") from error
         except KeyError as error:
-            _blame_undeclared(job, instance, error)
+            blame_undeclared(job, instance.name, error)
             raise
         job = replace(result, pipeline=(*job.pipeline, spell_pass(instance)), peak_bytes=None)
     return job
 
 
-def _blame_undeclared(job: Job, instance: Pass, error: KeyError) -> None:
-    """A variable that the input uses without declaring it does no harm until a pass asks for its type."""
-    for flaw, op in flaws(job).items():
-        if flaw.problem == UNDECLARED and error.args == (flaw.variable,):
-            raise MeshpassError(
-                f"{instance.name}: {op} uses {flaw.variable}, {UNDECLARED} in the {flaw.program} program. "
-                "`meshpass check` lists such faults; save the program again"
-            ) from error
-
-
-def _peak_bytes(later: Sequence[Pass], job: Job, batch: int) -> int:
-    lowered = Lowered(_run(job, later))
-    spread = lowered.spread()
-    timeline = Timeline(spread.program, batch)
-    return max(timeline.peak(guards, spread.absent(guards)) for guards in {*map(spread.guards, range(lowered.ranks))})
+def _peak_after(later: Sequence[Pass], job: Job, batch: int) -> int:
+    return peak_bytes(_run(job, later), batch)
 
 
 def _working_order(job: Job, passes: Sequence[Pass]) -> str:
     """A line that gives an order in which the same passes are accepted, if the usual order is one."""
-    places = [index for index, instance in enumerate(passes) if instance.name in BUILT_IN]
-    usual = list(passes)
-    for index, instance in zip(places, sorted((passes[i] for i in places), key=lambda p: BUILT_IN.index(p.name))):
-        usual[index] = instance
+    usual = in_usual_order(passes)
     if usual == list(passes):
         return ""
     try:

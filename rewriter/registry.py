@@ -1,14 +1,19 @@
 """Passes by name: ours, and those that other packages offer through the entry point group `meshpass.passes`."""
 
+from collections.abc import Sequence
 from importlib import import_module
+from pkgutil import iter_modules
 
+from meshpass import passes
 from meshpass.errors import MeshpassError
-from meshpass.passes.base import Pass, suggestion
+from meshpass.passes.base import Pass
 from meshpass.passes.options import build
-from meshpass.spellings import as_in_files
+from meshpass.spellings import as_in_files, suggestion
 
-# In an order that always works. Each is in the module of the same name, which is imported only when needed.
-BUILT_IN = (
+# The modules of `passes` that hold no pass, and that any pass may import.
+SHARED_BY_PASSES = frozenset({"base", "options", "pruning", "shards"})
+# An order that always works. A pass that can stand anywhere need not be listed.
+_ORDER = (
     "strip-callstacks",
     "cut",
     "set-shape",
@@ -22,6 +27,15 @@ BUILT_IN = (
     "sharding",
     "gradient-merge",
 )
+# Every other module holds the pass of its name, and is imported only when needed.
+_FOUND = [found.name for found in iter_modules(passes.__path__) if found.name not in SHARED_BY_PASSES]
+BUILT_IN = tuple(dict.fromkeys([*_ORDER, *(module.replace("_", "-") for module in _FOUND)]))
+
+
+def in_usual_order(given: Sequence[Pass]) -> list[Pass]:
+    """Passes that have no place in that order stay where they are."""
+    listed = iter(sorted((each for each in given if each.name in _ORDER), key=lambda each: _ORDER.index(each.name)))
+    return [next(listed) if each.name in _ORDER else each for each in given]
 
 
 def pass_names() -> list[str]:

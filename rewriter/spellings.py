@@ -1,7 +1,9 @@
-"""Meshes, mappings and sizes as users type them."""
+"""Meshes, mappings, names and sizes as users type them."""
 
 import re
 from collections.abc import Iterable
+from difflib import get_close_matches
+from fnmatch import filter as glob_filter
 
 from meshpass.errors import MeshpassError
 from meshpass.ir import Mesh
@@ -48,6 +50,23 @@ def parse_shard(text: str) -> Shard:
     if not pattern.strip() or not all(axes):
         raise MeshpassError(f"--shard {text!r} is not of the form GLOB=SPEC, as in 'linear_0.w_0=-,mp'")
     return Shard(pattern.strip(), tuple(None if axis == "-" else axis for axis in axes))
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    close = get_close_matches(word, list(choices), n=1)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def matching(patterns: Iterable[str], names: Iterable[str], what: str) -> list[str]:
+    """The names that the globs match. A glob that matches nothing is an error."""
+    names = list(names)
+    found: dict[str, None] = {}
+    for pattern in patterns:
+        matches = [pattern] if pattern in names else glob_filter(names, pattern)
+        if not matches:
+            raise MeshpassError(f"{pattern} matches no {what}.{suggestion(pattern, names)}")
+        found.update(dict.fromkeys(matches))
+    return list(found)
 
 
 def as_in_files(text: str) -> str:

@@ -33,6 +33,7 @@ INFERENCE = {
     "dead-code": passes("dead-code"),
     "amp": passes("amp:level=o2"),
 }
+TRAINING |= {name: passes(name) for name in BUILT_IN if name not in TRAINING | INFERENCE}
 PARALLEL = "--mesh", "dp=2", *passes("amp", "sharding:stage=2", "gradient-merge:steps=2")
 FORMATS = "terminal", "json", "markdown", "html"
 
@@ -147,7 +148,6 @@ def test_a_number_too_large_for_paddle_is_refused(model):
 
 
 def test_every_pass_is_tried_with_arguments_that_work_on_intact_files(model, tmp_path):
-    assert {*TRAINING, *INFERENCE} == {*BUILT_IN}
     for program, table in ((model("mlp"), TRAINING), (saved("loop"), INFERENCE)):
         for arguments in table.values():
             assert demand_clean(("apply", program, *arguments), tmp_path) == 0, arguments

@@ -5,6 +5,7 @@ import functools
 import subprocess
 import sys
 
+from meshpass.registry import SHARED_BY_PASSES
 from support.commands import ROOT
 
 # A layer may import itself and those before it.
@@ -12,7 +13,6 @@ LAYERS = [
     *("version", "errors", "ir", "proto", "diffing", "ops", "analysis", "spellings", "passes", "registry"),
     *("lower", "files", "pipeline", "costs", "check", "runtime", "simulate", "verify", "api", "cli"),
 ]
-SHARED_BY_PASSES = {"base", "options", "pruning", "shards"}
 FOLDERS = {"rewriter": (), "cli": ("cli",), "proto": ("proto",)}
 
 

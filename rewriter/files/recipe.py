@@ -11,11 +11,11 @@ from meshpass.errors import MeshpassError
 from meshpass.files.locate import read_bytes
 from meshpass.ir import Mesh
 from meshpass.ir.job import Shard
-from meshpass.passes.base import Pass, suggestion
+from meshpass.passes.base import Pass
 from meshpass.passes.options import build
 from meshpass.proto.read import as_utf8
 from meshpass.registry import parse_pass, pass_class
-from meshpass.spellings import checked_mesh, parse_mesh, parse_shard
+from meshpass.spellings import checked_mesh, parse_mesh, parse_shard, suggestion
 
 if sys.version_info >= (3, 11):
     import tomllib

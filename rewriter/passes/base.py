@@ -2,9 +2,6 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from difflib import get_close_matches
-from fnmatch import filter as glob_filter
 from typing import Any, ClassVar, TypeVar
 
 from meshpass.errors import MeshpassError
@@ -22,7 +19,7 @@ class Pass(ABC):
     """Subclass it as a frozen dataclass. The docstring is its help, and the typed fields are its options."""
 
     name: ClassVar[str]
-    takes_shards: ClassVar[bool] = False
+    takes_shards: ClassVar[bool] = False  # private: whether it reads `--shard`
 
     @abstractmethod
     def run(self, job: Job) -> Edit:
@@ -33,23 +30,6 @@ def option(default: T, help: str, *, alias: str | None = None, least: float | No
     """A field of a pass: its default, its help text, another name for it, and the least value that it takes."""
     field: Any = dataclasses.field(default=default, metadata={"help": help, "alias": alias, "least": least})
     return field  # type: ignore[no-any-return]
-
-
-def suggestion(word: str, choices: Iterable[str]) -> str:
-    close = get_close_matches(word, list(choices), n=1)
-    return f" Did you mean {close[0]}?" if close else ""
-
-
-def matching(patterns: Iterable[str], names: Iterable[str], what: str) -> list[str]:
-    """The names that the globs match. A glob that matches nothing is an error."""
-    names = list(names)
-    found: dict[str, None] = {}
-    for pattern in patterns:
-        matches = [pattern] if pattern in names else glob_filter(names, pattern)
-        if not matches:
-            raise MeshpassError(f"{pattern} matches no {what}.{suggestion(pattern, names)}")
-        found.update(dict.fromkeys(matches))
-    return list(found)
 
 
 def batch_span(job: Job) -> Span:

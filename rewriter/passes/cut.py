@@ -12,8 +12,9 @@ from meshpass.ir import Op, Program, Role, Var, VarKind, make_op
 from meshpass.ir.edit import Edit, ProgramEdit
 from meshpass.ir.job import Job
 from meshpass.ir.variable import HALF, dtype_name
-from meshpass.passes.base import Pass, matching, option
+from meshpass.passes.base import Pass, option
 from meshpass.passes.pruning import frozen_statistics, names_used, prune, with_inner_ops
+from meshpass.spellings import matching
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ from meshpass.analysis.step import step_of
 from meshpass.errors import MeshpassError
 from meshpass.ir.edit import Edit
 from meshpass.ir.job import Job, Replicas
-from meshpass.passes.base import MEGABYTE, Pass, batch_span, matching, option
+from meshpass.passes.base import MEGABYTE, Pass, batch_span, option
+from meshpass.spellings import matching
 
 
 @dataclass(frozen=True)

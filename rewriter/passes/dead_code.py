@@ -10,8 +10,9 @@ from meshpass.errors import MeshpassError
 from meshpass.ir import Op, Program, Role
 from meshpass.ir.edit import Edit
 from meshpass.ir.job import Job
-from meshpass.passes.base import Pass, matching, option
+from meshpass.passes.base import Pass, option
 from meshpass.passes.pruning import frozen_statistics, names_read, prune
+from meshpass.spellings import matching
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple, NewType
 
 from meshpass.errors import MeshpassError
-from meshpass.passes.base import Pass, suggestion
-from meshpass.spellings import parse_size
+from meshpass.passes.base import Pass
+from meshpass.spellings import parse_size, suggestion
 
 Size = NewType("Size", int)  # bytes
 

@@ -13,7 +13,8 @@ from meshpass.ir import Op, Program, Role, Shape, VarKind
 from meshpass.ir.edit import Edit
 from meshpass.ir.job import Job
 from meshpass.ir.variable import FLOATS
-from meshpass.passes.base import Pass, matching, option
+from meshpass.passes.base import Pass, option
+from meshpass.spellings import matching
 
 _ANY_BATCH = 1009  # stands for an open batch size: a prime, which no size of a model is likely to equal or divide
 

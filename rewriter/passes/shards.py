@@ -6,7 +6,7 @@ from meshpass.errors import MeshpassError
 from meshpass.ir import Mapping, Var
 from meshpass.ir.job import Job
 from meshpass.ir.mesh import BATCH_AXIS
-from meshpass.passes.base import matching
+from meshpass.spellings import matching
 
 
 def given_mappings(job: Job, variables: dict[str, Var]) -> dict[str, Mapping]:

@@ -15,7 +15,8 @@ from meshpass.passes.amp.casts import insert_casts
 from meshpass.passes.amp.masters import store_in_half
 from meshpass.passes.amp.policy import Lists, Policy
 from meshpass.passes.amp.scaling import Scaling, scale_loss
-from meshpass.passes.base import Pass, matching, option
+from meshpass.passes.base import Pass, option
+from meshpass.spellings import matching
 
 _DYNAMIC = ("incr_every_n_steps", "decr_every_n_nan_or_inf", "incr_ratio", "decr_ratio", "stop_update")
 _SCALING = ("init_loss_scaling", "use_dynamic_loss_scaling", *_DYNAMIC)

@@ -8,12 +8,13 @@ from meshpass.errors import MeshpassError
 from meshpass.ir.attrs import RECOMPUTED
 from meshpass.ir.edit import Edit
 from meshpass.ir.job import Job
-from meshpass.passes.base import Pass, matching, option
+from meshpass.passes.base import Pass, option
 from meshpass.passes.options import Size
 from meshpass.passes.recompute import segments
 from meshpass.passes.recompute.budget import fit
 from meshpass.passes.recompute.forward import Forward
 from meshpass.passes.recompute.replay import Replay
+from meshpass.spellings import matching
 
 _USUAL_BATCH = 64  # the best cuts hardly depend on it
 

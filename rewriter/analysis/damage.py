@@ -1,11 +1,14 @@
-"""The slots that passes and lowering take from an op by name, and so must be there."""
+"""Faults of an input that a pass would trip over, as refusals that name them."""
 
 from meshpass import ops as table
+from meshpass.analysis.structure import UNDECLARED, flaws
 from meshpass.errors import MeshpassError
 from meshpass.ir import Program
 from meshpass.ir.attrs import GATE
+from meshpass.ir.job import Job
 
-# Inputs, then outputs. A slot that ends in + may hold several variables; any other holds one.
+# What passes and lowering take from an op by name: inputs, then outputs.
+# A slot that ends in + may hold several variables; any other holds one.
 _SLOTS = {
     **dict.fromkeys(("sum", "concat"), ("X+", "Out")),
     **dict.fromkeys(("clip_by_norm", "squared_l2_norm", "reduce_sum", "reshape2", "dropout"), ("X", "Out")),
@@ -32,3 +35,13 @@ def demand_slots(program: Program) -> None:
                 )
         if GATE in op.attrs and not any(op.input("Cond") in block.vars for block in program.blocks):
             raise MeshpassError(f"the condition of {op} is not declared, so the file is damaged. Write the job again")
+
+
+def blame_undeclared(job: Job, pass_name: str, error: KeyError) -> None:
+    """A variable that the input uses without declaring it does no harm until a pass asks for its type."""
+    for flaw, op in flaws(job).items():
+        if flaw.problem == UNDECLARED and error.args == (flaw.variable,):
+            raise MeshpassError(
+                f"{pass_name}: {op} uses {flaw.variable}, {UNDECLARED} in the {flaw.program} program. "
+                "`meshpass check` lists such faults; save the program again"
+            ) from error
