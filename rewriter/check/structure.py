@@ -64,10 +64,8 @@ class _Walk:
 
 def state_flaws(main: Program, startup: Program, whole: bool) -> Iterator[Flaw]:
     """Without `whole`, the startup holds only what passes added."""
-    flow, made = (
-        flow_of(main),
-        {name for op in startup.all_ops() if op.type not in table.ORDERING for name in op.writes},
-    )
+    flow = flow_of(main)
+    made = {name for op in startup.all_ops() if op.type not in table.ORDERING for name in op.writes}
     for name, var in main.vars.items():
         if not var.persistable or var.kind != VarKind.DENSE or not (readers := flow.readers(name)):
             continue

@@ -6,7 +6,20 @@ from typing import TypeVar
 from meshpass.ir import Shape
 from meshpass.ir.variable import elements
 from meshpass.ops.row import Dims, Factors, Operands, UnsureError
-from meshpass.ops.rules import FOLLOW, HALF, Shapes, like, no_flops, pure, relate, same_size
+from meshpass.ops.rules import (
+    FOLLOW,
+    HALF,
+    Shapes,
+    alike,
+    along,
+    like,
+    no_flops,
+    position,
+    pure,
+    relate,
+    replaced,
+    same_size,
+)
 
 T = TypeVar("T")
 _BATCH, _CHANNELS, _FILTERS = 0, 1, 2
@@ -132,6 +145,12 @@ def _pixel_shuffle_shapes(o: Operands) -> Shapes:
     return {"Out": [_image(o, batch, max(channels // by**2, -1), [max(size * by, -1) for size in space])]}
 
 
+def _maxout_shapes(o: Operands) -> Shapes:
+    x = o.shape("X")
+    axis = position(o.static("axis", 1), len(x))
+    return {"Out": [replaced(x, axis, max(x[axis] // o.static("groups"), -1))]}
+
+
 def _pad3d_shapes(o: Operands) -> Shapes:
     o.without("Paddings")
     batch, channels, space = _parts(o, "X")
@@ -158,6 +177,7 @@ ROWS = {
     "pad3d": pure(_each_channel, _pad3d_shapes, FOLLOW, constants="value", grad_shape_only="X", flops=no_flops),
     "pixel_shuffle": pure(_each_image, _pixel_shuffle_shapes, FOLLOW, flops=no_flops),
     "channel_shuffle": pure(_each_image, like("X"), FOLLOW, flops=no_flops),
-    "fold maxout unfold": pure(),
+    "fold unfold": pure(),
+    "maxout": pure(alike("X Out", along("axis", 1)), _maxout_shapes),
     "lrn": pure(_each_image, like("X", "Out MidOut")),
 }

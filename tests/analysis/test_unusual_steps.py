@@ -52,6 +52,7 @@ def test_a_moving_average_and_its_counter_move_once_for_each_update(model):
         (lambda e: paddle.sum(e**2) / paddle.sum(paddle.abs(e)), "not a plain mean"),
         (lambda e: paddle.mean((e - e.mean(0)) ** 2), "not a plain mean"),
         (lambda e: paddle.sqrt(paddle.mean(e**2)), "not a plain mean"),
+        (lambda e: paddle.mean(paddle.amax(e**2, 0)), "not a plain mean"),
         (lambda e: 0.5 * paddle.mean(e**2) + paddle.mean(paddle.sum(e, -1)), None),
     ],
 )

@@ -102,6 +102,10 @@ IMAGES = [
     Case("pixel_shuffle", {"X": IMAGE}, upscale_factor=2),
     Case("channel_shuffle", {"X": IMAGE}, groups=2),
     Case("lrn", {"X": IMAGE}, "Out MidOut", n=3, alpha=0.5),
+    Case("lrn", {"X": IMAGE_LAST}, "Out MidOut", n=5, alpha=0.3, beta=0.5, k=1.0, data_format="NHWC"),
+    Case("maxout", {"X": IMAGE}, groups=2),
+    Case("maxout", {"X": IMAGE_LAST}, groups=2, axis=-1),
+    Case("maxout", {"X": Draw(IMAGE, 0.5, 0.5)}, groups=4),  # all are equal
 ]
 
 RESHAPES = [

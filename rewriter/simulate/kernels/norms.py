@@ -184,7 +184,31 @@ def _clip_by_norm(call: Call) -> Results:
     return {"Out": x * (most / np.maximum(np.sqrt(np.square(x).sum()), most))}
 
 
+def _over_neighbours(call: Call, x: Array) -> Array:
+    """For each channel, the sum over the `n` channels around it."""
+    count = call.attr("n", 5)
+    if count % 2 == 0:
+        raise UnsupportedError("an even n")
+    padded = np.pad(x, [(0, 0), (count // 2, count // 2), (0, 0), (0, 0)])
+    total: Array = np.lib.stride_tricks.sliding_window_view(padded, count, 1).sum(-1)
+    return total
+
+
+def _lrn(call: Call) -> Results:
+    x = image(call, "X")
+    base = call.attr("k", 2.0) + call.attr("alpha", 1e-4) * _over_neighbours(call, np.square(x))
+    return {"Out": as_stored(call, x * base ** -call.attr("beta", 0.75)), "MidOut": as_stored(call, base)}
+
+
+def _lrn_grad(call: Call) -> Results:
+    x, out, base, grad = (image(call, slot) for slot in ("X", "Out", "MidOut", "Out@GRAD"))
+    alpha, beta = call.attr("alpha", 1e-4), call.attr("beta", 0.75)
+    through_base = 2 * alpha * beta * x * _over_neighbours(call, grad * out / base)
+    return {"X@GRAD": as_stored(call, grad * base**-beta - through_base)}
+
+
 KERNELS = {
+    "lrn": Kernel(_lrn, _lrn_grad),
     "softmax": Kernel(_softmax, _softmax_grad),
     "log_softmax": Kernel(lambda call: {"Out": log_softmax(call["X"], call.attr("axis", -1))}, _log_softmax_grad),
     "layer_norm": Kernel(_layer_norm, _layer_norm_grad),

@@ -106,7 +106,22 @@ def _pool_grad(call: Call) -> Results:
     return {"X@GRAD": as_stored(call, mixed(image(call, "Out@GRAD"), shares))}
 
 
+def _rivals(call: Call) -> tuple[Array, int]:
+    """X with each run of `groups` channels along a dimension of its own, and that dimension."""
+    x = call["X"]
+    axis = call.attr("axis", 1) % x.ndim
+    return x.reshape(*x.shape[:axis], -1, call.attr("groups"), *x.shape[axis + 1 :]), axis + 1
+
+
+def _maxout_grad(call: Call) -> Results:
+    rivals, axis = _rivals(call)
+    winners = rivals.argmax(axis, keepdims=True)  # of equals, the first
+    grad = summed_along(rivals.shape, winners, np.expand_dims(call["Out@GRAD"], axis), axis)
+    return {"X@GRAD": grad.reshape(call["X"].shape)}
+
+
 KERNELS = {
+    "maxout": Kernel(lambda call: {"Out": np.max(*_rivals(call))}, _maxout_grad),
     "pool2d pool3d": Kernel(_pool, _pool_grad),
     "max_pool2d_with_index max_pool3d_with_index": Kernel(_largest, lambda call: _to_winners(call, call["Mask"])),
 }
