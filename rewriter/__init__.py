@@ -1,4 +1,7 @@
-"""meshpass rewrites saved PaddlePaddle programs. The names in `__all__` are public; every submodule is private."""
+"""meshpass rewrites saved PaddlePaddle programs.
+
+The names in `__all__` are public, as are those of `meshpass.runtime`. Every other submodule is private.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -24,6 +27,10 @@ _HOMES = {
     "MeshpassError": "errors",
     "make_op": "ir",
 }
+
+
+def __dir__() -> list[str]:
+    return __all__
 
 
 def __getattr__(name: str) -> Any:

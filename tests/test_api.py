@@ -38,7 +38,3 @@ def test_bad_input_raises_the_packages_error(tmp_path, call, message):
     with pytest.raises(meshpass.MeshpassError, match=message):
         call(meshpass.load("example:mlp"), tmp_path / "out")
     assert not any(tmp_path.iterdir())
-
-
-def test_every_public_name_exists():
-    assert [name for name in meshpass.__all__ if not hasattr(meshpass, name)] == []

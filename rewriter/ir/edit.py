@@ -175,7 +175,10 @@ class ProgramEdit:
 
 
 class Edit:
-    """What a pass returns: edits of main and startup together. The job itself is never touched."""
+    """What a pass returns: edits of main and startup together. The job itself is never touched.
+
+    Only the members that docs/python.md lists are for passes outside this package.
+    """
 
     def __init__(self, job: Job, pass_name: str) -> None:
         names = Names(job.main, job.startup)
