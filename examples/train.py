@@ -1,6 +1,6 @@
 """Train a job made from example:gpt to count, with a cosine schedule.
 
-meshpass apply example:gpt --mesh dp=2 -p data-parallel -p sharding:stage=2 -o job
+meshpass apply example:gpt --mesh dp=2 -p sharding:stage=2 -o job
 python -m paddle.distributed.launch --nproc_per_node 2 examples/train.py job --save gpt.npz
 """
 
