@@ -88,7 +88,7 @@ def demand_replicable(step: Step, but: frozenset[str]) -> None:
     demand_dense(step, but)
     demand_update_from_gradients(step)
     for op in step.update:
-        if table.row(op.type).effect is table.Effect.RANDOM or op.type == "dpsgd":
+        if table.row(op.type).is_random:
             raise MeshpassError(f"{op} draws random numbers in the update, so replicas would drift apart. Leave it out")
     shared = {gradient.name for gradient in step.gradients if gradient.parameter not in but}
     fused = {

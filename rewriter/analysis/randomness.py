@@ -22,8 +22,8 @@ def draws_anew(op: Op, flow: Flow | None = None) -> bool:
     """Whether the op may give other values in another process. An unknown op may if it has a seed."""
     if table.is_gradient(op.type) or op.attr("is_test") or op.attr("dropout_prob", 1) == 0:
         return False
-    random = table.row(op.type).effect is table.Effect.RANDOM or op.type == "rnn"
-    return (random or (not table.is_known(op.type) and "seed" in op.attrs)) and not has_fixed_seed(op, flow)
+    random = table.row(op.type).is_random or (not table.is_known(op.type) and "seed" in op.attrs)
+    return random and not has_fixed_seed(op, flow)
 
 
 def may_differ(op: Op) -> bool:

@@ -188,5 +188,6 @@ ROWS = {
     "c_embedding": pure(_embedding, _embedding_shapes, FOLLOW, grad_shape_only="W", flops=no_flops),
     "lookup_table": pure(_embedding, _embedding_shapes, grad_shape_only="W", flops=no_flops),
     "gru": pure(shapes=_gru_shapes, flops=_gru_flops),
-    "rnn": pure(shapes=_rnn_shapes, effect=Effect.STATEFUL, flops=_rnn_flops),  # it keeps the state of its dropout
+    # It keeps the state of its dropout.
+    "rnn": pure(shapes=_rnn_shapes, effect=Effect.STATEFUL, draws=True, flops=_rnn_flops),
 }

@@ -56,7 +56,8 @@ ROWS = {
     "adagrad adamax decayed_adagrad rmsprop": _optimizer(8),
     "adadelta adam adamw ftrl merged_adam": _optimizer(12),
     # These take the norm of a whole tensor.
-    "dpsgd lamb lars_momentum": replace(_optimizer(16), factors=None),
+    "lamb lars_momentum": replace(_optimizer(16), factors=None),
+    "dpsgd": replace(_optimizer(16), factors=None, draws=True),
     # Each part gets a flag of its own, which tells of that part alone.
     "check_finite_and_unscale": pure(pairwise("X Out"), _unscale_shapes, FOLLOW, full_slots="Scale"),
     "update_loss_scaling": pure(

@@ -107,6 +107,7 @@ class Row:
     full_slots: frozenset[str] = frozenset()  # stay fp32, with their gradients, when the op runs in half
     constants: tuple[str, ...] = ()  # attributes whose values enter the arithmetic, and so must fit its dtype
     effect: Effect = Effect.STATEFUL
+    draws: bool = False  # stateful, and random as well
     # Running statistics, input slot to output slot. But for moving them, the op is pure.
     statistics: Mapping[str, str] = field(default_factory=dict)
     shape_only: frozenset[str] = frozenset()  # inputs of the op whose values it does not read
@@ -117,3 +118,7 @@ class Row:
     duty: Duty = Duty.COMPUTE
     adds_up: bool = False  # Out is the plain sum of the arguments of X, so it commutes with a sum over ranks
     reduces: bool = False  # Out lacks the dimensions of X along which it works
+
+    @property
+    def is_random(self) -> bool:
+        return self.effect is Effect.RANDOM or self.draws
