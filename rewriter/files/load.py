@@ -6,12 +6,12 @@ import shlex
 from pathlib import Path
 from typing import Any, Protocol
 
-from meshpass import ops as table
 from meshpass.errors import MeshpassError
 from meshpass.files.locate import STDIN, Located, locate, name_of, read_bytes
 from meshpass.files.manifest import read_manifest
+from meshpass.files.pairing import demand_pair
 from meshpass.files.weights import SavedWeights
-from meshpass.ir import Mesh, Program, VarKind
+from meshpass.ir import Mesh, Program
 from meshpass.ir.job import Job, Shard, Source
 from meshpass.proto import read_program
 from meshpass.spellings import checked_mesh, parse_shard
@@ -40,7 +40,7 @@ def load_job(program: str, startup: str | None = None) -> Job:
         digest.update(data)
         programs.append(parse(data, path))
     if startup_path is not None:
-        _demand_pair(programs[0], programs[1], located.main, startup_path)
+        demand_pair(programs[0], programs[1], located.main, startup_path)
     recorded = manifest.get("source")
     shards: tuple[Shard, ...] = tuple(map(parse_shard, manifest.get("shard", ())))
     return Job(
@@ -101,7 +101,7 @@ class Stored:
         self._last_read = [data for data, _ in found.values()]
         programs = {title: parse(*entry) for title, entry in found.items()}
         if self._startup:  # what is wrong within one folder is for `check` and `verify` to find
-            _demand_pair(programs["main"], programs["startup"], located.main, found["startup"][1])
+            demand_pair(programs["main"], programs["startup"], located.main, found["startup"][1])
         return programs
 
     def sha256(self) -> str:
@@ -143,30 +143,3 @@ def _several_ranks(program: str, manifest: dict[str, Any]) -> str:
         f"{program} is a job of {mesh.ranks} ranks, which cannot be rewritten further. "
         f"Add your passes to the command that makes it:\n{shlex.join(words)}"
     )
-
-
-def _sizes(shape: tuple[int, ...]) -> list[int]:
-    return [size for size in shape if size != 1]  # a scalar is [] or [1], by Paddle's version
-
-
-def _demand_pair(main: Program, startup: Program, main_path: Path, startup_path: Path) -> None:
-    state = {name: var for name, var in main.vars.items() if var.persistable and var.kind == VarKind.DENSE}
-    written = [startup.vars[name] for op in startup.ops for name in op.writes if name in state and name in startup.vars]
-    made = {name for op in startup.ops for name in op.writes}
-    unmade = [name for name, var in state.items() if var.is_parameter and name not in made]
-    strangers = [name for name, var in startup.vars.items() if var.is_parameter and name not in main.vars]
-    problem = None
-    if any(table.is_gradient(op.type) for op in startup.ops):
-        problem = "it has a backward pass, so it is a main program"
-    elif any(op.type in table.FETCHES for op in startup.ops):
-        problem = "it fetches results, so it is a main program"
-    elif state and startup.ops and not written:
-        problem = "it initialises none of its state"
-    elif unmade and strangers:  # either alone is usual: weights that are loaded, or a part of a larger model
-        problem = f"it makes {strangers[0]}, which that program lacks, and not {unmade[0]}"
-    for var in written:
-        expected = state[var.name]
-        if min(var.shape + expected.shape, default=0) >= 0 and _sizes(var.shape) != _sizes(expected.shape):
-            problem = f"it makes {var.name} with the shape {list(var.shape)}, not {list(expected.shape)}"
-    if problem:
-        raise MeshpassError(f"{startup_path} is not the startup of {main_path}: {problem}. Give the one saved with it")

@@ -1,1 +1,1 @@
-"""The passes: one to a module or folder, and none imports another. `base`, `options` and `shards` are shared."""
+"""The passes: one to a module or folder, and none imports another. `registry` finds them by their files."""

@@ -9,7 +9,8 @@ import numpy as np
 from meshpass.ir import Mesh, Op, Shape
 from meshpass.ir.numbers import Array
 from meshpass.simulate.machine import Machine
-from meshpass.verify.names import Names, part_of, split_axes, whole_shape
+from meshpass.verify.names import Names
+from meshpass.verify.parts import part_of, split_axes, whole_shape
 
 
 def _uniform(key: Hashable, shape: Shape) -> Array:

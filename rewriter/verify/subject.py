@@ -15,7 +15,8 @@ from meshpass.simulate.machine import Hook, Hooks, Machine, RunError
 from meshpass.simulate.ranks import run_together
 from meshpass.verify.draws import Draws
 from meshpass.verify.feeds import Batch
-from meshpass.verify.names import Names, part_of, replica_of, split_axes, whole_shape
+from meshpass.verify.names import Names
+from meshpass.verify.parts import part_of, replica_of, split_axes, whole_shape
 
 
 class Piece(NamedTuple):

@@ -7,7 +7,7 @@ from meshpass.analysis.step import forward_name
 from meshpass.ir import Op, Role
 from meshpass.ir.attrs import RECOMPUTED
 from meshpass.simulate.machine import Machine
-from meshpass.verify.names import part_of, split_axes
+from meshpass.verify.parts import part_of, split_axes
 from meshpass.verify.reference import Values
 from meshpass.verify.result import Mismatch
 from meshpass.verify.subject import Subject

@@ -17,7 +17,7 @@ from meshpass.ir.numbers import Array
 from meshpass.simulate.machine import Hook, Machine, RunError
 from meshpass.verify import tolerance as measure
 from meshpass.verify.feeds import Feeds
-from meshpass.verify.names import part_of, replica_of
+from meshpass.verify.parts import part_of, replica_of
 from meshpass.verify.reference import Expected, Jitter, Reference, Values
 from meshpass.verify.result import Mismatch, UnfitBatchError, Verdict
 from meshpass.verify.scaling import LossScale
