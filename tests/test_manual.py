@@ -1,7 +1,8 @@
 """The README and docs/: their commands and Python run as written, their links resolve, and they leave nothing out.
 
 A page runs in order in a folder of its own. A block under a line "`NAME`:" is saved as that file. A command must exit
-with 0, unless it ends in `# exits with N`. In a `console` block it must also print what follows it.
+with 0, unless it ends in `# exits with N`. In a `console` block it must also print what follows it. Each line
+of a `diff` block must begin a line that the page's commands printed, up to a closing `...)`.
 """
 
 import re
@@ -90,12 +91,14 @@ def follow(words, status, folder, monkeypatch):
 def test_a_page_runs_as_written(page, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
-    names = {}
+    names, shown = {}, ""
     for block in BLOCK.finditer(text_of(page)):
         file, language, body = block.group("file", "language", "body")
         if language == "sh":
             for words, status in commands_in(body):
-                follow(words, status, tmp_path, monkeypatch)
+                shown += "\n" + (follow(words, status, tmp_path, monkeypatch) or "")
+        elif language == "diff":
+            assert [line for line in body.splitlines() if "\n" + line.removesuffix("...)") not in shown] == []
         elif language == "console":
             for command, printed in re.findall(r"(?ms)^\$ ([^\n]*)\n(.*?)(?=^\$ |\Z)", body):
                 ((words, status),) = commands_in(command)
