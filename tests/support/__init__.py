@@ -1,1 +1,1 @@
-"""Helpers for the tests. The oracle among them runs programs in real Paddle and never imports meshpass."""
+"""What the tests share. The oracle here runs programs in real Paddle and never imports meshpass."""
