@@ -178,7 +178,7 @@ class _Apply:
         from meshpass.diffing import compare
 
         rank, added = self.rank or 0, lowered.job.pipeline[len(before.pipeline) :]
-        difference = compare(before.programs, lowered.programs(rank), lowered.explain_removed)
+        difference = compare(before.programs, lowered.programs(rank), lowered.explain_removed, derived=True)
         after = "its rewrite" if self.out is None else str(self.out)
         return Report(self.program, after, difference, rank, lowered.manifest(), added, costs, tuple(notes), self.full)
 

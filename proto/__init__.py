@@ -5,6 +5,6 @@ Only the text format loads protobuf. Every `raw` in the IR is a whole field, wit
 """
 
 from meshpass.proto.read import read_program
-from meshpass.proto.write import write_program, write_text
+from meshpass.proto.write import program_pieces, write_program, write_text
 
-__all__ = ["read_program", "write_program", "write_text"]
+__all__ = ["program_pieces", "read_program", "write_program", "write_text"]

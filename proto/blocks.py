@@ -20,17 +20,17 @@ def decode_program(data: bytes) -> Program:
     blocks, extra = [], []
     for tag, start, at, end in wire.spans(data):
         if tag == _BLOCK_TAG:
-            blocks.append(_decode_block(data[at:end], names, decoder))
+            blocks.append(_decode_block(data, at, end, names, decoder))
         else:
             extra.append(data[start:end])
     return Program(tuple(blocks), b"".join(extra), data)
 
 
-def _decode_block(data: bytes, names: Names, decoder: OpDecoder) -> Block:
+def _decode_block(data: bytes, begin: int, stop: int, names: Names, decoder: OpDecoder) -> Block:
     block_ops: list[Op] = []
     block_vars: dict[str, Var] = {}
     others = []
-    for tag, start, at, end in wire.spans(data):
+    for tag, start, at, end in wire.spans(data, begin, stop):
         raw = data[start:end]
         if tag == _OP_TAG:
             try:
@@ -57,14 +57,14 @@ def _decode_block(data: bytes, names: Names, decoder: OpDecoder) -> Block:
     return Block(index, parent, block_vars, tuple(block_ops), forward, fields.rest())
 
 
-def encode_program(program: Program) -> bytes:
+def encode_program(program: Program) -> list[bytes]:
     parts = []
     for block in program.blocks:
         fields = _block_fields(block)
         parts.append(wire.varint(_BLOCK_TAG) + wire.varint(sum(map(len, fields))))
         parts += fields
     parts.append(program.extra)
-    return b"".join(parts)
+    return parts
 
 
 def _block_fields(block: Block) -> list[bytes]:

@@ -28,9 +28,9 @@ def read_varint(data: bytes, at: int) -> tuple[int, int]:
     raise WireError("a number has no end")
 
 
-def spans(data: bytes, at: int = 0) -> Iterator[tuple[int, int, int, int]]:
-    """For each field from `at` on: its tag, where it starts, where its value starts, and where it ends."""
-    size = len(data)
+def spans(data: bytes, at: int = 0, size: int | None = None) -> Iterator[tuple[int, int, int, int]]:
+    """For each field from `at` to `size`: its tag, where it starts, where its value starts, and where it ends."""
+    size = len(data) if size is None else size
     while at < size:
         start = at
         tag = data[at]

@@ -6,7 +6,12 @@ from meshpass.proto.blocks import encode_program
 
 def write_program(program: Program) -> bytes:
     """The binary format. Placements and mappings are not written: lowering turns them into attributes first."""
-    return encode_program(program) if program.raw is None else program.raw
+    return b"".join(program_pieces(program))
+
+
+def program_pieces(program: Program) -> list[bytes]:
+    """The same in pieces that ranks share, for a writer that need not hold a copy of the whole."""
+    return encode_program(program) if program.raw is None else [program.raw]
 
 
 def write_text(program: Program, *, paddle3: bool = False) -> bytes:

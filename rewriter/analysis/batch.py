@@ -14,8 +14,7 @@ def batch_dimensions(program: Program) -> dict[str, int]:
         if op.role & Role.OPTIMIZE or op.type == "nop":
             continue
         for name in op.writes:
-            value = forward_name(name)
-            if value != name and value in found and name in variables:
+            if table.GRAD in name and (value := forward_name(name)) in found and name in variables:
                 found[name] = found[value]
         if not table.is_gradient(op.type) and not found.keys().isdisjoint(op.reads):
             _follow(op, variables, found)

@@ -65,9 +65,10 @@ def _find_unmarked_schedule(program: Program, flow: Flow, found: dict[Op, Phase]
     """Forward ops that serve no batch, such as a hand-written learning rate or a step counter."""
     later = (Phase.SCHEDULE, Phase.UPDATE)
     steady = {op for op, phase in found.items() if phase is Phase.FORWARD and from_batch.isdisjoint(flow.writes[op])}
+    made = {name for op in steady for name in flow.writes[op]}
     served = [name for op, phase in found.items() if phase in later for name in flow.reads[op]]
     state = [name for name, var in program.vars.items() if var.persistable]
-    candidates = flow.upstream(served + state, within=steady) if served else set()
+    candidates = flow.upstream(made.intersection(served + state), within=steady) if served else set()
     while shared := {
         op
         for op in candidates

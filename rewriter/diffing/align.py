@@ -6,7 +6,6 @@ the names of temporaries, unless the structure shows that they were renumbered.
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable
-from itertools import starmap
 from typing import NamedTuple
 
 from meshpass.diffing.attributes import counts
@@ -23,14 +22,14 @@ class Alignment(NamedTuple):
     renumbered: bool  # whether one name may stand for different temporaries on the two sides
 
 
-def align(old: Outline, new: Outline) -> Alignment:
+def align(old: Outline, new: Outline, derived: bool = False) -> Alignment:
+    """With `derived`, passes made `new` from `old` in this process, so each op knows the one that it came from."""
     matcher = _Matcher(old, new)
-    # Straight after a rewrite, each op knows the one that it came from.
-    originals = {node.op.source or node.op: node for node in old.nodes}
-    matcher.join((was, node) for node in new.nodes if (was := originals.get(node.op.source or node.op)))
-    rewired = ((a.op, b.op) for a, b in matcher.unexplored if a.op.writes != b.op.writes)
-    if matcher.partners and not matcher.unfinished() and not any(starmap(matcher.contradicts_names, rewired)):
-        return Alignment(matcher.partners, renumbered=False)
+    if derived:
+        originals = {node.op.source or node.op: node for node in old.nodes}
+        matcher.join((was, node) for node in new.nodes if (was := originals.get(node.op.source or node.op)))
+        if not matcher.unfinished():
+            return Alignment(matcher.partners, renumbered=False)
 
     numbers: dict[Hashable, int] = {}
     old_history, new_history = _histories(old, numbers), _histories(new, numbers)

@@ -18,13 +18,15 @@ def compare(
     before: Mapping[str, Program],
     after: Mapping[str, Program],
     explain_removed: Callable[[Op], Origin | None] = lambda op: None,
+    *,
+    derived: bool = False,
 ) -> Diff:
     """The programs are keyed "main" and "startup"; one that is missing counts as empty."""
     ops: list[Change] = []
     sides = []
     for program in PROGRAMS:
         old, new = (Outline(side.get(program) or Program.empty()) for side in (before, after))
-        alignment = align(old, new)
+        alignment = align(old, new, derived)
         partners = alignment.partners
         names = new_names(old, new, alignment)
         steady = _steady(new, partners)

@@ -14,7 +14,7 @@ from meshpass.files.weights import SUFFIX
 from meshpass.ir import Program
 from meshpass.lower.lift import demand_whole
 from meshpass.lower.ranks import Lowered
-from meshpass.proto import read_program, write_program, write_text
+from meshpass.proto import program_pieces, read_program, write_program, write_text
 
 _WRITERS = {".pdmodel": write_program, ".pbtxt": write_text}
 _JOB_ENTRY = re.compile(r"meshpass\.json|main\.pdiparams(\.info)?|rank\d+|(rank\d+/)?(main|startup)\.pdmodel")
@@ -58,7 +58,7 @@ def output_files(lowered: Lowered, out: Path, only: int | None) -> Iterator[tupl
     for rank in range(lowered.ranks) if only is None else [only]:
         folder = out / f"rank{rank}" if lowered.ranks > 1 else out
         for title, program in lowered.programs(rank).items():
-            yield folder / f"{title}.pdmodel", [write_program(program)]
+            yield folder / f"{title}.pdmodel", program_pieces(program)
     yield out / MANIFEST, [_manifest_text(lowered.manifest()).encode()]
 
 
@@ -136,7 +136,7 @@ def _save_files(files: dict[Path, Content], force: bool) -> None:
 
 def _write(path: Path, content: Content) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("wb") as stream:
+    with path.open("wb", buffering=2**18) as stream:
         stream.writelines(content)
 
 

@@ -53,6 +53,7 @@ class Attr:
 _SINGLE = {bool: AttrKind.BOOLEAN, int: AttrKind.INT, float: AttrKind.FLOAT, str: AttrKind.STRING}
 _EXACT = {python_type: kind for python_type, kind in _SINGLE.items() if python_type is not float}
 _PLURAL = {bool: AttrKind.BOOLEANS, int: AttrKind.INTS, float: AttrKind.FLOATS, str: AttrKind.STRINGS}
+_LONGEST_SHARED = 64  # items. A longer list seldom repeats, and would only fill the cache
 _INEXACT = frozenset(AttrKind[name] for name in ("FLOAT", "FLOATS", "FLOAT64", "FLOAT64S", "SCALAR", "SCALARS"))
 
 
@@ -68,6 +69,8 @@ def make_attr(name: str, value: Any, kind: int | None = None) -> Attr:
         value = int(value)  # enum members
     if kind is None:
         kind = _PLURAL[type(value[0]) if value else int] if isinstance(value, tuple) else _SINGLE[type(value)]
+    if isinstance(value, tuple) and len(value) > _LONGEST_SHARED:
+        return Attr(name, kind, value)
     # 0.0 equals -0.0 and True equals 1, so these kinds cannot be shared by value.
     return (
         Attr(name, kind, value)

@@ -34,7 +34,7 @@ def mend_role_vars(edit: ProgramEdit, step: Step) -> None:
 
 
 def _set(edit: ProgramEdit, op: Op, pairs: Pairs) -> None:
-    if sorted(pairs) != sorted(role_pairs(op)):
+    if (pairs or "op_role_var" in op.attrs) and sorted(pairs) != sorted(role_pairs(op)):
         current = edit.current(op)
         attrs = {name: attr for name, attr in current.attrs.items() if name != "op_role_var"}
         if pairs:

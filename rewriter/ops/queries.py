@@ -75,7 +75,7 @@ def flops(op: Op, variables: Mapping[str, Var], batch: int) -> int | None:
     rule = row(op.type).flops
     try:
         if rule is None:  # one operation for each element of the largest operand
-            forward = max((variables[name].elements(batch) for name in op.reads + op.writes), default=0)
+            forward = max([variables[name].elements(batch) for name in op.reads + op.writes] or [0])
         else:
             forward = rule(Operands(op, variables), batch)
     except (*UNCOVERED, ValueError):
