@@ -1,6 +1,6 @@
 """Paddle's own passes, meshpass and the floor, side by side. Needs the `test` extra, and an idle Linux machine.
 
-python tests/benchmark/run.py [--models FOLDER] [--runs N]
+python tests/benchmark/run.py [--models FOLDER] [--rounds N]
 
 Prints the table of docs/performance.md, and exits with 1 if a target is missed.
 """
@@ -12,107 +12,111 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
 HERE = Path(__file__).parent
 MESHPASS = Path(sys.executable).with_name("meshpass")
+DEPTHS = (48, 480)
 PIPELINE = "-p amp -p recompute -p sharding:stage=2 -p gradient-merge:steps=4"
 
 
 class Usage(NamedTuple):
     seconds: float  # of CPU, user and system, for the whole process
     megabytes: float
-    printed: str = ""
 
     def __str__(self):
         return f"{self.seconds:.2f} s, {self.megabytes:,.0f} MB"
 
 
 class Bench:
-    def __init__(self, scratch, models, runs):
-        self.scratch, self.models, self.runs = scratch, models, runs
+    def __init__(self, scratch, models):
+        self.scratch, self.models = scratch, models
+        self.found = defaultdict(list)
         # An installed package has its bytecode compiled, whatever this shell says about writing it.
-        self.environment = os.environ | {
-            "PYTHONPYCACHEPREFIX": str(scratch / "bytecode"),
-            "PYTHONDONTWRITEBYTECODE": "",
-        }
+        self.environment = os.environ | {"PYTHONPYCACHEPREFIX": str(scratch / "pyc"), "PYTHONDONTWRITEBYTECODE": ""}
 
-    def once(self, *command):
-        with (self.scratch / "out").open("w+") as out, (self.scratch / "errors").open("w+") as errors:
-            process = subprocess.Popen(list(map(str, command)), stdout=out, stderr=errors, env=self.environment)
+    def run(self, *command):
+        """What the process used, and what it printed."""
+        printed, errors = self.scratch / "printed", self.scratch / "errors"
+        with printed.open("w") as stdout, errors.open("w") as stderr:
+            process = subprocess.Popen(list(map(str, command)), stdout=stdout, stderr=stderr, env=self.environment)
             _, status, usage = os.wait4(process.pid, 0)
             process.returncode = os.waitstatus_to_exitcode(status)
         if process.returncode:
-            sys.exit(f"{' '.join(map(str, command))} failed:\n{(self.scratch / 'errors').read_text()[-2000:]}")
-        return Usage(usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024, (self.scratch / "out").read_text())
+            sys.exit(f"{' '.join(map(str, command))} failed:\n{errors.read_text()[-2000:]}")
+        return Usage(usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024), printed.read_text()
 
-    def median(self, *command, output=None, runs=None):
-        found = []
-        for _ in range(runs or self.runs):
-            if output is not None:
-                shutil.rmtree(output, ignore_errors=True)
-            found.append(self.once(*command))
-        usage = Usage(*(statistics.median(each[field] for each in found) for field in (0, 1)))
-        print(f"{usage}: {' '.join(Path(str(word)).name for word in command)}", file=sys.stderr)
-        return usage
+    def record(self, key, usage):
+        self.found[key].append(usage)
+        print(f"{key}: {usage}", file=sys.stderr)
+
+    def time(self, key, *command):
+        self.record(key, self.run(*command)[0])
+
+    def median(self, key):
+        return Usage(*map(statistics.median, zip(*self.found[key])))
 
     def model(self, layers):
         folder = self.models / f"gpt{layers}"
         if not (folder / "main.pdmodel").exists():
-            self.once(sys.executable, HERE / "model.py", layers, folder)
+            self.run(sys.executable, HERE / "model.py", layers, folder)
         return folder
 
-    def apply(self, layers, arguments):
-        job = self.scratch / f"job{layers}"
-        return self.median(MESHPASS, "apply", self.model(layers), *arguments.split(), "-o", job, output=job)
+    def fresh(self, name):
+        shutil.rmtree(self.scratch / name, ignore_errors=True)
+        return self.scratch / name
 
-    def by_depth(self, layers):
-        found, job = {}, self.scratch / f"job{layers}"
-        found["`tensor-parallel`"] = self.apply(layers, "--mesh mp=4 -p tensor-parallel")
-        found["the pipeline"] = self.apply(layers, f"--mesh dp=8 {PIPELINE}")
-        found["`diff`"] = self.median(MESHPASS, "diff", self.model(layers), job)
-        found["`check`"] = self.median(MESHPASS, "check", job)
-        shutil.rmtree(job)
-        return found
+    def apply(self, key, layers, arguments):
+        self.time(key, MESHPASS, "apply", self.model(layers), *arguments.split(), "-o", self.fresh(f"job{layers}"))
+
+    def round(self):
+        """Everything once. What is compared runs back to back, since a shared machine's speed drifts."""
+        usage, printed = self.run(sys.executable, HERE / "peer.py", 48)
+        self.record("peer", usage._replace(seconds=float(printed.split()[-1])))
+        self.time("floor", sys.executable, HERE / "floor.py", self.model(48), self.fresh("copies"))
+        for layers in DEPTHS:
+            self.apply(("the pipeline", layers), layers, f"--mesh dp=8 {PIPELINE}")
+        for layers in DEPTHS:
+            self.time(("`diff`", layers), MESHPASS, "diff", self.model(layers), self.scratch / f"job{layers}")
+        for layers in DEPTHS:
+            self.time(("`check`", layers), MESHPASS, "check", self.scratch / f"job{layers}")
+        for layers in DEPTHS:
+            self.apply(("`tensor-parallel`", layers), layers, "--mesh mp=4 -p tensor-parallel")
+        for ranks in (8, 64):
+            self.apply(("dp", ranks), 48, f"--mesh dp={ranks} -p strip-callstacks {PIPELINE}")
+        for _ in range(7):
+            self.time("click", sys.executable, "-c", "import click")
+            self.time("help", MESHPASS, "--help")
 
 
-def measure(bench):
-    """Rows of (what, the figures, a ratio as text, the target, whether it is met)."""
-    bench.once(MESHPASS, "apply", "example:gpt", "--mesh", "dp=2,mp=2", "-p", "tensor-parallel", *PIPELINE.split())
-    peer = bench.once(sys.executable, HERE / "peer.py", 48)
-    peer = peer._replace(seconds=float(peer.printed.split()[-1]))
-    copies = bench.scratch / "copies"
-    floor = bench.median(sys.executable, HERE / "floor.py", bench.model(48), copies, output=copies)
-    shallow, deep = bench.by_depth(48), bench.by_depth(480)
-    ours, diff = shallow["the pipeline"], shallow["`diff`"]
-    yield "Paddle's passes, one rank", peer, "", "", True
-    yield "The floor, eight copies", floor, "", "", True
+def rows(median):
+    """(what, the figures, their ratio, the target, whether it is met)"""
+    peer, ours, diff = median("peer"), median(("the pipeline", 48)), median(("`diff`", 48))
     faster, smaller = peer.seconds / ours.seconds, ours.megabytes / peer.megabytes
-    met = faster >= 30 and smaller <= 0.5
-    yield "meshpass, eight ranks", ours, f"{faster:.0f}x faster, {smaller:.2f} of the memory", "30x, 0.5", met
+    yield "Paddle's passes, one rank", peer, "", "", True
+    yield "The floor, eight copies", median("floor"), "", "", True
+    yield (
+        "meshpass, eight ranks",
+        ours,
+        f"{faster:.0f}x faster, {smaller:.2f}x",
+        "30x, 0.5x",
+        faster >= 30 and smaller <= 0.5,
+    )
     yield (
         "`diff` of that job",
         diff,
-        f"{diff.seconds / ours.seconds:.2f} of the rewrite",
-        "1",
+        f"{diff.seconds / ours.seconds:.2f}x the rewrite",
+        "1x",
         diff.seconds <= ours.seconds,
     )
-    for title, usage in deep.items():
-        yield growth(f"480 layers against 48: {title}", shallow[title], usage, 12, 12)
-    few, many = (bench.apply(48, f"--mesh dp={ranks} -p strip-callstacks {PIPELINE}") for ranks in (8, 64))
-    yield growth("dp=64 against dp=8, without call stacks", few, many, 3, 1.05)
-    click, ready = (
-        bench.median(*command, runs=21) for command in ([sys.executable, "-c", "import click"], [MESHPASS, "--help"])
-    )
-    ratio = ready.seconds / click.seconds
-    yield (
-        "`--help` against `import click`",
-        f"{ready.seconds:.3f} s against {click.seconds:.3f} s",
-        f"{ratio:.1f}x",
-        "2x",
-        ratio <= 2,
-    )
+    for work in ("the pipeline", "`tensor-parallel`", "`diff`", "`check`"):
+        yield growth(f"480 layers against 48: {work}", median((work, 48)), median((work, 480)), 12, 12)
+    yield growth("dp=64 against dp=8, without call stacks", median(("dp", 8)), median(("dp", 64)), 3, 1.05)
+    usage, click = median("help").seconds, median("click").seconds
+    figures = f"{usage:.3f} s against {click:.3f} s"
+    yield "`--help` against `import click`", figures, f"{usage / click:.1f}x", "2x", usage <= 2 * click
 
 
 def growth(title, small, large, most_time, most_memory):
@@ -124,14 +128,32 @@ def growth(title, small, large, most_time, most_memory):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--models", type=Path, help="keep the exported models here, for the next run")
-    parser.add_argument("--runs", type=int, default=3, help="take the median of this many; the peer runs once")
+    parser.add_argument("--rounds", type=int, default=3, help="take the median of this many")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        rows = list(measure(Bench(Path(scratch), arguments.models or Path(scratch), arguments.runs)))
+        bench = Bench(Path(scratch), arguments.models or Path(scratch))
+        warm = bench.fresh("warm")
+        bench.run(
+            MESHPASS,
+            "apply",
+            "example:gpt",
+            "--mesh",
+            "dp=2,mp=2",
+            "-p",
+            "tensor-parallel",
+            *PIPELINE.split(),
+            "-o",
+            warm,
+        )
+        for command in (("diff", "example:gpt", warm), ("check", warm)):
+            bench.run(MESHPASS, *command)
+        for _ in range(arguments.rounds):
+            bench.round()
+    table = list(rows(bench.median))
     print("| Measure | CPU time, peak memory | Ratio | Target |\n|---|---|---|---|")
-    for *cells, met in rows:
+    for *cells, met in table:
         print(f"| {' | '.join(map(str, cells))}{'' if met else ', missed'} |")
-    return not all(met for *_, met in rows)
+    return not all(met for *_, met in table)
 
 
 if __name__ == "__main__":
