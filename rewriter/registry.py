@@ -48,7 +48,7 @@ def pass_class(name: str) -> type[Pass]:
     ours = name.lower().replace("_", "-")
     if ours in BUILT_IN:
         members = vars(import_module(f"meshpass.passes.{ours.replace('-', '_')}")).values()
-        return next(m for m in members if isinstance(m, type) and issubclass(m, Pass) and m is not Pass)
+        return next(m for m in members if isinstance(m, type(Pass)) and issubclass(m, Pass) and m is not Pass)
     from importlib.metadata import entry_points
 
     for entry in entry_points(group="meshpass.passes", name=name):
@@ -56,7 +56,7 @@ def pass_class(name: str) -> type[Pass]:
             found = entry.load()
         except Exception as error:  # another package's code can raise anything
             raise MeshpassError(f"the pass {name} ({entry.value}) failed to load: {error}") from error
-        if not (isinstance(found, type) and issubclass(found, Pass) and getattr(found, "name", None) == name):
+        if not (isinstance(found, type(Pass)) and issubclass(found, Pass) and getattr(found, "name", None) == name):
             raise MeshpassError(f"the entry point {entry.value} is not a meshpass.Pass with the name {name}")
         return found
     known = pass_names()
