@@ -122,6 +122,7 @@ class _Apply:
         for title, seconds in progress.seconds if self.timing else ():
             say("timing", f"{seconds:7.3f} s  {title}")
         self._conclude(failures, lowered.ranks)
+        raise SystemExit(1 if failures else 0)
 
     def _deliver(self, lowered: "Lowered", out: Path, notes: list[str], failures: list[str]) -> None:
         from meshpass.files.save import save_job
@@ -189,7 +190,7 @@ class _Apply:
         for failure in failures:
             say("error", failure if self.check or self.out is None else f"{failure}, so {self.out} was not written")
         if failures:
-            raise SystemExit(1)
+            return
         if self.out is None:
             say("note", f"no job was written; add -o OUT{f'. This is {shown}' if ranks > 1 else ''}")
         elif self.check:

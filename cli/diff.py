@@ -77,5 +77,4 @@ def diff(
         notes.append("no difference fits the filters" if selection else "there are no differences")
     for note in notes if output_format == "terminal" else ():
         say("note", note)
-    if exit_code and (difference or settings):
-        raise SystemExit(1)
+    raise SystemExit(1 if exit_code and (difference or settings) else 0)

@@ -1,9 +1,11 @@
 """The `meshpass` command. Each command imports what it needs when it runs, so that help is instant."""
 
+import atexit
 import gc
 import io
 import os
 import sys
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TextIO
 
 import click
@@ -100,4 +102,12 @@ def main() -> None:
 
         add_completions(cli)
     gc.disable()  # programs are large graphs without cycles, which the collector would walk again and again
-    cli(prog_name="meshpass")
+    try:
+        cli(prog_name="meshpass")
+    except SystemExit as ending:
+        # Its traceback still holds the programs. Freeing them one object at a time would take a twentieth of the run.
+        atexit._run_exitfuncs()
+        with suppress(OSError):
+            sys.stdout.flush()
+            sys.stderr.flush()
+        os._exit(int(ending.code or 0))

@@ -117,8 +117,8 @@ def encode_op(op: Op) -> bytes:
     """Encodes the op, with slots and attributes sorted by name, and keeps the bytes in `op.raw`."""
     parts: list[bytes] = []
     for number, slots in ((_INPUTS, op.inputs), (_OUTPUTS, op.outputs)):
-        for slot, arguments in sorted(slots.items()):
-            if len(arguments) == 1:
+        for slot in sorted(slots):
+            if len(arguments := slots[slot]) == 1:
                 name = arguments[0].encode("utf-8", "surrogateescape")
                 parts += _slot_head(number, slot, len(name)), name
             else:
@@ -127,9 +127,10 @@ def encode_op(op: Op) -> bytes:
     parts.append(_encode_name(_TYPE, op.type))
     attrs = op.attrs
     try:
-        for key in sorted(attrs):
-            raw = attrs[key].raw
-            parts.append(raw if raw and raw[0] == OP_ATTR_TAG else encode_op_attr(attrs[key]))
+        parts += [
+            raw if (raw := attr.raw) and raw[0] == OP_ATTR_TAG else encode_op_attr(attr)
+            for attr in map(attrs.__getitem__, sorted(attrs))
+        ]
     except MeshpassError as error:
         raise MeshpassError(f"cannot write {op}: {error}") from None
     parts.append(op.extra)

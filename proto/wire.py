@@ -44,6 +44,8 @@ def spans(data: bytes, at: int = 0, size: int | None = None) -> Iterator[tuple[i
             length = data[at]
             if length < 0x80:
                 at += 1
+            elif at + 1 < size and data[at + 1] < 0x80:
+                length, at = length & 0x7F | data[at + 1] << 7, at + 2
             else:
                 length, at = read_varint(data, at)
             end = at + length

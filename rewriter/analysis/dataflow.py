@@ -3,6 +3,8 @@
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Container, Iterable
+from functools import cached_property
+from itertools import filterfalse
 from weakref import WeakKeyDictionary
 
 from meshpass.ir import Op, Program
@@ -31,26 +33,32 @@ def outer_effects(program: Program, op: Op) -> tuple[Names, Names]:
     return tuple(reads), tuple(writes)
 
 
+def _by_name(names_of: dict[Op, Names]) -> dict[str, list[Op]]:
+    found: defaultdict[str, list[Op]] = defaultdict(list)
+    for op, names in names_of.items():
+        for name in names:
+            found[name].append(op)
+    return found
+
+
 class Flow:
     """The dataflow of a program's top block."""
 
     def __init__(self, program: Program) -> None:
         self.ops = program.ops
         self.position = dict(zip(self.ops, range(len(self.ops))))
-        self.reads: dict[Op, Names] = {}
-        self.writes: dict[Op, Names] = {}
-        readers: defaultdict[str, list[Op]] = defaultdict(list)
-        writers: defaultdict[str, list[Op]] = defaultdict(list)
-        for op in self.ops:
-            plain = not op.blocks and op.type != "nop"
-            reads, writes = self.reads[op], self.writes[op] = (
-                (op.reads, op.writes) if plain else outer_effects(program, op)
-            )
-            for name in reads:
-                readers[name].append(op)
-            for name in writes:
-                writers[name].append(op)
-        self._readers, self._writers = dict(readers), dict(writers)
+        self.reads = {op: op.reads for op in self.ops}
+        self.writes = {op: op.writes for op in self.ops}
+        for op in [op for op in self.ops if op.blocks or op.type == "nop"]:
+            self.reads[op], self.writes[op] = outer_effects(program, op)
+        self._writers = _by_name(self.writes)
+
+    @cached_property
+    def _readers(self) -> dict[str, list[Op]]:
+        return _by_name(self.reads)
+
+    def unwritten(self, names: Iterable[str]) -> set[str]:
+        return set(filterfalse(self._writers.__contains__, names))
 
     def readers(self, name: str) -> list[Op]:
         return self._readers.get(name, [])

@@ -12,6 +12,7 @@ from meshpass.ir.attrs import GATE
 
 Guards = Collection[Guard | None]
 Lifetime = tuple[int, int]  # the positions of the first op that holds a value and of the last; 0 is before all ops
+_Share = tuple[list[bool], dict[str, list[tuple[int, Lifetime]]]]  # the ops that a rank runs, and its own bytes
 _READ, _WRITE = 0, 1
 
 
@@ -25,7 +26,8 @@ class Timeline:
         self.variables = {name: var for block in reversed(program.blocks) for name, var in block.vars.items()}
         for name, shape in shapes_at(program, batch).items():
             self.variables[name] = self.variables[name].replace(shape=shape)
-        dense = [var for var in self.variables.values() if var.kind == VarKind.DENSE]
+        kind = VarKind.DENSE
+        dense = [var for var in self.variables.values() if var.kind == kind]
         self.state = {var.name: var.nbytes() for var in dense if var.persistable}
         self.temporaries = {var.name: var.nbytes(batch) for var in dense if not var.persistable}
         self.ops: list[Op] = []  # a sub-block's ops follow the op that runs it
@@ -33,6 +35,7 @@ class Timeline:
         self._first: defaultdict[Guard | None, dict[str, tuple[int, int]]] = defaultdict(dict)
         self._last: defaultdict[Guard | None, dict[str, int]] = defaultdict(dict)
         self._shared: dict[frozenset[str] | None, tuple[list[int], list[int]]] = {}
+        self._latest: tuple[frozenset[Guard | None], _Share] | None = None
         self._walk(program)
 
     def peak(self, guards: Guards = (None,), absent: Collection[str] = ()) -> int:
@@ -45,21 +48,33 @@ class Timeline:
         sizes = self.temporaries
         if among not in self._shared:
             self._shared[among] = taken, freed = [0] * (len(self.ops) + 1), [0] * (len(self.ops) + 1)
-            last = self._last[None]
-            for name, (start, how) in self._first[None].items():
-                if name in sizes and (among is None or name in among):
-                    taken[start * how] += sizes[name]
-                    freed[last[name]] += sizes[name]
+            first, last = self._first[None], self._last[None]
+            for name in first.keys() & (sizes.keys() if among is None else among):
+                start, how = first[name]
+                taken[start * how] += sizes[name]
+                freed[last[name]] += sizes[name]
         taken, freed = map(list, self._shared[among])
-        for name in {name for guard in guards if guard is not None for name in self._last[guard]} & sizes.keys():
-            if among is None or name in among:
-                for sign, lifetime in ((-1, self._lifetime(name, [None])), (1, self._lifetime(name, guards))):
-                    if lifetime is not None:
-                        taken[lifetime[0]] += sign * sizes[name]
-                        freed[lifetime[1]] += sign * sizes[name]
-        runs = [True, *map(guards.__contains__, self.guards)]
+        runs, own = self._rank(frozenset(guards))
+        for name in own if among is None else own.keys() & among:
+            for size, (start, end) in own[name]:
+                taken[start] += size
+                freed[end] += size
         # Another thread frees a value, so it is still there when the op after its last reader allocates its outputs.
         return list(accumulate(map(sub, compress(taken, runs), chain((0, 0), compress(freed, runs)))))[1:]
+
+    def runs(self, guards: Guards) -> list[bool]:
+        """For each op, whether the rank runs it."""
+        return self._rank(frozenset(guards))[0][1:]
+
+    def _rank(self, guards: frozenset[Guard | None]) -> _Share:
+        if self._latest is None or self._latest[0] != guards:
+            own = {}
+            for name in set[str]().union(*(self._last[guard] for guard in guards if guard)) & self.temporaries.keys():
+                size = self.temporaries[name]
+                changes = (-size, self._lifetime(name, [None])), (size, self._lifetime(name, guards))
+                own[name] = [(change, lifetime) for change, lifetime in changes if lifetime is not None]
+            self._latest = guards, ([True, *map(guards.__contains__, self.guards)], own)
+        return self._latest[1]
 
     def _lifetime(self, name: str, guards: Guards) -> Lifetime | None:
         using = [guard for guard in guards if name in self._last[guard]]
@@ -69,7 +84,7 @@ class Timeline:
         return start * how, max([self._last[guard][name] for guard in using])
 
     def _walk(self, program: Program) -> None:
-        buckets = []
+        buckets, is_temporary = [], self.temporaries.__contains__
         for position, (op, guard) in enumerate(_in_order(program, 0, None), 1):
             self.ops.append(op)
             self.guards.append(guard)
@@ -79,7 +94,7 @@ class Timeline:
             reads = _names(op.inputs, unread) if unread else op.reads
             writes = () if op.type == "nop" else _names(op.outputs, ["XShape"]) if "XShape" in op.outputs else op.writes
             for how, names in ((_READ, reads), (_WRITE, writes)):
-                for name in names:
+                for name in filter(is_temporary, names):
                     if name not in first:
                         first[name] = position, how
                     last[name] = position

@@ -1,7 +1,5 @@
 """Which part of a training step each op belongs to. `op_role` says most of it, and dataflow the rest."""
 
-from enum import Enum
-
 from meshpass import ops as table
 from meshpass.analysis.dataflow import Flow
 from meshpass.ir import Op, Program, Role
@@ -11,17 +9,23 @@ _UPDATE_SCOPES = ("/gradient_clip", "/regularization")
 _DATA_SOURCES = table.FEEDS | {"data"}
 
 
-class Phase(Enum):
-    FORWARD = "forward"
-    BACKWARD = "backward"
-    SCHEDULE = "schedule"  # prepares the update, and depends on no batch
-    UPDATE = "update"  # everything from the finished gradients on: clip, decay, optimizer
+class Phase:
+    """Not an Enum, whose members Python 3.11 takes several times as long to look up."""
+
+    FORWARD: "Phase"
+    BACKWARD: "Phase"
+    SCHEDULE: "Phase"  # prepares the update, and depends on no batch
+    UPDATE: "Phase"  # everything from the finished gradients on: clip, decay, optimizer
+
+
+PHASES = Phase.FORWARD, Phase.BACKWARD, Phase.SCHEDULE, Phase.UPDATE = Phase(), Phase(), Phase(), Phase()
 
 
 def phases(program: Program, flow: Flow) -> tuple[dict[Op, Phase], set[str]]:
     """Each op's phase, and the variables outside the update that differ from batch to batch."""
-    finished = {name + table.GRAD for name, var in program.vars.items() if var.persistable}
-    from_batch = {name for name, var in program.vars.items() if not var.persistable and not flow.writers(name)}
+    state = [name for name, var in program.vars.items() if var.persistable]
+    finished = {name + table.GRAD for name in state}
+    from_batch = flow.unwritten(program.vars).difference(state)
     updated: set[str] = set()
     found: dict[Op, Phase] = {}
     for op in flow.ops:
@@ -36,7 +40,7 @@ def phases(program: Program, flow: Flow) -> tuple[dict[Op, Phase], set[str]]:
             or table.row(op.type).effect is table.Effect.RANDOM
         ):
             from_batch.update(flow.writes[op])
-    _find_unmarked_schedule(program, flow, found, from_batch)
+    _find_unmarked_schedule(state, flow, found, from_batch)
     return found, from_batch
 
 
@@ -61,14 +65,15 @@ def _phase(op: Op, reads: tuple[str, ...], finished: set[str], updated: set[str]
     return marked
 
 
-def _find_unmarked_schedule(program: Program, flow: Flow, found: dict[Op, Phase], from_batch: set[str]) -> None:
+def _find_unmarked_schedule(state: list[str], flow: Flow, found: dict[Op, Phase], from_batch: set[str]) -> None:
     """Forward ops that serve no batch, such as a hand-written learning rate or a step counter."""
     later = (Phase.SCHEDULE, Phase.UPDATE)
     steady = {op for op, phase in found.items() if phase is Phase.FORWARD and from_batch.isdisjoint(flow.writes[op])}
     made = {name for op in steady for name in flow.writes[op]}
-    served = [name for op, phase in found.items() if phase in later for name in flow.reads[op]]
-    state = [name for name, var in program.vars.items() if var.persistable]
-    candidates = flow.upstream(made.intersection(served + state), within=steady) if served else set()
+    if not made or not any(phase in later and flow.reads[op] for op, phase in reversed(found.items())):
+        return
+    served = [name for name in made if any(found[reader] in later for reader in flow.readers(name))]
+    candidates = flow.upstream([*served, *made.intersection(state)], within=steady)
     while shared := {
         op
         for op in candidates

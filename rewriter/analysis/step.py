@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 
 from meshpass import ops as table
 from meshpass.analysis.dataflow import flow_of
-from meshpass.analysis.phases import Phase, phases
+from meshpass.analysis.phases import PHASES, Phase, phases
 from meshpass.errors import MeshpassError
 from meshpass.ir import DType, Op, Program, Role, Var
 from meshpass.ir.attrs import MASTER_OF
@@ -47,7 +47,7 @@ class Step:
         self.vars = program.vars
         self.flow = flow_of(program)
         self.phase, self.from_batch = phases(program, self.flow)
-        by_phase: dict[Phase, list[Op]] = {phase: [] for phase in Phase}
+        by_phase: dict[Phase, list[Op]] = {phase: [] for phase in PHASES}
         for op, phase in self.phase.items():
             by_phase[phase].append(op)
         self.forward, self.backward, self.schedule, self.update = by_phase.values()
@@ -96,11 +96,12 @@ class Step:
 
     def statistics(self) -> dict[str, Op]:
         """State that the forward pass moves by what it sees in the batch, such as batch norm's."""
+        moved = {name for name, var in self.vars.items() if var.persistable} & self.from_batch
         return {
             name: op
-            for op in self.forward
+            for op in (self.forward if moved else ())
             for name in self.flow.writes[op]
-            if name in self.from_batch and name in self.vars and self.vars[name].persistable
+            if name in moved
             if op.type not in table.FETCHES and not (op.attr("is_test") or op.attr("use_global_stats"))
         }
 
@@ -115,7 +116,7 @@ class Step:
         return found
 
     def _updated_gradients(self) -> list[Gradient]:
-        carrying = {name for op in self.backward for name in self.flow.writes[op]}
+        carrying = set[str]().union(*map(self.flow.writes.__getitem__, self.backward))
         for op in self.update:
             if not carrying.isdisjoint(self.flow.reads[op]):
                 carrying.update(self.flow.writes[op])

@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 
 from meshpass.errors import MeshpassError
 from meshpass.ir import Guard, Op, Program, VarKind
+from meshpass.ir.attrs import PASS
 from meshpass.ir.job import Job
 from meshpass.ir.op import EVERYWHERE
 
@@ -46,8 +47,8 @@ def flaws(job: Job) -> dict[Flaw, Op]:
             _known[program] = list(_block_flaws(program, 0, set()))
         for op, name, problem in _known[program]:
             found.setdefault(Flaw(title, name, problem), op)
-    initialised = {name for op in job.startup.ops for name in op.writes}
-    missing = {n for n, var in job.main.vars.items() if var.persistable and var.inserted and n not in initialised}
+    missing = {name for name, var in job.main.vars.items() if var.persistable and PASS in var.attrs}
+    missing.difference_update(*[op.writes for op in job.startup.ops] if missing else ())
     for op in job.main.ops if missing and job.has_startup else ():
         for name in missing.intersection(op.reads):
             found.setdefault(Flaw("main", name, UNINITIALISED), op)
@@ -59,14 +60,17 @@ def _block_flaws(program: Program, index: int, written: set[str]) -> Iterator[tu
     variables = program.visible(index)
     sometimes: dict[str, list[Op]] = {}
     declared = set(variables)
-    ready = {name for name, var in variables.items() if var.persistable or var.is_feed or var.kind != VarKind.DENSE}
+    dense = VarKind.DENSE
+    ready = {name for name, var in variables.items() if var.persistable or var.is_feed or var.kind != dense}
     ready |= written & declared
     for op in program.blocks[index].ops:
-        if op.place is EVERYWHERE and not op.blocks and ready.issuperset(op.reads) and declared.issuperset(op.writes):
-            if op.type != "nop":  # nearly every op is this plain
+        if not op.blocks and ready.issuperset(op.reads):  # nearly every op is as plain as these
+            if op.place is EVERYWHERE and declared.issuperset(op.writes) and op.type != "nop":
                 written.update(op.writes)
                 ready.update(op.writes)
-            continue
+                continue
+            if ready.issuperset(op.writes + op.place.gates) and (op.place.gates or op.place.guard):
+                continue
         gates, guard = op.place.gates, op.place.guard
         # An op that runs a block may list, as inputs, variables that only the block itself fills.
         blocks = op.blocks

@@ -100,7 +100,7 @@ class Meter:
             sum(self.flops[guard] for guard in guards),
             dict(rings),
             array("d", [state + max(total[at : at + stretch]) for at in range(0, len(total), stretch)]),
-            _extent(list(compress(self.is_backward, map(guards.__contains__, line.guards)))),
+            _extent(list(compress(self.is_backward, line.runs(guards)))),
         )
 
     def _count(self, op: Op, runs: int, rank: int, traffic: Traffic) -> None:

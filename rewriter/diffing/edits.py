@@ -14,8 +14,10 @@ from meshpass.ir.op import Slots
 def find_edits(before: Op, after: Op, names: Mapping[str, str]) -> tuple[Edit, ...]:
     """`names` gives the new name of each old variable."""
     edits = [Edit("type")] if before.type != after.type else []
-    edits += _slot_edits("output", before.outputs, after.outputs, names)
-    edits += _slot_edits("input", before.inputs, after.inputs, names)
+    if before.outputs is not after.outputs or tuple(map(names.get, before.writes)) != after.writes:
+        edits += _slot_edits("output", before.outputs, after.outputs, names)
+    if before.inputs is not after.inputs or tuple(map(names.get, before.reads)) != after.reads:
+        edits += _slot_edits("input", before.inputs, after.inputs, names)
     if before.attrs is after.attrs:
         return tuple(edits)
     for name, attr in (before.attrs | after.attrs).items():

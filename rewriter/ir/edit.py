@@ -4,6 +4,7 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 from meshpass.ir.attrs import CHANGES, PASS, REASON, Attr, make_attr
@@ -130,7 +131,7 @@ class ProgramEdit:
             attrs = op.attrs | marks
             attrs.pop(CHANGES, None)
             new = op.replace(attrs=attrs)
-            new.source, new.place = None, op.place if op.place.gates == gates else op.place._replace(gates=gates)
+            new.source, new.place = None, op.place if op.place.gates == gates else op.place.but(gates=gates)
             signed.append(new)
         return signed
 
@@ -167,9 +168,11 @@ class ProgramEdit:
         """Variables that this batch left without any op."""
         names = {name for op in self.removed for name in op.reads + op.writes}
         for op, new in self._changed.items():
-            if new.outputs is not op.outputs:
-                names.update(op.writes)
-        for op in (op for ops in sequences for op in ops) if names else ():
+            if new.writes != op.writes:
+                names.update(name for name in op.writes if name not in new.writes)
+        for op in chain.from_iterable(sequences):
+            if not names:
+                break
             names.difference_update(op.reads, op.writes)
         return names
 

@@ -37,6 +37,9 @@ class Placement(NamedTuple):
     ring: Span | None = None  # a collective's groups
     varies: tuple[Span, tuple[tuple[Attr, ...], ...]] | None = None  # attributes for each position in a span
 
+    def but(self, **changes: Any) -> "Placement":
+        return _placement(self, **changes)
+
 
 EVERYWHERE = Placement()
 
@@ -112,7 +115,7 @@ class Op:
     def placed(self, **changes: Any) -> "Op":
         """The same op, bytes and all, with other fields in its placement."""
         copy = self.replace()
-        copy.raw, copy.place = self.raw, self.place._replace(**changes)
+        copy.raw, copy.place = self.raw, self.place.but(**changes)
         return copy
 
     def with_attrs(self, values: Mapping[str, Any]) -> "Op":
@@ -135,6 +138,11 @@ _BLOCK_KINDS = (AttrKind.BLOCK, AttrKind.BLOCKS)
 BLOCK_ATTRS = frozenset(
     {"sub_block", "blocks", "optimize_blocks", "forward_block", "backward_block", "global_block", "step_block", "block"}
 )
+
+
+@lru_cache(maxsize=4096)
+def _placement(place: Placement, **changes: Any) -> Placement:
+    return place._replace(**changes)
 
 
 @lru_cache(maxsize=4096)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 
 from meshpass.ir.op import Op
 from meshpass.ir.variable import Var
@@ -38,13 +39,11 @@ class Program:
         return self.blocks[0].vars
 
     def all_ops(self) -> Iterator[Op]:
-        for block in self.blocks:
-            yield from block.ops
+        return chain.from_iterable([block.ops for block in self.blocks])
 
     def all_vars(self) -> Iterator[Var]:
         """Of every block. Two blocks may each declare a name."""
-        for block in self.blocks:
-            yield from block.vars.values()
+        return chain.from_iterable([block.vars.values() for block in self.blocks])
 
     def declared(self) -> dict[str, Var]:
         """The variables of every block by name. Where blocks share a name, the first block's counts."""

@@ -56,12 +56,10 @@ def _annotated(program: Program, job: Job, batch: dict[str, int]) -> Program:
         visible = program.visible(block.index).items()
         found = {name: numbered(var.mapping, len(var.shape), batch.get(name)) for name, var in visible}
         # Sorted, as Paddle keeps them, so that the order does not depend on how many commands made the job.
-        variables = {
-            name: var.replace(attrs=var.attrs | found[name][0], mapping=None)
-            if job.annotated or PASS in var.attrs
-            else var
-            for name, var in sorted(block.vars.items())
-        }
+        variables = {name: block.vars[name] for name in sorted(block.vars)}
+        for name, var in variables.items():
+            if job.annotated or PASS in var.attrs:
+                variables[name] = var.replace(attrs=var.attrs | found[name][0], mapping=None)
         spelled = defaultdict(str, {name: text for name, (_, text) in found.items()})
         ops = [
             with_operand_mappings(op, spelled, shared) if job.annotated or PASS in op.attrs else op for op in block.ops
@@ -71,8 +69,8 @@ def _annotated(program: Program, job: Job, batch: dict[str, int]) -> Program:
 
 
 def with_operand_mappings(op: Op, spelled: dict[str, str], more: dict[str, Attr] | None = None) -> Op:
-    slots = sorted(op.inputs.items()) + sorted(op.outputs.items())
-    entries = tuple([f"{slot}={spelled[name]}" for slot, names in slots for name in names])
+    sides = op.inputs, op.outputs
+    entries = tuple([f"{slot}={spelled[name]}" for slots in sides for slot in sorted(slots) for name in slots[slot]])
     operands = make_attr(OPERAND_MAPPINGS, entries, AttrKind.STRINGS)
     return op.replace(attrs={**op.attrs, **(more or {}), OPERAND_MAPPINGS: operands})
 

@@ -26,13 +26,17 @@ class Folder:
         self.gates = {name for op in self.effects for name in op.place.gates}
         written = {name for _, writes in self.effects.values() for name in writes} & program.vars.keys()
         self.temporaries = {name for name in written - self.gates if not program.vars[name].persistable}
+        is_temporary = self.temporaries.__contains__
+        self.uses = {op: tuple(filter(is_temporary, reads + writes)) for op, (reads, writes) in self.effects.items()}
         self.used_outside: defaultdict[Guard | None, set[str]] = defaultdict(set)
         self.reasons: dict[str, str] = {}
         self.with_rings = {op for op in program.ops if "ring_id" in op.attrs} if self.effects else set()
         self.mappings = SpelledMappings(program.vars)
         for op in reversed(program.ops) if self.effects else ():
             if op not in self.effects:
-                self.used_outside[op.place.guard].update(*_touched(program, op))
+                reads, writes = _touched(program, op)
+                if not self.temporaries.isdisjoint(reads + writes):
+                    self.used_outside[op.place.guard].update(reads, writes)
             if not self.gates.isdisjoint(op.writes):
                 self.reasons.update(dict.fromkeys(op.writes, op.attr(REASON, "")))
 
@@ -57,8 +61,7 @@ class _Fold:
         return Program(renumbered(self.blocks), self.program.extra)
 
     def _uses(self, ops: Iterable[Op]) -> Counter[str]:
-        names = chain.from_iterable(chain.from_iterable(map(self.folder.effects.__getitem__, ops)))
-        return Counter(filter(self.inside.__contains__, names))
+        return Counter(filter(self.inside.__contains__, chain.from_iterable(map(self.folder.uses.__getitem__, ops))))
 
     def _ordered(self, ops: list[Op]) -> tuple[Op, ...]:
         """Paddle keeps the ops that have a ring_id in file order, but does not look into a block for them.
@@ -122,7 +125,7 @@ class _Fold:
 
 
 def _touched(program: Program, op: Op) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    return outer_effects(program, op) if "sub_block" in op.attrs else (op.reads, op.writes)
+    return outer_effects(program, op) if op.blocks else (op.reads, op.writes)
 
 
 def unfold(program: Program) -> Program:

@@ -44,8 +44,8 @@ def _state(job: Job, placed: Placed, mesh: Mesh) -> dict[str, Any]:
         return [rank for rank in range(mesh.ranks) if holder is None or holder.admits(rank)]
 
     state: dict[str, Any] = {}
-    for name, var in sorted(variables.items()):
-        if not var.persistable or var.kind != VarKind.DENSE or var.inserted:
+    for name in sorted([name for name, var in variables.items() if var.persistable]):
+        if (var := variables[name]).kind != VarKind.DENSE or var.inserted:
             continue
         precise = masters.get(name, name)
         local = batch in placed.pieces.get(precise, ())

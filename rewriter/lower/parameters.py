@@ -45,7 +45,7 @@ class Lending:
 
     def place(self) -> None:
         step = self.step
-        for op in step.flow.ops:
+        for op in step.flow.ops if self.owner else ():
             if step.phase[op] not in (Phase.FORWARD, Phase.BACKWARD) or op.type == "nop":
                 continue
             if names := [name for name in dict.fromkeys(op.reads) if name in self.owner or name in self.casts]:

@@ -26,7 +26,7 @@ class Spread:
             self._used_by[holder].add(name)
         self._optional = set[str]().union(*self._used_by.values()) & program.vars.keys()
         if self._optional:
-            self._optional -= {name for op in self._unguarded() for name in op.reads + op.writes}
+            self._optional.difference_update(*[op.reads + op.writes for op in self._unguarded()])
             self._optional = {name for name in self._optional if name in holders or not program.vars[name].persistable}
         self._varying = [op for op in program.ops if op.place.varies]
         self._bound: dict[tuple[Op, int], Op] = {}
@@ -49,7 +49,9 @@ class Spread:
             for name in self.absent(guards):
                 del variables[name]
             ops = tuple(compress(program.ops, map(guards.__contains__, self._guards)))
-            top = replace(program.blocks[0], vars=self._stand_ins | variables, ops=ops)
+            top = replace(
+                program.blocks[0], vars=self._stand_ins | variables if self._stand_ins else variables, ops=ops
+            )
             program = Program((top, *program.blocks[1:]), program.extra)
         program = self._folder.fold(program, guards)
         if not self._varying:

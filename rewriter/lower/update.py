@@ -66,10 +66,11 @@ class Update:
     def _serve(self, op: Op) -> None:
         """An op outside the update runs on every rank, so it needs the whole of what it reads from the update."""
         flow = self.step.flow
-        self._finish_terms(op, flow.reads[op])
-        for name in dict.fromkeys(flow.reads[op]):
+        if self.terms:
+            self._finish_terms(op, flow.reads[op])
+        for name in dict.fromkeys(filter(self.owner.__contains__, flow.reads[op])):
             handed_out = name in self.lent or (name in self.everywhere and flow.position[op] > self.shared_at)
-            if name in self.owner and not handed_out:
+            if not handed_out:
                 writer = flow.producer(name, op)
                 if name in self.holders or (writer is not None and self.step.phase[writer] is Phase.UPDATE):
                     self._send(name, op)
@@ -106,7 +107,7 @@ class Update:
         self._insert(reader, [*room, build.broadcast(name, owner, ROLE)], owner.span, "other ranks need this value")
 
     def _follow_pieces(self, op: Op, guard: Guard | None) -> None:
-        spans = _union(self.pieces.get(name, _NONE) for name in self.step.flow.reads[op])
+        spans = _union(self.pieces.get(name, _NONE) for name in self.step.flow.reads[op]) if self.pieces else _NONE
         if not spans:
             return
         if op.type == "clip_by_norm":
@@ -148,7 +149,7 @@ class Update:
         self.edit.remove(op, "it would take the norm of one piece")
 
     def _finish_terms(self, reader: Op, names: Iterable[str]) -> None:
-        for name in names:
+        for name in filter(self.terms.__contains__, names):
             for span in sorted(self.terms.pop(name, _NONE)):
                 total = build.guarded([build.all_reduce(name, name, span, ROLE)], self.owner.get(name))
                 self._insert(reader, total, span, f"sum the pieces over {span.name}")

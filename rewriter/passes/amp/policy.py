@@ -138,6 +138,8 @@ class Policy:
         if self.half is not DType.FLOAT16:
             return None
         least, most = _FLOAT16_RANGE
+        if not (table.row(op.type).constants or op.type == "assign_value" or "str_value" in op.attrs):
+            return None
         sizes = (abs(value) for value in _constants(op))
         return max((size for size in sizes if 0 < size < least or most < size < math.inf), default=None)
 
