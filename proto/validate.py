@@ -89,7 +89,7 @@ def _outer_scopes(block: Block, count: int) -> list[int]:
 def _sub_blocks(block: Block, count: int) -> list[int]:
     found = []
     for op in block.ops:
-        if not BLOCK_ATTRS.isdisjoint(op.attrs):
+        if op.blocks:
             for index in op.blocks:
                 if not 0 <= index < count:
                     raise MeshpassError(

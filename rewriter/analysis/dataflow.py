@@ -33,7 +33,7 @@ def outer_effects(program: Program, op: Op) -> tuple[Names, Names]:
     return tuple(reads), tuple(writes)
 
 
-def _by_name(names_of: dict[Op, Names]) -> dict[str, list[Op]]:
+def by_name(names_of: dict[Op, Names]) -> dict[str, list[Op]]:
     found: defaultdict[str, list[Op]] = defaultdict(list)
     for op, names in names_of.items():
         for name in names:
@@ -51,11 +51,11 @@ class Flow:
         self.writes = {op: op.writes for op in self.ops}
         for op in [op for op in self.ops if op.blocks or op.type == "nop"]:
             self.reads[op], self.writes[op] = outer_effects(program, op)
-        self._writers = _by_name(self.writes)
+        self._writers = by_name(self.writes)
 
     @cached_property
     def _readers(self) -> dict[str, list[Op]]:
-        return _by_name(self.reads)
+        return by_name(self.reads)
 
     def unwritten(self, names: Iterable[str]) -> set[str]:
         return set(filterfalse(self._writers.__contains__, names))
@@ -68,7 +68,7 @@ class Flow:
 
     def producer(self, name: str, reader: Op) -> Op | None:
         """The op whose value of `name` the reader sees. None for a feed, or state from an earlier step."""
-        writers = self.writers(name)
+        writers = self._writers.get(name, ())
         if len(writers) == 1:
             return writers[0] if self.position[writers[0]] < self.position[reader] else None
         earlier = bisect_left(writers, self.position[reader], key=self.position.__getitem__)

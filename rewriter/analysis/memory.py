@@ -1,8 +1,8 @@
 """The bytes that a rank holds through a step, with its ops run in the file's order."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
-from itertools import accumulate, chain, compress
+from collections.abc import Collection, Iterable, Sequence
+from itertools import accumulate, chain, compress, count
 from operator import sub
 
 from meshpass import ops as table
@@ -13,7 +13,6 @@ from meshpass.ir.attrs import GATE
 Guards = Collection[Guard | None]
 Lifetime = tuple[int, int]  # the positions of the first op that holds a value and of the last; 0 is before all ops
 _Share = tuple[list[bool], dict[str, list[tuple[int, Lifetime]]]]  # the ops that a rank runs, and its own bytes
-_READ, _WRITE = 0, 1
 
 
 class Timeline:
@@ -30,13 +29,18 @@ class Timeline:
         dense = [var for var in self.variables.values() if var.kind == kind]
         self.state = {var.name: var.nbytes() for var in dense if var.persistable}
         self.temporaries = {var.name: var.nbytes(batch) for var in dense if not var.persistable}
-        self.ops: list[Op] = []  # a sub-block's ops follow the op that runs it
-        self.guards: list[Guard | None] = []  # for each of them
-        self._first: defaultdict[Guard | None, dict[str, tuple[int, int]]] = defaultdict(dict)
+        self.ops = ops_in_order(program)
+        self.guards = [op.place.guard for op in self.ops]
+        for at, op in enumerate(self.ops) if len(program.blocks) > 1 else ():
+            if op.blocks and op.place.guard:
+                inner = len(ops_in_order(program, [op]))
+                self.guards[at : at + inner] = [op.place.guard] * inner
+        # The op at position n, counted from 1, reads at the moment 2n and writes at 2n + 1.
+        self._first: defaultdict[Guard | None, dict[str, int]] = defaultdict(dict)
         self._last: defaultdict[Guard | None, dict[str, int]] = defaultdict(dict)
         self._shared: dict[frozenset[str] | None, tuple[list[int], list[int]]] = {}
         self._latest: tuple[frozenset[Guard | None], _Share] | None = None
-        self._walk(program)
+        self._walk()
 
     def peak(self, guards: Guards = (None,), absent: Collection[str] = ()) -> int:
         """`absent` names the variables that the rank lacks."""
@@ -50,9 +54,8 @@ class Timeline:
             self._shared[among] = taken, freed = [0] * (len(self.ops) + 1), [0] * (len(self.ops) + 1)
             first, last = self._first[None], self._last[None]
             for name in first.keys() & (sizes.keys() if among is None else among):
-                start, how = first[name]
-                taken[start * how] += sizes[name]
-                freed[last[name]] += sizes[name]
+                taken[first[name] // 2 * (first[name] % 2)] += sizes[name]
+                freed[last[name] // 2] += sizes[name]
         taken, freed = map(list, self._shared[among])
         runs, own = self._rank(frozenset(guards))
         for name in own if among is None else own.keys() & among:
@@ -80,40 +83,42 @@ class Timeline:
         using = [guard for guard in guards if name in self._last[guard]]
         if not using:
             return None
-        start, how = min([self._first[guard][name] for guard in using])
-        return start * how, max([self._last[guard][name] for guard in using])
+        position, is_written = divmod(min([self._first[guard][name] for guard in using]), 2)
+        return position * is_written, max([self._last[guard][name] for guard in using]) // 2
 
-    def _walk(self, program: Program) -> None:
-        buckets, is_temporary = [], self.temporaries.__contains__
-        for position, (op, guard) in enumerate(_in_order(program, 0, None), 1):
-            self.ops.append(op)
-            self.guards.append(guard)
+    def _walk(self) -> None:
+        buckets = []
+        uses: defaultdict[Guard | None, list[tuple[Sequence[str], int]]] = defaultdict(list)
+        for moment, op, guard in zip(count(2, 2), self.ops, self.guards):
             if op.blocks:
                 continue
-            first, last, unread = self._first[guard], self._last[guard], table.shape_only(op)
+            unread, outputs = table.shape_only(op), op.outputs
             reads = _names(op.inputs, unread) if unread else op.reads
-            writes = () if op.type == "nop" else _names(op.outputs, ["XShape"]) if "XShape" in op.outputs else op.writes
-            for how, names in ((_READ, reads), (_WRITE, writes)):
-                for name in filter(is_temporary, names):
-                    if name not in first:
-                        first[name] = position, how
-                    last[name] = position
-            if "FusedOutput" in op.outputs:
-                buckets += [(name, position) for name in op.outputs["FusedOutput"]]
+            writes = () if op.type == "nop" else _names(outputs, ["XShape"]) if "XShape" in outputs else op.writes
+            uses[guard] += (reads, moment), (writes, moment + 1)
+            if "FusedOutput" in outputs:
+                buckets += [(name, moment) for name in outputs["FusedOutput"]]
+        for guard, listed in uses.items():
+            moments = [(name, moment) for names, moment in listed for name in names if name in self.temporaries]
+            self._first[guard], self._last[guard] = dict(reversed(moments)), dict(moments)
         # The parts of a bucket are views of it, so it costs nothing once they have been copied in.
         for last in self._last.values():
-            last.update((name, position) for name, position in buckets if name in last)
+            last.update((name, moment) for name, moment in buckets if name in last)
 
 
 def _names(slots: dict[str, tuple[str, ...]], but: Collection[str]) -> list[str]:
     return [name for slot, names in slots.items() if slot not in but for name in names]
 
 
-def _in_order(program: Program, index: int, outer: Guard | None) -> Iterator[tuple[Op, Guard | None]]:
-    """The blocks that gates become are left out, so that a job measures the same before and after it is written."""
-    for op in program.blocks[index].ops:
-        guard = outer or op.place.guard
-        if GATE not in op.attrs:
-            yield op, guard
+def ops_in_order(program: Program, ops: Iterable[Op] | None = None) -> list[Op]:
+    """A sub-block's ops follow the op that runs it.
+
+    The blocks that gates become are left out, so that a job measures the same before and after it is written.
+    """
+    found = []
+    for op in program.ops if ops is None else ops:
+        if not op.blocks or GATE not in op.attrs:
+            found.append(op)
         for inner in op.blocks:
-            yield from _in_order(program, inner, guard)
+            found += ops_in_order(program, program.blocks[inner].ops)
+    return found

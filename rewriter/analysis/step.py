@@ -5,7 +5,7 @@ from functools import cached_property
 from weakref import WeakKeyDictionary
 
 from meshpass import ops as table
-from meshpass.analysis.dataflow import flow_of
+from meshpass.analysis.dataflow import by_name, flow_of
 from meshpass.analysis.phases import PHASES, Phase, phases
 from meshpass.errors import MeshpassError
 from meshpass.ir import DType, Op, Program, Role, Var
@@ -146,13 +146,17 @@ class Step:
             reader, name = writer, next((n for n in sources if self.vars[n].shape == shape), sources[0])
         return None
 
+    @cached_property
+    def _update_readers(self) -> dict[str, list[Op]]:
+        return by_name({op: self.flow.reads[op] for op in self.update})
+
     def _gradient(self, master: str, name: str, writer: Op, optimizer: Op | None) -> Gradient:
-        readers = (op for op in self.flow.readers(name) if self.phase[op] is Phase.UPDATE)
+        readers = self._update_readers.get(name, ())
         reader = next((op for op in readers if self.flow.producer(name, op) is writer), None)
         parameter = self.vars[master].attr(MASTER_OF, master)
         accumulated = self.vars[name].persistable and name in writer.reads
         state = [self._stored(n, optimizer) for n in optimizer.reads if n in optimizer.writes] if optimizer else []
-        kept = tuple(n for n in dict.fromkeys(state) if n in self.vars and self.vars[n].persistable)
+        kept = tuple([n for n in dict.fromkeys(state) if n in self.vars and self.vars[n].persistable])
         return Gradient(parameter, master, name, writer, reader, optimizer, accumulated, kept)
 
     def _stored(self, name: str, reader: Op) -> str:

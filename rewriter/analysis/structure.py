@@ -61,12 +61,11 @@ def _block_flaws(program: Program, index: int, written: set[str]) -> Iterator[tu
     sometimes: dict[str, list[Op]] = {}
     declared = set(variables)
     dense = VarKind.DENSE
-    ready = {name for name, var in variables.items() if var.persistable or var.is_feed or var.kind != dense}
-    ready |= written & declared
+    given = {name for name, var in variables.items() if var.persistable or var.is_feed or var.kind != dense}
+    ready = given | (written & declared)
     for op in program.blocks[index].ops:
         if not op.blocks and ready.issuperset(op.reads):  # nearly every op is as plain as these
             if op.place is EVERYWHERE and declared.issuperset(op.writes) and op.type != "nop":
-                written.update(op.writes)
                 ready.update(op.writes)
                 continue
             if ready.issuperset(op.writes + op.place.gates) and (op.place.gates or op.place.guard):
@@ -82,6 +81,8 @@ def _block_flaws(program: Program, index: int, written: set[str]) -> Iterator[tu
                 held = gates[: gates.index(name)] if name in gates else gates
                 if not _covered(sometimes.get(name, []), held, guard):
                     yield op, name, UNWRITTEN
+        if blocks:
+            written |= ready - given
         for inner in blocks:
             added = sometimes.keys() - written if gates or guard else set()
             written |= added
@@ -97,6 +98,8 @@ def _block_flaws(program: Program, index: int, written: set[str]) -> Iterator[tu
                 sometimes.setdefault(name, []).append(op)
         else:
             written.update(op.writes)
+    if index:
+        written |= ready - given
 
 
 def _covered(writers: list[Op], gates: tuple[str, ...], guard: Guard | None) -> bool:

@@ -2,17 +2,16 @@
 
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Sequence, Set
 from dataclasses import asdict, dataclass
 from itertools import compress
 from typing import Any
 
 from meshpass import ops as table
 from meshpass.analysis.collectives import exchange_of, group_of
-from meshpass.analysis.memory import Timeline
+from meshpass.analysis.memory import Timeline, ops_in_order
 from meshpass.analysis.step import forward_name
-from meshpass.ir import Guard, Op, Program, Role, Var
-from meshpass.ir.attrs import GATE
+from meshpass.ir import Guard, Op, Role, Var
 from meshpass.lower.spread import Spread
 
 CURVE_POINTS = 400
@@ -53,10 +52,13 @@ class Meter:
     def __init__(self, spread: Spread, manifest: dict[str, Any], batch: int) -> None:
         self.spread, self.manifest, self.batch = spread, manifest, batch
         self.timeline = line = Timeline(spread.program, batch)
-        self.flops: Counter[Guard | None] = Counter()
+        self.flops: defaultdict[Guard | None, int] = defaultdict(int)
         self.collectives: list[tuple[Op, Guard | None, int]] = []  # and how often each runs in an update
         self.uncosted: Counter[str] = Counter()
-        for (op, runs), guard in zip(_runs(spread.program, 0, manifest.get("micro_steps", 1)), line.guards):
+        micro_steps = manifest.get("micro_steps", 1)
+        once = set(ops_in_order(spread.program, [op for op in spread.program.ops if op.place.gates]))
+        for op, guard in zip(line.ops, line.guards):
+            runs = 1 if op in once else micro_steps  # both branches of a condition count, and a loop's body once
             if table.row(op.type).collective:
                 self.collectives.append((op, guard, runs))
             elif (cost := table.flops(op, line.variables, batch)) is None or op.type in ("while", "recurrent"):
@@ -116,16 +118,6 @@ class Meter:
         traffic.sent_bytes += sent * runs
 
 
-def _runs(program: Program, block: int, times: int) -> Iterator[tuple[Op, int]]:
-    """Each op, and how often it runs in an update. Both branches of a condition count, and a loop's body once."""
-    for op in program.blocks[block].ops:
-        runs = 1 if op.place.gates else times
-        if GATE not in op.attrs:
-            yield op, runs
-        for inner in op.blocks:
-            yield from _runs(program, inner, runs)
-
-
 def _extent(flags: list[bool]) -> tuple[float, float] | None:
     return (flags.index(True) / len(flags), 1 - flags[::-1].index(True) / len(flags)) if any(flags) else None
 
@@ -133,11 +125,9 @@ def _extent(flags: list[bool]) -> tuple[float, float] | None:
 def _roles_of_state(line: Timeline) -> tuple[set[str], set[str]]:
     """The accumulators of gradients; and the state that only the update uses, or that a pass added."""
     accumulators = {name for name in line.state if table.GRAD in name}
-    of_model: set[str] = set()
-    of_update: set[str] = set()
-    for op in line.ops:
-        if not op.blocks and op.type != "nop":
-            (of_update if op.role & (Role.OPTIMIZE | Role.SCHEDULE) else of_model).update(op.reads)
+    ops, later = [op for op in line.ops if not op.blocks and op.type != "nop"], Role.OPTIMIZE | Role.SCHEDULE
+    of_model = set[str]().union(*[op.reads for op in ops if not op.role & later])
+    of_update = set[str]().union(*[op.reads for op in ops if op.role & later])
     added = {name for name in line.state if line.variables[name].inserted}
     marked = {name for name in line.state if line.variables[name].is_parameter}  # none before Paddle 2
     kept = (line.state.keys() - marked if marked and of_update else line.state.keys() & of_update) - of_model

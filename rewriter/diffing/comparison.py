@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache
 
 from meshpass.diffing.align import align
 from meshpass.diffing.edits import find_edits
@@ -38,8 +39,9 @@ def compare(
                 causes = _causes(node, partners, moved=node not in steady, changed=bool(edits))
                 ops.append(Change(causes[0].kind if causes else "same", *where, was, edits, causes))
             else:
-                cause = Cause("inserted", node.op.origin) if is_new else Cause("removed", explain_removed(node.op))
-                ops.append(Change(cause.kind, *where, causes=(cause,)))
+                kind: Kind = "inserted" if is_new else "removed"
+                causes = _caused_by(kind, node.op.origin if is_new else explain_removed(node.op))
+                ops.append(Change(kind, *where, None, (), causes))
         sides.append((program, old, new, names))
     return Diff(tuple(ops), lambda: (change for each in sides for change in variable_changes(*each)))
 
@@ -110,6 +112,11 @@ def _wrappers(node: Node, partners: dict[Node, Node]) -> list[Origin]:
         origins.append(origin)
         owner = owner.owner
     return origins
+
+
+@lru_cache(maxsize=1024)
+def _caused_by(kind: Kind, origin: Origin | None) -> tuple[Cause, ...]:
+    return (Cause(kind, origin),)
 
 
 def _blame(kind: Kind, origins: list[Origin]) -> tuple[Cause, ...]:

@@ -20,9 +20,11 @@ def find_edits(before: Op, after: Op, names: Mapping[str, str]) -> tuple[Edit, .
         edits += _slot_edits("input", before.inputs, after.inputs, names)
     if before.attrs is after.attrs:
         return tuple(edits)
-    for name, attr in (before.attrs | after.attrs).items():
-        if (was := before.attrs.get(name)) is (now := after.attrs.get(name)) or not counts(attr):
+    old, new = before.attrs, after.attrs
+    for name, attr in (old | new).items():
+        if (name in old and name in new and old[name] is attr) or not counts(attr):
             continue
+        was, now = old.get(name), new.get(name)
         if was is None or now is None:
             edits.append(Edit("attribute", name))
         elif not _same_value(was.value, now.value, names):

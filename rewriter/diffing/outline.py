@@ -54,7 +54,7 @@ class Outline:
         self.vars = [var for block in program.blocks for var in block.vars.values()]
         # Checkpoints and feeds are found by name, so these names mean something. All others are temporaries.
         self.fixed = {var.name for var in self.vars if var.persistable or var.is_feed}
-        self.inserted = {var.name for var in self.vars if var.inserted}
+        self.inserted = {var.name for var in self.vars if PASS in var.attrs}
         self.used = set[str]().union(*[node.op.reads for node in self.nodes], *[node.op.writes for node in self.nodes])
         self.names = self.used.union([var.name for var in self.vars])
 

@@ -100,7 +100,9 @@ class Diff:
     def by_pass(self) -> dict[str | None, Tally]:
         """An op counts for each pass that touched it. Under None is what no pass answers for."""
         tallies: dict[str | None, Tally] = defaultdict(Tally)
-        for (causes, op_type), count in Counter([(change.causes, change.op.type) for change in self.changes]).items():
+        for (causes, op_type), count in Counter(
+            [(c.causes, c.op.type) for c in self.ops if c.kind in CHANGE_KINDS]
+        ).items():
             for kind, name in dict.fromkeys((kind, origin and origin.pass_name) for kind, origin in causes):
                 tallies[name].kinds[kind] += count
                 if kind == "inserted":

@@ -28,6 +28,8 @@ def new_names(old: Outline, new: Outline, alignment: Alignment) -> dict[str, str
             taken.add(now)
 
     pairs = [(node.op, alignment.partners[node].op) for node in old.nodes if node in alignment.partners]
+    if not alignment.renumbered:
+        pairs = [(a, b) for a, b in pairs if a.writes != b.writes or a.reads != b.reads]  # the rest keep their names
     # A temporary is known by its writer, and failing that by its readers.
     for ours, theirs in [(a.outputs, b.outputs) for a, b in pairs] + [(a.inputs, b.inputs) for a, b in pairs]:
         for slot, arguments in ours.items():

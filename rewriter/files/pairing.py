@@ -28,7 +28,8 @@ def demand_pair(main: Program, startup: Program, main_path: Path, startup_path: 
         problem = f"it makes {strangers[0]}, which that program lacks, and not {unmade[0]}"
     for var in written:
         expected = state[var.name]
-        if min(var.shape + expected.shape, default=0) >= 0 and _sizes(var.shape) != _sizes(expected.shape):
+        differs = var.shape != expected.shape and _sizes(var.shape) != _sizes(expected.shape)
+        if differs and min(var.shape + expected.shape, default=0) >= 0:
             problem = f"it makes {var.name} with the shape {list(var.shape)}, not {list(expected.shape)}"
     if problem:
         raise MeshpassError(f"{startup_path} is not the startup of {main_path}: {problem}. Give the one saved with it")

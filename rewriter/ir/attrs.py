@@ -59,24 +59,22 @@ _INEXACT = frozenset(AttrKind[name] for name in ("FLOAT", "FLOATS", "FLOAT64", "
 
 def make_attr(name: str, value: Any, kind: int | None = None) -> Attr:
     """An attribute whose kind, unless given, follows from the value's Python type."""
-    if kind is None and (exact := _EXACT.get(type(value))) is not None:
-        return _shared(name, exact, value)
-    if isinstance(value, Attr):
-        return value
-    if isinstance(value, list):
-        value = tuple(value)
-    elif isinstance(value, int) and not isinstance(value, bool):
-        value = int(value)  # enum members
+    given = type(value)
+    if kind is None and given in _EXACT:
+        return _shared(name, _EXACT[given], value)
+    if given is Attr:
+        return value  # type: ignore[no-any-return]
+    if given is not tuple:
+        if isinstance(value, list | tuple):
+            value = tuple(value)
+        elif isinstance(value, int) and given is not bool:
+            value = int(value)  # enum members
+    is_list = type(value) is tuple
     if kind is None:
-        kind = _PLURAL[type(value[0]) if value else int] if isinstance(value, tuple) else _SINGLE[type(value)]
-    if isinstance(value, tuple) and len(value) > _LONGEST_SHARED:
-        return Attr(name, kind, value)
-    # 0.0 equals -0.0 and True equals 1, so these kinds cannot be shared by value.
-    return (
-        Attr(name, kind, value)
-        if kind in _INEXACT and not (isinstance(value, float) and value)
-        else _shared(name, kind, value)
-    )
+        kind = _PLURAL[type(value[0]) if value else int] if is_list else _SINGLE[type(value)]
+    # 0.0 equals -0.0 and True equals 1, so the inexact kinds cannot be shared by value.
+    unshared = (kind in _INEXACT and not (given is float and value)) or (is_list and len(value) > _LONGEST_SHARED)
+    return Attr(name, kind, value) if unshared else _shared(name, kind, value)
 
 
 @lru_cache(maxsize=4096, typed=True)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 from meshpass.ir.attrs import CHANGES, PASS, REASON, Attr, make_attr
@@ -21,6 +22,11 @@ Gates = tuple[str, ...]
 @lru_cache(maxsize=1024)
 def _marks(pass_name: str, reason: str) -> dict[str, Attr]:
     return {PASS: make_attr(PASS, pass_name), REASON: make_attr(REASON, reason)}
+
+
+@lru_cache(maxsize=1024)
+def _changes(earlier: tuple[str, ...], pass_name: str, reason: str) -> dict[str, Attr]:
+    return {CHANGES: make_attr(CHANGES, tuple(dict.fromkeys([*earlier, f"{pass_name}: {reason}"])))}
 
 
 class Names:
@@ -86,13 +92,11 @@ class ProgramEdit:
     def change(self, op: Op, new: Op, reason: str | None) -> None:
         """Put `new` in the place of `op`. Bookkeeping that a reader need not see has no reason."""
         if reason is not None and PASS not in new.attrs:
-            earlier, entry = new.attr(CHANGES, ()), f"{self.pass_name}: {reason}"
-            if entry not in earlier:
-                new = new.replace(attrs={**new.attrs, CHANGES: make_attr(CHANGES, (*earlier, entry))})
+            new = new.marked(_changes(new.attr(CHANGES, ()), self.pass_name, reason))
         self._changed[op] = new
 
     def place(self, op: Op, **placement: Any) -> None:
-        self._changed[op] = self.current(op).placed(**placement)
+        self._changed[op] = self._changed.get(op, op).placed(**placement)
 
     def move(self, op: Op, anchor: Op, *, after: bool = False) -> None:
         self._moved.add(op)
@@ -116,7 +120,7 @@ class ProgramEdit:
             like.shape,
             kind=like.kind,
             lod_level=like.lod_level,
-            attrs={PASS: make_attr(PASS, self.pass_name)},
+            attrs={PASS: _marks(self.pass_name, "")[PASS]},
             mapping=like.mapping,
         )
         for name, value in changes.items():
@@ -128,9 +132,8 @@ class ProgramEdit:
         marks = _marks(self.pass_name, reason)
         signed = []
         for op in ops:
-            attrs = op.attrs | marks
-            attrs.pop(CHANGES, None)
-            new = op.replace(attrs=attrs)
+            new = op.marked(marks)
+            new.attrs.pop(CHANGES, None)
             new.source, new.place = None, op.place if op.place.gates == gates else op.place.but(gates=gates)
             signed.append(new)
         return signed
@@ -154,26 +157,24 @@ class ProgramEdit:
         return Program(tuple(blocks), self.program.extra)
 
     def _sweep(self, ops: Sequence[Op]) -> list[Op]:
+        before, after, gone = self._before, self._after, self._moved | self.removed.keys()
         result: list[Op] = []
         for op in ops:
-            if op in self._before:
-                result += self._before[op]
-            if op not in self.removed and op not in self._moved:
+            if op in before:
+                result += before[op]
+            if op not in gone:
                 result.append(op)
-            if op in self._after:
-                result += self._after[op]
+            if op in after:
+                result += after[op]
         return list(map(self._changed.get, result, result))
 
     def _orphans(self, sequences: list[list[Op]]) -> set[str]:
         """Variables that this batch left without any op."""
         names = {name for op in self.removed for name in op.reads + op.writes}
-        for op, new in self._changed.items():
-            if new.writes != op.writes:
-                names.update(name for name in op.writes if name not in new.writes)
-        for op in chain.from_iterable(sequences):
-            if not names:
-                break
-            names.difference_update(op.reads, op.writes)
+        names.update(*[op.writes for op, new in self._changed.items() if new.writes != op.writes])
+        for operands in (attrgetter("writes"), attrgetter("reads")):
+            if names:
+                names.difference_update(*map(operands, chain.from_iterable(sequences)))
         return names
 
 

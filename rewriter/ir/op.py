@@ -66,7 +66,7 @@ class Op:
     def _read_attrs(self) -> None:
         role = self.attrs.get("op_role")
         self.role = role.value if role is not None and type(role.value) is int else Role.FORWARD
-        self.blocks = () if self.attrs.keys().isdisjoint(BLOCK_ATTRS) else _blocks(self.attrs)
+        self.blocks = () if BLOCK_ATTRS.isdisjoint(self.attrs) else _blocks(self.attrs)
 
     def attr(self, name: str, default: Any = None) -> Any:
         found = self.attrs.get(name)
@@ -110,6 +110,12 @@ class Op:
         else:
             copy.attrs = attrs
             copy._read_attrs()
+        return copy
+
+    def marked(self, marks: dict[str, Attr]) -> "Op":
+        """A copy with more attributes, none of which gives a role or a block."""
+        copy = self.replace()
+        copy.attrs = self.attrs | marks
         return copy
 
     def placed(self, **changes: Any) -> "Op":
@@ -181,7 +187,7 @@ def make_op(
 ) -> Op:
     """A new op. Attribute kinds follow from Python types; pass an `Attr` for any other kind."""
     attrs["op_role"] = role
-    made = {name: make_attr(name, value) for name, value in attrs.items()}
+    made = dict(zip(attrs, map(make_attr, attrs, attrs.values())))
     return Op(op_type, _slots(inputs.items()), _slots(outputs.items()), made)
 
 

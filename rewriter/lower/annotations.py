@@ -72,7 +72,7 @@ def with_operand_mappings(op: Op, spelled: dict[str, str], more: dict[str, Attr]
     sides = op.inputs, op.outputs
     entries = tuple([f"{slot}={spelled[name]}" for slots in sides for slot in sorted(slots) for name in slots[slot]])
     operands = make_attr(OPERAND_MAPPINGS, entries, AttrKind.STRINGS)
-    return op.replace(attrs={**op.attrs, **(more or {}), OPERAND_MAPPINGS: operands})
+    return op.marked({**(more or {}), OPERAND_MAPPINGS: operands})
 
 
 def read_annotations(job: Job) -> Job:

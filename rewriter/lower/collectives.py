@@ -26,8 +26,7 @@ def ring_ids(job: Job) -> dict[Span, int]:
 
 
 def spelled(op: Op, rings: dict[Span, int], target: Target) -> Op:
-    if op.place.ring is None:
-        return op
+    assert op.place.ring is not None
     op = op.with_attrs({"ring_id": rings[op.place.ring]})
     if target == "current":
         return op

@@ -23,6 +23,7 @@ class Folder:
 
     def __init__(self, program: Program) -> None:
         self.effects = {op: _touched(program, op) for op in program.ops if op.place.gates}
+        self.ungated = set(program.ops).difference(self.effects)
         self.gates = {name for op in self.effects for name in op.place.gates}
         written = {name for _, writes in self.effects.values() for name in writes} & program.vars.keys()
         self.temporaries = {name for name in written - self.gates if not program.vars[name].persistable}
@@ -76,7 +77,7 @@ class _Fold:
         return tuple(ops)
 
     def _nest(self, ops: Sequence[Op], depth: int, parent: int) -> list[Op]:
-        nested = [] if depth else list(takewhile(lambda op: not op.place.gates, ops))
+        nested = [] if depth else list(takewhile(self.folder.ungated.__contains__, ops))
         for gate, run in groupby(ops[len(nested) :], lambda op: op.place.gates[depth : depth + 1]):
             if gate:
                 nested.append(self._conditional(gate[0], list(run), depth, parent))

@@ -26,7 +26,7 @@ def manifest(job: Job, placed: Placed, mesh: Mesh, rings: dict[Span, int], targe
         "has_startup": job.has_startup,
         "mesh": mesh.sizes(),
         "rings": {str(ring_id): ring.groups(mesh.ranks) for ring, ring_id in rings.items()},
-        "micro_steps": max((var.attr(MICRO_STEPS, 1) for var in job.main.vars.values()), default=1),
+        "micro_steps": max([1, *(var.attr(MICRO_STEPS) for var in job.main.vars.values() if MICRO_STEPS in var.attrs)]),
         "loss": step_of(job.main).loss,
         "state": _state(job, placed, mesh),
     }

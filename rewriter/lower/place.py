@@ -148,6 +148,6 @@ def _note_limits(edit: Edit, job: Job, several_ranks: bool) -> None:
         edit.note(f"none was given, so the one written holds only the new state. Run it after your own.{equal}")
     for title, program in (("main", job.main), ("startup", job.startup)) if several_ranks else ():
         edit.on_behalf_of(title)
-        for op in program.all_ops():
-            if op.place.ring is None and (table.row(op.type).collective or op.type.endswith(("nccl_id", "comm_init"))):
-                edit.note(f"{op.type} came with the file, and is the same on every rank. meshpass does not set it up")
+        for op_type in dict.fromkeys([op.type for op in program.all_ops() if op.place.ring is None]):
+            if table.row(op_type).collective or op_type.endswith(("nccl_id", "comm_init")):
+                edit.note(f"{op_type} came with the file, and is the same on every rank. meshpass does not set it up")

@@ -69,5 +69,8 @@ class Lowered:
         return None if ownership is None else Origin(ownership.pass_name, "another rank owns this parameter")
 
     def _spelled(self, program: Program) -> Program:
-        top = replace(program.blocks[0], ops=tuple([spelled(op, self._rings, self._target) for op in program.ops]))
+        top = replace(
+            program.blocks[0],
+            ops=tuple([spelled(op, self._rings, self._target) if op.place.ring else op for op in program.ops]),
+        )
         return Program((top, *program.blocks[1:]), program.extra)

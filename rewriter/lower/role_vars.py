@@ -21,7 +21,8 @@ def mend_role_vars(edit: ProgramEdit, step: Step) -> None:
         pairs = list(zip(op.inputs.get("Param", ()), op.inputs.get("Grad", ())))
         _set(edit, op, pairs)
     for op in step.backward:
-        _set(edit, op, written.get(op) or [pair for pair in role_pairs(op) if pair[0] not in parameter])
+        if op in written or "op_role_var" in op.attrs:
+            _set(edit, op, written.get(op) or [pair for pair in role_pairs(op) if pair[0] not in parameter])
 
     # Clip and decay ops name the gradient that they work on, or the one that the optimizer gets.
     in_update = {name for op in step.update for name in op.reads}
@@ -34,9 +35,10 @@ def mend_role_vars(edit: ProgramEdit, step: Step) -> None:
 
 
 def _set(edit: ProgramEdit, op: Op, pairs: Pairs) -> None:
-    if (pairs or "op_role_var" in op.attrs) and sorted(pairs) != sorted(role_pairs(op)):
+    if pairs != (listed := role_pairs(op)) and sorted(pairs) != sorted(listed):
         current = edit.current(op)
-        attrs = {name: attr for name, attr in current.attrs.items() if name != "op_role_var"}
+        attrs = current.attrs.copy()
+        attrs.pop("op_role_var", None)
         if pairs:
             attrs["op_role_var"] = make_attr("op_role_var", sum(pairs, ()), AttrKind.STRINGS)
         edit.change(op, current.replace(attrs=attrs), None)

@@ -67,7 +67,8 @@ class Spread:
     @cached_property
     def _stand_ins(self) -> dict[str, Var]:
         """op_role_var goes on naming a parameter on the ranks that lack it, so they declare it, as a temporary."""
-        named = {name for op in self.program.ops if op.place.guard is None for name in op.attr("op_role_var", ())}
+        naming = [op for op in self.program.ops if "op_role_var" in op.attrs and op.place.guard is None]
+        named = set[str]().union(*[op.attrs["op_role_var"].value for op in naming])
         variables = (self.program.vars[name] for name in sorted(named & self._optional))
         return {var.name: var.replace(persistable=False, is_parameter=False) for var in variables}
 

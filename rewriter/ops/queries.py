@@ -1,6 +1,7 @@
 """What the table says about one op of a program, be it a forward op or a gradient op."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from meshpass.ir import Op, Var
@@ -23,9 +24,13 @@ def local_attrs(op: Op, variables: Mapping[str, Var]) -> dict[str, Any]:
 
 def shape_only(op: Op) -> frozenset[str]:
     """The input slots whose values the op does not read."""
-    found = row(op.type)
-    slots = found.grad_shape_only if is_gradient(op.type) else found.shape_only
-    return slots | _X_SHAPE if "XShape" in op.inputs else slots
+    return _shape_only(op.type, "XShape" in op.inputs)
+
+
+@lru_cache(maxsize=4096)
+def _shape_only(op_type: str, has_x_shape: bool) -> frozenset[str]:
+    slots = row(op_type).grad_shape_only if is_gradient(op_type) else row(op_type).shape_only
+    return slots | _X_SHAPE if has_x_shape else slots
 
 
 def output_shapes(op: Op, variables: Mapping[str, Var]) -> Shapes | None:

@@ -80,6 +80,7 @@ def _demand_mergeable(step: Step) -> None:
     demand_dense(step)
     demand_update_from_gradients(step)
     flow, gradients = step.flow, {gradient.name for gradient in step.gradients}
+    forward_reads = set[str]().union(*map(flow.reads.__getitem__, step.forward))
     for gradient in step.gradients:
         if gradient.accumulated:
             raise MeshpassError(f"{gradient.writer} already accumulates. Merge once, with the product of the steps")
@@ -88,7 +89,7 @@ def _demand_mergeable(step: Step) -> None:
             raise MeshpassError(f"{op} reads a gradient in a way that cannot be redirected. Start from a plain update")
         for name in flow.writes[op]:
             kept = step.phase[op] is Phase.UPDATE and name in step.vars and step.vars[name].persistable
-            for reader in () if kept else flow.readers(name):
+            for reader in flow.readers(name) if name in forward_reads and not kept else ():
                 if step.phase[reader] is Phase.FORWARD:
                     raise MeshpassError(
                         f"{reader} runs at every micro-step but reads {name}, which {op} would write once for each "

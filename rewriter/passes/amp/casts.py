@@ -28,6 +28,7 @@ class _BlockCasts:
     def __init__(self, edit: ProgramEdit, step: Step, policy: Policy, block: Block) -> None:
         self.edit, self.step, self.policy, self.block = edit, step, policy, block
         self.vars = dict(edit.vars if block.index == 0 else edit.program.visible(block.index))
+        self.scopes = edit.program.scopes(block.index)
         self.copies: dict[str, str] = {}  # the current value of a variable, in the other dtype
         self.deferred = {g.name: g.writer for g in step.gradients if policy.late and _only_update_reads(step, g)}
 
@@ -84,7 +85,7 @@ class _BlockCasts:
                 redirected[name] = self._cast_back(op, name)
             else:
                 self.vars[name] = self.vars[name].replace(dtype=self.policy.half)
-                home = next(scope for scope in self.edit.program.scopes(self.block.index) if name in scope.vars)
+                home = next(scope for scope in self.scopes if name in scope.vars)
                 self.edit.declare(self.vars[name], home.index)
         return op.renamed({}, redirected).outputs if redirected else op.outputs
 
