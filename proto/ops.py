@@ -117,7 +117,7 @@ def encode_op(op: Op) -> bytes:
     """Encodes the op, with slots and attributes sorted by name, and keeps the bytes in `op.raw`."""
     parts: list[bytes] = []
     for number, slots in ((_INPUTS, op.inputs), (_OUTPUTS, op.outputs)):
-        for slot in sorted(slots):
+        for slot in sorted(slots) if len(slots) > 1 else slots:
             if len(arguments := slots[slot]) == 1:
                 name = arguments[0].encode("utf-8", "surrogateescape")
                 parts += _slot_head(number, slot, len(name)), name

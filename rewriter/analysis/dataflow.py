@@ -79,7 +79,7 @@ class Flow:
         found: set[Op] = set()
         pending = list(names)
         while pending:
-            for op in self.writers(pending.pop()):
+            for op in self._writers.get(pending.pop(), ()):
                 if op in within and op not in found:
                     found.add(op)
                     pending += self.reads[op]

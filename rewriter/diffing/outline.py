@@ -55,8 +55,8 @@ class Outline:
         # Checkpoints and feeds are found by name, so these names mean something. All others are temporaries.
         self.fixed = {var.name for var in self.vars if var.persistable or var.is_feed}
         self.inserted = {var.name for var in self.vars if PASS in var.attrs}
-        self.used = set[str]().union(*[node.op.reads for node in self.nodes], *[node.op.writes for node in self.nodes])
-        self.names = self.used.union([var.name for var in self.vars])
+        self.used = set[str]().union(*[op.reads + op.writes for op in program.all_ops()])
+        self.names = self.used.union(*[block.vars for block in program.blocks])
 
     @cached_property
     def producers(self) -> dict[Node, dict[Port, Node]]:

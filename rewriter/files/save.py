@@ -142,14 +142,11 @@ def _write(path: Path, content: Content) -> None:
 
 def _manifest_text(manifest: dict[str, Any]) -> str:
     """JSON with one line for each ring and tensor."""
+    encode = json.JSONEncoder(check_circular=False).encode
 
     def spelled(key: str, value: Any) -> str:
         if key not in ("rings", "state") or not value:
-            return json.dumps(value)
-        return (
-            "{\n"
-            + ",\n".join(f"    {json.dumps(name)}: {json.dumps(entry)}" for name, entry in value.items())
-            + "\n  }"
-        )
+            return encode(value)
+        return "{\n" + ",\n".join([f"    {encode(name)}: {encode(entry)}" for name, entry in value.items()]) + "\n  }"
 
     return "{\n" + ",\n".join(f'  "{key}": {spelled(key, value)}' for key, value in manifest.items()) + "\n}\n"

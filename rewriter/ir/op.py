@@ -121,7 +121,7 @@ class Op:
     def placed(self, **changes: Any) -> "Op":
         """The same op, bytes and all, with other fields in its placement."""
         copy = self.replace()
-        copy.raw, copy.place = self.raw, self.place.but(**changes)
+        copy.raw, copy.place = self.raw, _placement(self.place, **changes)
         return copy
 
     def with_attrs(self, values: Mapping[str, Any]) -> "Op":
