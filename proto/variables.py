@@ -105,8 +105,7 @@ def encode_var(var: Var) -> bytes:
     )
     parts = [framed_field(_NAME, wire.from_text(var.name)), description]
     try:
-        for name in sorted(var.attrs):
-            parts.append(encode_var_attr(var.attrs[name]))
+        parts += map(encode_var_attr, map(var.attrs.__getitem__, sorted(var.attrs)))
     except MeshpassError as error:
         raise MeshpassError(f"cannot write variable {var.name!r}: {error}") from None
     if var.stored:

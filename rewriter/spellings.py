@@ -1,7 +1,7 @@
 """Meshes, mappings, names and sizes as users type them."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 from fnmatch import filter as glob_filter
 
@@ -57,8 +57,10 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     return f" Did you mean {close[0]}?" if close else ""
 
 
-def matching(patterns: Iterable[str], names: Iterable[str], what: str) -> list[str]:
+def matching(patterns: Collection[str], names: Iterable[str], what: str) -> list[str]:
     """The names that the globs match. A glob that matches nothing is an error."""
+    if not patterns:
+        return []
     names = list(names)
     found: dict[str, None] = {}
     for pattern in patterns:

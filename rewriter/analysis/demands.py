@@ -62,9 +62,10 @@ def demand_update_from_gradients(step: Step) -> None:
     """The update must see the batch through the gradients alone, since only they are summed."""
     gradients = {gradient.name for gradient in step.gradients}
     derived: set[str] = set()
+    suspects = step.from_batch.union(*map(step.flow.writes.__getitem__, step.schedule)) - gradients
     for op in step.schedule + step.update:
-        for name in step.flow.reads[op]:
-            if name not in gradients and name not in derived and _depends_on_batch(step, name, op):
+        for name in filter(suspects.__contains__, step.flow.reads[op]):
+            if name not in derived and _depends_on_batch(step, name, op):
                 raise MeshpassError(
                     f"{op} is part of the update but reads {name}, which differs from one part of the batch to "
                     "another and is not a parameter's gradient. Compute that outside the program"

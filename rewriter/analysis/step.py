@@ -51,7 +51,8 @@ class Step:
         for op, phase in self.phase.items():
             by_phase[phase].append(op)
         self.forward, self.backward, self.schedule, self.update = by_phase.values()
-        self.optimizers = [op for op in self.update if table.row(op.type).updates_parameter]
+        updaters = {op_type for op_type in {op.type for op in self.update} if table.row(op_type).updates_parameter}
+        self.optimizers = [op for op in self.update if op.type in updaters]
         self.nested_optimizer = next(
             (op for block in program.blocks[1:] for op in block.ops if table.row(op.type).updates_parameter), None
         )

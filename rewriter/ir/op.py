@@ -171,7 +171,7 @@ def _blocks(attrs: dict[str, Attr]) -> tuple[int, ...]:
 
 def _arguments(slots: Slots) -> tuple[str, ...]:
     names = sum(slots.values(), ())
-    return tuple(name for name in names if name != NO_VARIABLE) if NO_VARIABLE in names else names
+    return tuple([name for name in names if name != NO_VARIABLE]) if NO_VARIABLE in names else names
 
 
 def _renamed(slots: Slots, names: Mapping[str, str]) -> Slots | None:

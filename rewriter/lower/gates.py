@@ -131,7 +131,7 @@ def _touched(program: Program, op: Op) -> tuple[tuple[str, ...], tuple[str, ...]
 
 def unfold(program: Program) -> Program:
     """The inverse of folding, for a job that is read back."""
-    if not any(GATE in op.attrs for op in program.ops):
+    if len(program.blocks) == 1 or not any(GATE in op.attrs for op in program.ops):
         return program
     variables, dropped = dict(program.vars), set[int]()
     ops = tuple(_flattened(program, program.blocks[0], (), variables, dropped))

@@ -1,13 +1,14 @@
 """What the table says about one op of a program, be it a forward op or a gradient op."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any
 
-from meshpass.ir import Op, Var
+from meshpass.ir import Op, Shape, Var
 from meshpass.ir.op import NO_VARIABLE
+from meshpass.ir.variable import elements
 from meshpass.ops.row import GRAD, Operands
-from meshpass.ops.rules import UNCOVERED, ShapeRule, Shapes, same_shape
+from meshpass.ops.rules import UNCOVERED, ShapeRule, Shapes, no_flops, same_shape
 from meshpass.ops.table import is_gradient, is_known, row
 
 _X_SHAPE = frozenset({"XShape"})
@@ -75,17 +76,29 @@ def _check_incoming_gradients(o: Operands, forward: ShapeRule) -> None:
 
 def flops(op: Op, variables: Mapping[str, Var], batch: int) -> int | None:
     """An estimate of the arithmetic, with `batch` for each unknown size. None where the op cannot be costed."""
-    if not is_known(op.type):
+    known, rule, of_gradient = _costing(op.type)
+    if not known:
         return None
-    rule = row(op.type).flops
+    if rule is no_flops:
+        return 0
     try:
         if rule is None:  # one operation for each element of the largest operand
-            forward = max([variables[name].elements(batch) for name in op.reads + op.writes] or [0])
+            forward = _largest(tuple([variables[name].shape for name in op.reads + op.writes]), batch)
         else:
             forward = rule(Operands(op, variables), batch)
     except (*UNCOVERED, ValueError):
         return None
-    if not is_gradient(op.type):
+    if not of_gradient:
         return forward
     # Each gradient costs about one forward run. Past two they are by-products, as a bias's is.
     return forward * min(len(op.writes), 2)
+
+
+@lru_cache(maxsize=4096)
+def _costing(op_type: str) -> tuple[bool, Callable[[Operands, int], int] | None, bool]:
+    return is_known(op_type), row(op_type).flops, is_gradient(op_type)
+
+
+@lru_cache(maxsize=4096)
+def _largest(shapes: tuple[Shape, ...], batch: int) -> int:
+    return max((elements(shape, batch) for shape in shapes), default=0)

@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 HERE = Path(__file__).parent
 MESHPASS = Path(sys.executable).with_name("meshpass")
-DEPTHS = (48, 480)
+DEPTHS = (48, 480, 48)
 PIPELINE = "-p amp -p recompute -p sharding:stage=2 -p gradient-merge:steps=4"
 
 
@@ -55,8 +55,8 @@ class Bench:
     def time(self, key, *command):
         self.record(key, self.run(*command)[0])
 
-    def median(self, key):
-        return Usage(*map(statistics.median, zip(*self.found[key])))
+    def mean(self, key):
+        return Usage(*map(statistics.mean, zip(*self.found[key])))
 
     def model(self, layers):
         folder = self.models / f"gpt{layers}"
@@ -72,12 +72,14 @@ class Bench:
         self.time(key, MESHPASS, "apply", self.model(layers), *arguments.split(), "-o", self.fresh(f"job{layers}"))
 
     def round(self):
-        """Everything once. What is compared runs back to back, since a shared machine's speed drifts."""
+        """Everything once, and each short run on both sides of a long one, since a shared machine's speed drifts."""
+        pipeline = f"--mesh dp=8 {PIPELINE}"
+        self.apply(("the pipeline", 48), 48, pipeline)
         usage, printed = self.run(sys.executable, HERE / "peer.py", 48)
         self.record("peer", usage._replace(seconds=float(printed.split()[-1])))
-        self.time("floor", sys.executable, HERE / "floor.py", self.model(48), self.fresh("copies"))
         for layers in DEPTHS:
-            self.apply(("the pipeline", layers), layers, f"--mesh dp=8 {PIPELINE}")
+            self.apply(("the pipeline", layers), layers, pipeline)
+        self.time("floor", sys.executable, HERE / "floor.py", self.model(48), self.fresh("copies"))
         for layers in DEPTHS:
             self.time(("`diff`", layers), MESHPASS, "diff", self.model(layers), self.scratch / f"job{layers}")
         for layers in DEPTHS:
@@ -91,12 +93,12 @@ class Bench:
             self.time("help", MESHPASS, "--help")
 
 
-def rows(median):
+def rows(mean):
     """(what, the figures, their ratio, the target, whether it is met)"""
-    peer, ours, diff = median("peer"), median(("the pipeline", 48)), median(("`diff`", 48))
+    peer, ours, diff = mean("peer"), mean(("the pipeline", 48)), mean(("`diff`", 48))
     faster, smaller = peer.seconds / ours.seconds, ours.megabytes / peer.megabytes
     yield "Paddle's passes, one rank", peer, "", "", True
-    yield "The floor, eight copies", median("floor"), "", "", True
+    yield "The floor, eight copies", mean("floor"), "", "", True
     yield (
         "meshpass, eight ranks",
         ours,
@@ -112,9 +114,9 @@ def rows(median):
         diff.seconds <= ours.seconds,
     )
     for work in ("the pipeline", "`tensor-parallel`", "`diff`", "`check`"):
-        yield growth(f"480 layers against 48: {work}", median((work, 48)), median((work, 480)), 12, 12)
-    yield growth("dp=64 against dp=8, without call stacks", median(("dp", 8)), median(("dp", 64)), 3, 1.05)
-    usage, click = median("help").seconds, median("click").seconds
+        yield growth(f"480 layers against 48: {work}", mean((work, 48)), mean((work, 480)), 12, 12)
+    yield growth("dp=64 against dp=8, without call stacks", mean(("dp", 8)), mean(("dp", 64)), 3, 1.05)
+    usage, click = mean("help").seconds, mean("click").seconds
     figures = f"{usage:.3f} s against {click:.3f} s"
     yield "`--help` against `import click`", figures, f"{usage / click:.1f}x", "2x", usage <= 2 * click
 
@@ -128,7 +130,7 @@ def growth(title, small, large, most_time, most_memory):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--models", type=Path, help="keep the exported models here, for the next run")
-    parser.add_argument("--rounds", type=int, default=3, help="take the median of this many")
+    parser.add_argument("--rounds", type=int, default=3, help="take the mean of this many")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(Path(scratch), arguments.models or Path(scratch))
@@ -149,7 +151,7 @@ def main():
             bench.run(MESHPASS, *command)
         for _ in range(arguments.rounds):
             bench.round()
-    table = list(rows(bench.median))
+    table = list(rows(bench.mean))
     print("| Measure | CPU time, peak memory | Ratio | Target |\n|---|---|---|---|")
     for *cells, met in table:
         print(f"| {' | '.join(map(str, cells))}{'' if met else ', missed'} |")

@@ -100,7 +100,7 @@ class Amp(Pass):
             raise MeshpassError("incr_ratio must be above 1, and decr_ratio between 0 and 1")
 
     def _lists(self, program: Program) -> Lists:
-        types = {table.forward_type(op.type) for op in program.all_ops()}
+        types = set(map(table.forward_type, {op.type for op in program.all_ops()}))
         white, black = (
             frozenset(matching(given, types, "op type of this program"))
             for given in (self.custom_white_list, self.custom_black_list)

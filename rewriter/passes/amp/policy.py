@@ -140,8 +140,8 @@ class Policy:
         least, most = _FLOAT16_RANGE
         if not (table.row(op.type).constants or op.type == "assign_value" or "str_value" in op.attrs):
             return None
-        sizes = (abs(value) for value in _constants(op))
-        return max((size for size in sizes if 0 < size < least or most < size < math.inf), default=None)
+        sizes = [size for size in map(abs, _constants(op)) if 0 < size < least or most < size < math.inf]
+        return max(sizes) if sizes else None
 
     def _follow_range(self, op: Op, outputs: list[str]) -> None:
         misfit, passes_on = self._misfit(op), self._precision(op) is not Precision.FULL

@@ -55,7 +55,8 @@ class Recompute(Pass):
         return edit
 
     def _droppable(self, forward: Forward) -> set[str]:
-        kept = set(matching(self.checkpoints, forward.activations(), "activation of the forward pass"))
+        candidates = forward.activations() if self.checkpoints else []
+        kept = set(matching(self.checkpoints, candidates, "activation of the forward pass"))
         found = segments.between(forward, kept) if kept else segments.marked(forward) or segments.best(forward)
         for index in self.no_recompute_segments:
             if not 0 <= index < len(found):
