@@ -30,7 +30,9 @@ def phases(program: Program, flow: Flow) -> tuple[dict[Op, Phase], set[str]]:
     found: dict[Op, Phase] = {}
     for op in flow.ops:
         reads = flow.reads[op]
-        phase = found[op] = _phase(op, reads, finished, updated, from_batch)
+        phase = found[op] = (
+            Phase.UPDATE if op.role & Role.OPTIMIZE else _phase(op, reads, finished, updated, from_batch)
+        )
         if phase is Phase.UPDATE:
             updated.update(flow.writes[op])
         elif (
@@ -46,8 +48,6 @@ def phases(program: Program, flow: Flow) -> tuple[dict[Op, Phase], set[str]]:
 
 def _phase(op: Op, reads: tuple[str, ...], finished: set[str], updated: set[str], from_batch: set[str]) -> Phase:
     role = op.role
-    if role & Role.OPTIMIZE:
-        return Phase.UPDATE
     if role & Role.SCHEDULE:
         return Phase.SCHEDULE
     marked = Phase.BACKWARD if role & Role.BACKWARD else Phase.FORWARD

@@ -57,9 +57,10 @@ class Meter:
         self.uncosted: Counter[str] = Counter()
         micro_steps = manifest.get("micro_steps", 1)
         once = set(ops_in_order(spread.program, [op for op in spread.program.ops if op.place.gates]))
+        collectives = {op_type for op_type in {op.type for op in line.ops} if table.row(op_type).collective}
         for op, guard in zip(line.ops, line.guards):
             runs = 1 if op in once else micro_steps  # both branches of a condition count, and a loop's body once
-            if table.row(op.type).collective:
+            if op.type in collectives:
                 self.collectives.append((op, guard, runs))
             elif (cost := table.flops(op, line.variables, batch)) is None or op.type in ("while", "recurrent"):
                 self.uncosted[op.type] += 1

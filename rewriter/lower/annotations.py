@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import replace
 from functools import cache, lru_cache
+from operator import itemgetter
 
 from meshpass.analysis.batch import batch_dimensions
 from meshpass.errors import MeshpassError
@@ -60,7 +61,7 @@ def _annotated(program: Program, job: Job, batch: dict[str, int]) -> Program:
         for name, var in variables.items():
             if job.annotated or PASS in var.attrs:
                 variables[name] = var.replace(attrs=var.attrs | found[name][0], mapping=None)
-        spelled = defaultdict(str, {name: text for name, (_, text) in found.items()})
+        spelled = defaultdict(str, zip(found, map(itemgetter(1), found.values())))
         ops = [
             with_operand_mappings(op, spelled, shared) if job.annotated or PASS in op.attrs else op for op in block.ops
         ]
