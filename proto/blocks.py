@@ -1,7 +1,7 @@
 """Blocks and whole programs, to and from bytes."""
 
 from meshpass.errors import MeshpassError
-from meshpass.ir.op import Op
+from meshpass.ir.op import Bytes, Op
 from meshpass.ir.program import Block, Program
 from meshpass.ir.variable import Var
 from meshpass.proto import ops, variables, wire
@@ -29,23 +29,22 @@ def decode_program(data: bytes) -> Program:
 def _decode_block(data: bytes, begin: int, stop: int, names: Names, decoder: OpDecoder) -> Block:
     block_ops: list[Op] = []
     block_vars: dict[str, Var] = {}
-    others = []
+    others, view = [], memoryview(data)  # with their call stacks, copies of the ops would double the file in memory
     for tag, start, at, end in wire.spans(data, begin, stop):
-        raw = data[start:end]
         if tag == _OP_TAG:
             try:
-                block_ops.append(decoder.decode(raw, at - start))
+                block_ops.append(decoder.decode(data, at, end, view[start:end]))
             except MeshpassError as error:
-                raise MeshpassError(f"op {ops.type_of(raw)!r}: {error}") from None
+                raise MeshpassError(f"op {ops.type_of(data[start:end])!r}: {error}") from None
         elif tag == _VAR_TAG:
-            var = decode_var(raw, at - start, names)
+            var = decode_var(data[start:end], at - start, names)
             first = block_vars.setdefault(var.name, var)
             if first is not var and encode_var(first.replace()) != encode_var(var):
                 raise MeshpassError(
                     f"variable {var.name!r} is declared twice in one block, with different descriptions"
                 )
         else:
-            others.append(raw)
+            others.append(data[start:end])
     fields = Fields(b"".join(others))
     index = wire.to_int32(fields.required(_INDEX, VARINT, "a block's index"))
     parent = wire.to_int32(fields.required(_PARENT, VARINT, "a block's parent"))
@@ -57,8 +56,8 @@ def _decode_block(data: bytes, begin: int, stop: int, names: Names, decoder: OpD
     return Block(index, parent, block_vars, tuple(block_ops), forward, fields.rest())
 
 
-def encode_program(program: Program) -> list[bytes]:
-    parts = []
+def encode_program(program: Program) -> list[Bytes]:
+    parts: list[Bytes] = []
     for block in program.blocks:
         fields = _block_fields(block)
         parts.append(wire.varint(_BLOCK_TAG) + wire.varint(sum(map(len, fields))))
@@ -67,8 +66,8 @@ def encode_program(program: Program) -> list[bytes]:
     return parts
 
 
-def _block_fields(block: Block) -> list[bytes]:
-    fields = [integer_field(_INDEX, block.index), integer_field(_PARENT, block.parent)]
+def _block_fields(block: Block) -> list[Bytes]:
+    fields: list[Bytes] = [integer_field(_INDEX, block.index), integer_field(_PARENT, block.parent)]
     fields += [var.raw or encode_var(var) for var in block.vars.values()]
     fields += [op.raw or encode_op(op) for op in block.ops]
     fields.append(block.extra)

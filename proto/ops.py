@@ -45,33 +45,33 @@ class OpDecoder:
         self._tails: dict[bytes, _Tail] = {}
         self._attrs: dict[bytes, Attr] = {}
 
-    def decode(self, raw: bytes, at: int) -> Op:
-        """The op whose fields start at `at`. The loop is spelled out because most of a read is spent in it."""
+    def decode(self, data: bytes, at: int, stop: int, raw: memoryview) -> Op:
+        """The op whose fields run from `at` to `stop`. The loop is spelled out since most of a read is spent in it."""
         names = self._names
         inputs: Slots = {}
         outputs: Slots = {}
-        last, given = len(raw) - 4, 0
-        while at < last and ((tag := raw[at]) == _INPUT_TAG or tag == _OUTPUT_TAG):
+        last, given = stop - 4, 0
+        while at < last and ((tag := data[at]) == _INPUT_TAG or tag == _OUTPUT_TAG):
             slots = inputs if tag == _INPUT_TAG else outputs
-            size, name_size = raw[at + 1], raw[at + 3]
+            size, name_size = data[at + 1], data[at + 3]
             end, name_end = at + 2 + size, at + 4 + name_size
-            short = size < 0x80 and end < last and raw[at + 2] == _SLOT_NAME_TAG
+            short = size < 0x80 and end < last and data[at + 2] == _SLOT_NAME_TAG
             if (
                 short
                 and name_end + 1 < end
-                and raw[name_end] == _ARGUMENT_TAG
-                and raw[name_end + 1] == end - name_end - 2
+                and data[name_end] == _ARGUMENT_TAG
+                and data[name_end + 1] == end - name_end - 2
             ):
-                slots[names[raw[at + 4 : name_end]]] = (names[raw[name_end + 2 : end]],)
+                slots[names[data[at + 4 : name_end]]] = (names[data[name_end + 2 : end]],)
             elif short and name_end == end:
-                slots[names[raw[at + 4 : end]]] = ()
+                slots[names[data[at + 4 : end]]] = ()
             else:
-                _, _, value_at, end = next(wire.spans(raw, at))
-                slot, arguments = self._slot(raw[value_at:end])
+                _, _, value_at, end = next(wire.spans(data, at, stop))
+                slot, arguments = self._slot(data[value_at:end])
                 slots[slot] = arguments
             at = end
             given += 1
-        encoded = raw[at:]
+        encoded = data[at:stop]
         tail = self._tails.get(encoded)
         if tail is None:
             tail = self._tails[encoded] = self._tail(encoded)
@@ -134,8 +134,8 @@ def encode_op(op: Op) -> bytes:
     except MeshpassError as error:
         raise MeshpassError(f"cannot write {op}: {error}") from None
     parts.append(op.extra)
-    op.raw = framed_field(IN_BLOCK, b"".join(parts))
-    return op.raw
+    op.raw = encoded = framed_field(IN_BLOCK, b"".join(parts))
+    return encoded
 
 
 @lru_cache(maxsize=1 << 17)

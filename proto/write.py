@@ -1,5 +1,6 @@
 """From a program to a file's bytes."""
 
+from meshpass.ir.op import Bytes
 from meshpass.ir.program import Program
 from meshpass.proto.blocks import encode_program
 
@@ -9,7 +10,7 @@ def write_program(program: Program) -> bytes:
     return b"".join(program_pieces(program))
 
 
-def program_pieces(program: Program) -> list[bytes]:
+def program_pieces(program: Program) -> list[Bytes]:
     """The same in pieces that ranks share, for a writer that need not hold a copy of the whole."""
     return encode_program(program) if program.raw is None else [program.raw]
 

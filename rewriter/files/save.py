@@ -19,7 +19,7 @@ from meshpass.proto import program_pieces, read_program, write_program, write_te
 _WRITERS = {".pdmodel": write_program, ".pbtxt": write_text}
 _JOB_ENTRY = re.compile(r"meshpass\.json|main\.pdiparams(\.info)?|rank\d+|(rank\d+/)?(main|startup)\.pdmodel")
 
-Content = Iterable[bytes]
+Content = Iterable[bytes | memoryview]
 
 
 def save_job(lowered: Lowered, out: Path, *, force: bool = False, rank: int | None = None) -> list[str]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from meshpass.ir.attrs import CHANGES, PASS, REASON, Attr, AttrKind, make_attr
 from meshpass.ir.mesh import Guard, Span
 
+Bytes = bytes | memoryview
 Slots = dict[str, tuple[str, ...]]
 NO_VARIABLE = "@EMPTY@"  # Paddle's placeholder in a list of gradients
 
@@ -51,7 +52,7 @@ class Op:
     outputs: Slots
     attrs: dict[str, Attr]
     extra: bytes = b""  # the fields that the IR leaves out, as read
-    raw: bytes | None = field(default=None, repr=False)  # this very op's bytes, as read or cached
+    raw: Bytes | None = field(default=None, repr=False)  # this very op's bytes, as read or cached
     place: Placement = EVERYWHERE
     source: "Op | None" = field(default=None, repr=False)  # the op of which this is an edited copy
     reads: tuple[str, ...] = field(init=False, repr=False)
