@@ -22,7 +22,7 @@ class Timeline:
     """
 
     def __init__(self, program: Program, batch: int) -> None:
-        self.variables = {name: var for block in reversed(program.blocks) for name, var in block.vars.items()}
+        self.variables = program.declared()
         for name, shape in shapes_at(program, batch).items():
             self.variables[name] = self.variables[name].replace(shape=shape)
         kind = VarKind.DENSE
@@ -54,7 +54,7 @@ class Timeline:
             self._shared[among] = taken, freed = [0] * (len(self.ops) + 1), [0] * (len(self.ops) + 1)
             first, last = self._first[None], self._last[None]
             for name in first.keys() & (sizes.keys() if among is None else among):
-                taken[first[name] // 2 * (first[name] % 2)] += sizes[name]
+                taken[first[name] // 2 if first[name] % 2 else 0] += sizes[name]  # what is read first was fed
                 freed[last[name] // 2] += sizes[name]
         taken, freed = map(list, self._shared[among])
         runs, own = self._rank(frozenset(guards))

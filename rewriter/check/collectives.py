@@ -36,7 +36,8 @@ def calls_of(program: Program, block: int = 0, conditions: tuple[str, ...] = ())
             operation = f"{exchange.kind} {exchange.how}".strip() if exchange else op.type
             dtype, shape = (variables[name].dtype, variables[name].shape) if name in variables else (None, ())
             root, tensors = exchange and exchange.root, parts.get(name, (name,))
-            yield Call(op.attr("ring_id"), operation, root, dtype_name(dtype), list(shape), tensors, conditions, op)
+            alone = Op(op.type, op.inputs, op.outputs, op.attrs)  # the op's bytes would keep its whole file in memory
+            yield Call(op.attr("ring_id"), operation, root, dtype_name(dtype), list(shape), tensors, conditions, alone)
         for inner in op.blocks:
             yield from calls_of(program, inner, (*conditions, op.input("Cond") or op.input("Condition") or op.type))
 

@@ -36,7 +36,7 @@ def fit(job: Job, pass_name: str, forward: Forward, droppable: set[str], budget:
     if least > budget:
         raise MeshpassError(
             f"the budget of {spell_size(budget)} is too small. The least that fits is {spell_size(least)} "
-            f"({least} bytes). Lower the batch, or add amp or sharding"
+            f"({least} bytes). Lower the batch, or use more of amp, sharding and tensor-parallel"
         )
     fitting = [nothing] if attempt(nothing)[0] <= budget else []
     for order in () if fitting else (earliest, cheapest):
