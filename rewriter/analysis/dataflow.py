@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Container, Iterable
 from functools import cached_property
 from itertools import filterfalse
-from weakref import WeakKeyDictionary
 
 from meshpass.ir import Op, Program
+from meshpass.ir.program import once_per_program
 
 Names = tuple[str, ...]
 
@@ -86,10 +86,4 @@ class Flow:
         return found
 
 
-_flows: "WeakKeyDictionary[Program, Flow]" = WeakKeyDictionary()
-
-
-def flow_of(program: Program) -> Flow:
-    if program not in _flows:
-        _flows[program] = Flow(program)
-    return _flows[program]
+flow_of = once_per_program(Flow)

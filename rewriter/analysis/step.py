@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from weakref import WeakKeyDictionary
 
 from meshpass import ops as table
 from meshpass.analysis.dataflow import by_name, flow_of
@@ -10,6 +9,7 @@ from meshpass.analysis.phases import PHASES, Phase, phases
 from meshpass.errors import MeshpassError
 from meshpass.ir import DType, Op, Program, Role, Var
 from meshpass.ir.attrs import MASTER_OF
+from meshpass.ir.program import once_per_program
 from meshpass.ir.variable import HALF
 
 UNSCALE = "check_finite_and_unscale"
@@ -170,10 +170,4 @@ class Step:
         return name
 
 
-_steps: "WeakKeyDictionary[Program, Step]" = WeakKeyDictionary()
-
-
-def step_of(program: Program) -> Step:
-    if program not in _steps:
-        _steps[program] = Step(program)
-    return _steps[program]
+step_of = once_per_program(Step)

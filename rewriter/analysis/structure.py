@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from itertools import filterfalse
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 from meshpass.errors import MeshpassError
 from meshpass.ir import Guard, Op, Program, VarKind
 from meshpass.ir.attrs import PASS
 from meshpass.ir.job import Job
 from meshpass.ir.op import EVERYWHERE
+from meshpass.ir.program import once_per_program
 
 UNDECLARED = "which is not declared"
 UNWRITTEN = "which nothing has written by then"
@@ -20,9 +20,6 @@ class Flaw(NamedTuple):
     program: str
     variable: str
     problem: str
-
-
-_known: "WeakKeyDictionary[Program, list[tuple[Op, str, str]]]" = WeakKeyDictionary()
 
 
 def check_structure(before: Job, after: Job) -> None:
@@ -43,9 +40,7 @@ def flaws(job: Job) -> dict[Flaw, Op]:
     """Each flaw, with the first op that shows it."""
     found: dict[Flaw, Op] = {}
     for title, program in job.programs.items():
-        if program not in _known:
-            _known[program] = list(_block_flaws(program, 0, set()))
-        for op, name, problem in _known[program]:
+        for op, name, problem in _program_flaws(program):
             found.setdefault(Flaw(title, name, problem), op)
     missing = {name for name, var in job.main.vars.items() if var.persistable and PASS in var.attrs}
     missing.difference_update(*[op.writes for op in job.startup.ops] if missing else ())
@@ -53,6 +48,11 @@ def flaws(job: Job) -> dict[Flaw, Op]:
         for name in missing.intersection(op.reads):
             found.setdefault(Flaw("main", name, UNINITIALISED), op)
     return found
+
+
+@once_per_program
+def _program_flaws(program: Program) -> list[tuple[Op, str, str]]:
+    return list(_block_flaws(program, 0, set()))
 
 
 def _block_flaws(program: Program, index: int, written: set[str]) -> Iterator[tuple[Op, str, str]]:

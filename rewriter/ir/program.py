@@ -1,11 +1,15 @@
 """Blocks and programs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
+from typing import TypeVar
+from weakref import WeakKeyDictionary
 
 from meshpass.ir.op import Op
 from meshpass.ir.variable import Var
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,3 +73,15 @@ class Program:
         for scope in reversed(self.scopes(block)):
             found.update(scope.vars)
         return found
+
+
+def once_per_program(analyse: Callable[[Program], T]) -> Callable[[Program], T]:
+    """Keeps each result while its program lives. A result must not refer to the program, or neither would go."""
+    results: WeakKeyDictionary[Program, T] = WeakKeyDictionary()
+
+    def remembered(program: Program) -> T:
+        if program not in results:
+            results[program] = analyse(program)
+        return results[program]
+
+    return remembered

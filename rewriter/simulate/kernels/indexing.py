@@ -1,6 +1,7 @@
 """Ops that pick elements by position."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -118,24 +119,20 @@ def _sorted_grad(call: Call) -> Results:
     return {"X@GRAD": summed_along(x.shape, call["Indices"], grad, call.attr("axis", -1)) if x.ndim else grad}
 
 
+def _picking(index: Callable[[Call], Any], source: str = "X", result: str = "Out") -> Kernel:
+    """An op that picks elements by a numpy index. Its gradient adds up where they came from."""
+    return Kernel(
+        lambda call: {result: call[source][index(call)]},
+        lambda call: {f"{source}@GRAD": _summed(call[source].shape, index(call), call[f"{result}@GRAD"])},
+    )
+
+
 KERNELS = {
     "c_embedding lookup_table lookup_table_v2": Kernel(_embedding, _embedding_grad),
-    "gather gather_nd index_select": Kernel(
-        lambda call: {"Out": call["X"][_selection(call)]},
-        lambda call: {"X@GRAD": _summed(call["X"].shape, _selection(call), call["Out@GRAD"])},
-    ),
-    "repeat_interleave": Kernel(
-        lambda call: {"Out": call["X"][_repeated(call)]},
-        lambda call: {"X@GRAD": _summed(call["X"].shape, _repeated(call), call["Out@GRAD"])},
-    ),
-    "take_along_axis": Kernel(
-        lambda call: {"Result": call["Input"][_taken(call)]},
-        lambda call: {"Input@GRAD": _summed(call["Input"].shape, _taken(call), call["Result@GRAD"])},
-    ),
-    "masked_select": Kernel(
-        lambda call: {"Y": call["X"][_masked(call)]},
-        lambda call: {"X@GRAD": _summed(call["X"].shape, _masked(call), call["Y@GRAD"])},
-    ),
+    "gather gather_nd index_select": _picking(_selection),
+    "repeat_interleave": _picking(_repeated),
+    "take_along_axis": _picking(_taken, "Input", "Result"),
+    "masked_select": _picking(_masked, result="Y"),
     "one_hot_v2": Kernel(_one_hot),
     "top_k top_k_v2": Kernel(
         lambda call: _sorted(call, _given(call, "K", "k", 1), descending=call.attr("largest", True)), _sorted_grad
