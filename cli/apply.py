@@ -105,8 +105,6 @@ class _Apply:
             demand_rank(lowered.ranks, self.rank)
             progress.stage("measuring")
             costs, notes = self._costs(before, lowered), list(lowered.notes)
-            if self.target == "legacy" and lowered.ranks == 1:
-                notes.append("--target legacy has no effect, since a job of one rank gets no collectives")
             failures = [*filter(None, [over_budget(costs[1], self.batch, self.max_memory)])]
             verdict = _verified(before, lowered, progress) if self.verify else None
             if verdict is not None and verdict.mismatch is not None:

@@ -1,7 +1,6 @@
 """Who reads and writes what. Programs are not SSA, so a value is a variable together with its writer."""
 
 from bisect import bisect_left
-from collections import defaultdict
 from collections.abc import Container, Iterable
 from functools import cached_property
 from itertools import filterfalse
@@ -34,10 +33,13 @@ def outer_effects(program: Program, op: Op) -> tuple[Names, Names]:
 
 
 def by_name(names_of: dict[Op, Names]) -> dict[str, list[Op]]:
-    found: defaultdict[str, list[Op]] = defaultdict(list)
+    found: dict[str, list[Op]] = {}
     for op, names in names_of.items():
         for name in names:
-            found[name].append(op)
+            if name in found:
+                found[name].append(op)
+            else:
+                found[name] = [op]
     return found
 
 

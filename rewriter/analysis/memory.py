@@ -1,7 +1,7 @@
 """The bytes that a rank holds through a step, with its ops run in the file's order."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from itertools import accumulate, chain, compress, count
 from operator import sub
 
@@ -9,8 +9,9 @@ from meshpass import ops as table
 from meshpass.analysis.open_sizes import shapes_at
 from meshpass.ir import Guard, Op, Program, VarKind
 from meshpass.ir.attrs import GATE
+from meshpass.ir.mesh import Guards
 
-Guards = Collection[Guard | None]
+UNGUARDED: Guards = frozenset([None])
 Lifetime = tuple[int, int]  # the positions of the first op that holds a value and of the last; 0 is before all ops
 _Share = tuple[list[bool], dict[str, list[tuple[int, Lifetime]]]]  # the ops that a rank runs, and its own bytes
 
@@ -36,29 +37,29 @@ class Timeline:
                 inner = len(ops_in_order(program, [op]))
                 self.guards[at : at + inner] = [op.place.guard] * inner
         # The op at position n, counted from 1, reads at the moment 2n and writes at 2n + 1.
-        self._first: defaultdict[Guard | None, dict[str, int]] = defaultdict(dict)
-        self._last: defaultdict[Guard | None, dict[str, int]] = defaultdict(dict)
+        self._moments: defaultdict[Guard | None, dict[str, list[int]]] = defaultdict(dict)  # the first and the last
         self._shared: dict[frozenset[str] | None, tuple[list[int], list[int]]] = {}
-        self._latest: tuple[frozenset[Guard | None], _Share] | None = None
+        self._latest: tuple[Guards, _Share] | None = None
         self._walk()
 
-    def peak(self, guards: Guards = (None,), absent: Collection[str] = ()) -> int:
+    def peak(self, guards: Guards = UNGUARDED, absent: Collection[str] = ()) -> int:
         """`absent` names the variables that the rank lacks."""
         state = sum(self.state.values()) - sum(self.state.get(name, 0) for name in absent)
         return state + max(self.alive(guards), default=0)
 
-    def alive(self, guards: Guards = (None,), among: frozenset[str] | None = None) -> list[int]:
+    def alive(self, guards: Guards = UNGUARDED, among: frozenset[str] | None = None) -> list[int]:
         """The bytes of the temporaries, or of those `among` them, while each of a rank's ops runs."""
         sizes = self.temporaries
         if among not in self._shared:
             self._shared[among] = taken, freed = [0] * (len(self.ops) + 1), [0] * (len(self.ops) + 1)
-            first, last = self._first[None], self._last[None]
-            for name in first.keys() & (sizes.keys() if among is None else among):
-                taken[first[name] // 2 if first[name] % 2 else 0] += sizes[name]  # what is read first was fed
-                freed[last[name] // 2] += sizes[name]
+            for name, (first, last) in self._moments[None].items():
+                if among is None or name in among:
+                    size = sizes[name]
+                    taken[first // 2 if first % 2 else 0] += size  # what is read first was fed
+                    freed[last // 2] += size
         taken, freed = map(list, self._shared[among])
-        runs, own = self._rank(frozenset(guards))
-        for name in own if among is None else own.keys() & among:
+        runs, own = self._rank(guards)
+        for name in own if among is None else filter(among.__contains__, own):
             for size, (start, end) in own[name]:
                 taken[start] += size
                 freed[end] += size
@@ -67,43 +68,49 @@ class Timeline:
 
     def runs(self, guards: Guards) -> list[bool]:
         """For each op, whether the rank runs it."""
-        return self._rank(frozenset(guards))[0][1:]
+        return self._rank(guards)[0][1:]
 
-    def _rank(self, guards: frozenset[Guard | None]) -> _Share:
+    def _rank(self, guards: Guards) -> _Share:
         if self._latest is None or self._latest[0] != guards:
             own = {}
-            for name in set[str]().union(*(self._last[guard] for guard in guards if guard)) & self.temporaries.keys():
+            shared, tables = [self._moments[None]], [self._moments[guard] for guard in guards if guard]
+            for name in chain.from_iterable(tables):
                 size = self.temporaries[name]
-                changes = (-size, self._lifetime(name, [None])), (size, self._lifetime(name, guards))
+                changes = (-size, _lifetime(name, shared)), (size, _lifetime(name, shared + tables))
                 own[name] = [(change, lifetime) for change, lifetime in changes if lifetime is not None]
             self._latest = guards, ([True, *map(guards.__contains__, self.guards)], own)
         return self._latest[1]
 
-    def _lifetime(self, name: str, guards: Guards) -> Lifetime | None:
-        using = [guard for guard in guards if name in self._last[guard]]
-        if not using:
-            return None
-        position, is_written = divmod(min([self._first[guard][name] for guard in using]), 2)
-        return position * is_written, max([self._last[guard][name] for guard in using]) // 2
-
     def _walk(self) -> None:
-        buckets = []
-        uses: defaultdict[Guard | None, list[tuple[Sequence[str], int]]] = defaultdict(list)
-        for moment, op, guard in zip(count(2, 2), self.ops, self.guards):
+        buckets, temporaries = [], self.temporaries
+        for reading, op, guard in zip(count(2, 2), self.ops, self.guards):
             if op.blocks:
                 continue
-            unread, outputs = table.shape_only(op), op.outputs
+            unread, outputs, moments = table.shape_only(op), op.outputs, self._moments[guard]
             reads = _names(op.inputs, unread) if unread else op.reads
             writes = () if op.type == "nop" else _names(outputs, ["XShape"]) if "XShape" in outputs else op.writes
-            uses[guard] += (reads, moment), (writes, moment + 1)
+            for names, moment in (reads, reading), (writes, reading + 1):
+                for name in names:
+                    if name in moments:
+                        moments[name][1] = moment
+                    elif name in temporaries:
+                        moments[name] = [moment, moment]
             if "FusedOutput" in outputs:
-                buckets += [(name, moment) for name in outputs["FusedOutput"]]
-        for guard, listed in uses.items():
-            moments = [(name, moment) for names, moment in listed for name in names if name in self.temporaries]
-            self._first[guard], self._last[guard] = dict(reversed(moments)), dict(moments)
+                buckets += [(name, reading) for name in outputs["FusedOutput"]]
         # The parts of a bucket are views of it, so it costs nothing once they have been copied in.
-        for last in self._last.values():
-            last.update((name, moment) for name, moment in buckets if name in last)
+        for moments in self._moments.values():
+            for name, moment in buckets:
+                if name in moments:
+                    moments[name][1] = moment
+
+
+def _lifetime(name: str, tables: list[dict[str, list[int]]]) -> Lifetime | None:
+    uses = [moments[name] for moments in tables if name in moments]
+    if not uses:
+        return None
+    firsts, lasts = zip(*uses)
+    position, is_written = divmod(min(firsts), 2)
+    return position * is_written, max(lasts) // 2
 
 
 def _names(slots: dict[str, tuple[str, ...]], but: Collection[str]) -> list[str]:

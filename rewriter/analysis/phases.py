@@ -70,9 +70,10 @@ def _find_unmarked_schedule(state: list[str], flow: Flow, found: dict[Op, Phase]
     later = (Phase.SCHEDULE, Phase.UPDATE)
     steady = {op for op, phase in found.items() if phase is Phase.FORWARD and from_batch.isdisjoint(flow.writes[op])}
     made = {name for op in steady for name in flow.writes[op]}
-    if not made or not any(phase in later and flow.reads[op] for op, phase in reversed(found.items())):
+    wanted = [name for op, phase in found.items() if phase in later for name in flow.reads[op]] if made else []
+    if not wanted:
         return
-    served = [name for name in made if any(found[reader] in later for reader in flow.readers(name))]
+    served = made.intersection(wanted)
     candidates = flow.upstream([*served, *made.intersection(state)], within=steady)
     while shared := {
         op

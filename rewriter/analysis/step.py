@@ -139,13 +139,18 @@ class Step:
         while name in self.vars and (writer := self.flow.producer(name, reader)) is not None:
             if self.phase[writer] is Phase.BACKWARD:
                 return name, writer
-            in_place = writer.type == UNSCALE and writer.inputs.get("X") == writer.outputs.get("Out")
+            in_place = writer in self._unscales_in_place
             sources = [name] if in_place else [n for n in self.flow.reads[writer] if n in carrying and n in self.vars]
             if not sources:
                 return None
             shape = self.vars[name].shape
             reader, name = writer, next((n for n in sources if self.vars[n].shape == shape), sources[0])
         return None
+
+    @cached_property
+    def _unscales_in_place(self) -> set[Op]:
+        """Such an op lists every gradient, so its lists are compared once, and not once for each."""
+        return {op for op in self.flow.ops if op.type == UNSCALE and op.inputs.get("X") == op.outputs.get("Out")}
 
     @cached_property
     def _update_readers(self) -> dict[str, list[Op]]:

@@ -55,12 +55,13 @@ def costs_of(job: Ranks, batch: int, only: int | None = None) -> Costs:
     main, manifest = job.programs(first)["main"], job.manifest()
 
     def meter_of(program: Program) -> Meter:
-        return Meter(job.spread() if isinstance(job, Lowered) else Spread(unfold(program)), manifest, batch)
+        return Meter(Spread(unfold(program)), manifest, batch)
 
-    meter = meter_of(main)
+    of_all = Meter(job.spread(), manifest, batch) if isinstance(job, Lowered) else None
+    meter = of_all or meter_of(main)
     measured, uncosted = [meter.measure(first)], meter.uncosted
     for rank in others:
-        meter = meter if isinstance(job, Lowered) else meter_of(job.programs(rank)["main"])
+        meter = of_all or meter_of(job.programs(rank)["main"])
         measured.append(meter.measure(rank))
     by_role: Counter[str] = Counter()
     for role, count in Counter([op.role for op in main.all_ops()]).items():

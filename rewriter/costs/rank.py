@@ -2,9 +2,9 @@
 
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Sequence, Set
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import asdict, dataclass
-from itertools import compress
+from itertools import compress, repeat
 from typing import Any
 
 from meshpass import ops as table
@@ -46,6 +46,17 @@ class RankCosts:
         return {name: value for name, value in asdict(self).items() if name not in ("curve", "backward")}
 
 
+class _Held:
+    """The total of some variables' sizes, on a rank that has only its own of the optional ones."""
+
+    def __init__(self, sizes: dict[str, int], optional: Container[str]) -> None:
+        self.sizes = sizes
+        self._everywhere = sum([size for name, size in sizes.items() if name not in optional])
+
+    def of(self, own: Iterable[str]) -> int:
+        return self._everywhere + sum(map(self.sizes.get, own, repeat(0)))
+
+
 class Meter:
     """Measures the ranks of one program. What they share is worked out once."""
 
@@ -72,29 +83,27 @@ class Meter:
         self.gradients = frozenset(
             name for name in line.temporaries if table.GRAD in name and forward_name(name) in trained
         )
-        self.activations = frozenset(line.temporaries.keys() - self.gradients - buckets)
-        self.accumulators, self.optimizer = _roles_of_state(line)
-        self.model = line.state.keys() - self.accumulators - self.optimizer
+        self.activations = frozenset(line.temporaries).difference(self.gradients, buckets)
+        self.model, self.accumulators, self.optimizer = (
+            _Held({name: line.state[name] for name in names}, spread.optional) for names in _roles_of_state(line)
+        )
         self.is_backward = [bool(op.role & Role.BACKWARD) for op in line.ops]
-        self.elements = {var.name: var.elements() for var in _parameters([line.variables[name] for name in self.model])}
+        parameters = _parameters([line.variables[name] for name in self.model.sizes])
+        self.elements = _Held({var.name: var.elements() for var in parameters}, spread.optional)
 
     def measure(self, rank: int) -> RankCosts:
         line, guards = self.timeline, self.spread.guards(rank)
-        absent = self.spread.absent(guards)
-
-        def held(names: Set[str], sizes: dict[str, int] = line.state) -> int:
-            return sum(map(sizes.__getitem__, names - absent))
-
+        own = self.spread.own(guards)
         rings = defaultdict[str, Traffic](Traffic)
         for op, guard, runs in self.collectives:
             if guard in guards:
                 self._count(op, runs, rank, rings[str(op.attr("ring_id", 0))])
-        model, accumulators, optimizer = held(self.model), held(self.accumulators), held(self.optimizer)
+        model, accumulators, optimizer = self.model.of(own), self.accumulators.of(own), self.optimizer.of(own)
         state, total = model + accumulators + optimizer, line.alive(guards) or [0]
         stretch = -(-len(total) // CURVE_POINTS)
         return RankCosts(
             rank,
-            held(self.elements.keys(), self.elements),
+            self.elements.of(own),
             model,
             accumulators + max(line.alive(guards, self.gradients), default=0),
             optimizer,
@@ -123,16 +132,23 @@ def _extent(flags: list[bool]) -> tuple[float, float] | None:
     return (flags.index(True) / len(flags), 1 - flags[::-1].index(True) / len(flags)) if any(flags) else None
 
 
-def _roles_of_state(line: Timeline) -> tuple[set[str], set[str]]:
-    """The accumulators of gradients; and the state that only the update uses, or that a pass added."""
-    accumulators = {name for name in line.state if table.GRAD in name}
+def _roles_of_state(line: Timeline) -> tuple[list[str], list[str], list[str]]:
+    """The model's; the accumulators of gradients; and the state that only the update uses, or that a pass added."""
     ops, later = [op for op in line.ops if not op.blocks and op.type != "nop"], Role.OPTIMIZE | Role.SCHEDULE
     of_model = set[str]().union(*[op.reads for op in ops if not op.role & later])
     of_update = set[str]().union(*[op.reads for op in ops if op.role & later])
-    added = {name for name in line.state if line.variables[name].inserted}
-    marked = {name for name in line.state if line.variables[name].is_parameter}  # none before Paddle 2
-    kept = (line.state.keys() - marked if marked and of_update else line.state.keys() & of_update) - of_model
-    return accumulators, (added | kept) - accumulators
+    state = [line.variables[name] for name in line.state]
+    by_mark = bool(of_update) and any(var.is_parameter for var in state)  # no file before Paddle 2 marks them
+    model, accumulators, optimizer = roles = list[str](), list[str](), list[str]()
+    for var in state:
+        name = var.name
+        if table.GRAD in name:
+            accumulators.append(name)
+        elif var.inserted or (name not in of_model and (not var.is_parameter if by_mark else name in of_update)):
+            optimizer.append(name)
+        else:
+            model.append(name)
+    return roles
 
 
 def _parameters(model: list[Var]) -> list[Var]:

@@ -136,7 +136,7 @@ def _save_files(files: dict[Path, Content], force: bool) -> None:
 
 def _write(path: Path, content: Content) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("wb", buffering=2**18) as stream:
+    with path.open("wb", buffering=2**20) as stream:
         stream.writelines(content)
 
 

@@ -12,7 +12,7 @@ from meshpass.ir.attrs import CHANGES, PASS, REASON, Attr, make_attr
 from meshpass.ir.blocks import in_use, renumbered
 from meshpass.ir.build import fill
 from meshpass.ir.job import Job
-from meshpass.ir.op import Op, Origin, Role
+from meshpass.ir.op import Op, Origin, Role, placement
 from meshpass.ir.program import Block, Program
 from meshpass.ir.variable import Var
 
@@ -33,12 +33,13 @@ class Names:
     """The one authority for fresh names. It knows every block of both programs."""
 
     def __init__(self, *programs: Program) -> None:
-        self._taken = set[str]().union(*(block.vars for program in programs for block in program.blocks))
+        self._tops = [program.vars for program in programs]  # too large to copy for each pass
+        self._taken = set[str]().union(*(block.vars for program in programs for block in program.blocks[1:]))
         self._tried: dict[str, int] = {}
 
     def fresh(self, hint: str) -> str:
         name = hint
-        while name in self._taken:
+        while name in self._taken or any(name in top for top in self._tops):
             self._tried[hint] = self._tried.get(hint, 0) + 1
             name = f"{hint}.{self._tried[hint]}"
         self._taken.add(name)
@@ -61,7 +62,7 @@ class ProgramEdit:
         self._appended: list[Op] = []
         self._changed: dict[Op, Op] = {}
         self._moved: set[Op] = set()
-        self._vars = [dict(block.vars) for block in program.blocks]
+        self._vars = [block.vars.copy() for block in program.blocks]
         self._declared = False
 
     @property
@@ -95,8 +96,8 @@ class ProgramEdit:
             new = new.marked(_changes(new.attr(CHANGES, ()), self.pass_name, reason))
         self._changed[op] = new
 
-    def place(self, op: Op, **placement: Any) -> None:
-        self._changed[op] = self._changed.get(op, op).placed(**placement)
+    def place(self, op: Op, **changes: Any) -> None:
+        self._changed[op] = self._changed.get(op, op).placed(**changes)
 
     def move(self, op: Op, anchor: Op, *, after: bool = False) -> None:
         self._moved.add(op)
@@ -134,7 +135,7 @@ class ProgramEdit:
         for op in ops:
             new = op.marked(marks)
             new.attrs.pop(CHANGES, None)
-            new.source, new.place = None, op.place if op.place.gates == gates else op.place.but(gates=gates)
+            new.source, new.place = None, op.place if op.place.gates == gates else placement(op.place, gates=gates)
             signed.append(new)
         return signed
 
@@ -150,7 +151,10 @@ class ProgramEdit:
         blocks: list[Block] = []
         for block, ops, variables in zip(self.program.blocks, sequences, self._vars):
             if orphans:
-                variables = {n: v for n, v in variables.items() if n not in orphans or v.persistable or v.is_feed}
+                variables = variables.copy()
+                for name in filter(variables.__contains__, orphans):
+                    if not (variables[name].persistable or variables[name].is_feed):
+                        del variables[name]
             blocks.append(dataclasses.replace(block, vars=variables, ops=tuple(ops)))
         if any(op.blocks for op in self.removed):
             return Program(renumbered(in_use(blocks)), self.program.extra)

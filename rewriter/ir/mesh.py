@@ -40,6 +40,9 @@ class Guard(NamedTuple):
         return (self.span.position(rank) == self.position) != self.others
 
 
+Guards = frozenset[Guard | None]  # those that admit one rank. None admits all
+
+
 @dataclass(frozen=True)
 class Mesh:
     """Named axes. Ranks count row-major."""

@@ -38,9 +38,6 @@ class Placement(NamedTuple):
     ring: Span | None = None  # a collective's groups
     varies: tuple[Span, tuple[tuple[Attr, ...], ...]] | None = None  # attributes for each position in a span
 
-    def but(self, **changes: Any) -> "Placement":
-        return _placement(self, **changes)
-
 
 EVERYWHERE = Placement()
 
@@ -122,7 +119,7 @@ class Op:
     def placed(self, **changes: Any) -> "Op":
         """The same op, bytes and all, with other fields in its placement."""
         copy = self.replace()
-        copy.raw, copy.place = self.raw, _placement(self.place, **changes)
+        copy.raw, copy.place = self.raw, placement(self.place, **changes)
         return copy
 
     def with_attrs(self, values: Mapping[str, Any]) -> "Op":
@@ -148,7 +145,8 @@ BLOCK_ATTRS = frozenset(
 
 
 @lru_cache(maxsize=4096)
-def _placement(place: Placement, **changes: Any) -> Placement:
+def placement(place: Placement, **changes: Any) -> Placement:
+    """One object for all the ops that are placed alike."""
     return place._replace(**changes)
 
 

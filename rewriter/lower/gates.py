@@ -6,7 +6,7 @@ Passes see one flat list in which an op may carry conditions, so none of them ha
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import chain, filterfalse, groupby, takewhile
+from itertools import chain, groupby, takewhile
 
 from meshpass.analysis.dataflow import outer_effects
 from meshpass.ir import Block, Guard, Op, Program, Role, Var, VarKind, make_op
@@ -52,7 +52,7 @@ class _Fold:
     def __init__(self, folder: Folder, program: Program, inside: set[str]) -> None:
         self.folder, self.program = folder, program
         self.inside = inside  # temporaries that only gated ops use
-        self.blocks, self.vars = list(program.blocks), dict(program.vars)
+        self.blocks, self.vars = list(program.blocks), program.vars.copy()
         self.uses = self._uses(filter(folder.effects.__contains__, program.ops))
         self.rings: dict[Op, int] = {}  # of the conditional blocks that hold collectives
 
@@ -93,14 +93,17 @@ class _Fold:
         index, folder = len(self.blocks), self.folder
         self.blocks.append(Block(index, parent, {}, ()))
         ops = self._ordered(self._nest(run, depth + 1, index))
-        reads: set[str] = set()
-        writes: set[str] = set()
+        reads: dict[str, None] = {}
+        writes: dict[str, None] = {}
         for op in run:
             op_reads, op_writes = folder.effects[op]
-            reads.update(filterfalse(writes.__contains__, op_reads + op.place.gates[depth + 1 :]))
-            writes.update(op_writes)
-        uses = self._uses(run)
-        private = sorted(name for name in (writes - reads) & uses.keys() if uses[name] == self.uses[name])
+            for name in op_reads + op.place.gates[depth + 1 :]:
+                if name not in writes:
+                    reads[name] = None
+            for name in op_writes:
+                writes[name] = None
+        alone = (name for name, count in self._uses(run).items() if count == self.uses[name])
+        private = sorted(name for name in alone if name in writes and name not in reads)
         self.blocks[index] = Block(index, parent, {n: self.vars.pop(n) for n in private if n in self.vars}, ops)
 
         condition = self.program.vars[gate]

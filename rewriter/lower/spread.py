@@ -1,15 +1,14 @@
 """One program for all ranks, and each rank's share of it."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
-from itertools import compress
+from itertools import chain, compress, filterfalse
 
 from meshpass.ir import Guard, Op, Program, Var
+from meshpass.ir.mesh import Guards
 from meshpass.lower.gates import Folder
-
-Guards = frozenset[Guard | None]  # those that admit one rank. None admits all
 
 
 class Spread:
@@ -18,28 +17,27 @@ class Spread:
     def __init__(self, program: Program, holders: Mapping[str, Guard] | None = None) -> None:
         self.program, holders = program, holders or {}
         self._guards = [op.place.guard for op in program.ops]
-        self._used_by: defaultdict[Guard, set[str]] = defaultdict(set)
+        self._used_by: defaultdict[Guard, list[str]] = defaultdict(list)
         for op in compress(program.ops, self._guards):
             assert op.place.guard is not None
-            self._used_by[op.place.guard].update(op.reads, op.writes)
+            self._used_by[op.place.guard] += op.reads + op.writes
         for name, holder in holders.items():
-            self._used_by[holder].add(name)
-        self._optional = set[str]().union(*self._used_by.values()) & program.vars.keys()
-        if self._optional:
-            self._optional.difference_update(*[op.reads + op.writes for op in self._unguarded()])
-            self._optional = {name for name in self._optional if name in holders or not program.vars[name].persistable}
+            self._used_by[holder].append(name)
+        self.optional = _optional(program, set[str]().union(*self._used_by.values()), holders)
         self._varying = [op for op in program.ops if op.place.varies]
         self._bound: dict[tuple[Op, int], Op] = {}
-
-    def _unguarded(self) -> Iterator[Op]:
-        return (op for op in self.program.all_ops() if op.place.guard is None)
 
     def guards(self, rank: int) -> Guards:
         return frozenset([None, *(guard for guard in self._used_by if guard.admits(rank))])
 
-    def absent(self, guards: Guards) -> set[str]:
+    def own(self, guards: Guards) -> dict[str, None]:
+        """The optional variables that a rank has."""
+        used = chain.from_iterable(self._used_by[guard] for guard in guards if guard is not None)
+        return dict.fromkeys(filter(self.optional.__contains__, used))
+
+    def absent(self, guards: Guards) -> list[str]:
         """The variables that a rank lacks."""
-        return self._optional.difference(*(self._used_by[guard] for guard in guards if guard is not None))
+        return list(filterfalse(self.own(guards).__contains__, self.optional))
 
     def of(self, rank: int) -> Program:
         """The rank's plain program."""
@@ -69,7 +67,7 @@ class Spread:
         """op_role_var goes on naming a parameter on the ranks that lack it, so they declare it, as a temporary."""
         naming = [op for op in self.program.ops if "op_role_var" in op.attrs and op.place.guard is None]
         named = set[str]().union(*[op.attrs["op_role_var"].value for op in naming])
-        variables = (self.program.vars[name] for name in sorted(named & self._optional))
+        variables = (self.program.vars[name] for name in sorted(filter(self.optional.__contains__, named)))
         return {var.name: var.replace(persistable=False, is_parameter=False) for var in variables}
 
     def _bind(self, op: Op, rank: int) -> Op:
@@ -79,3 +77,12 @@ class Spread:
         if key not in self._bound:
             self._bound[key] = op.with_attrs({attr.name: attr for attr in choices[key[1]]})
         return self._bound[key]
+
+
+def _optional(program: Program, guarded: set[str], holders: Mapping[str, Guard]) -> dict[str, None]:
+    """The variables that not every rank has, in their order."""
+    if not guarded:
+        return {}
+    guarded.difference_update(*[op.reads + op.writes for op in program.all_ops() if op.place.guard is None])
+    names = filter(guarded.__contains__, program.vars)
+    return dict.fromkeys([name for name in names if name in holders or not program.vars[name].persistable])
