@@ -1,6 +1,7 @@
 """Ops, to and from bytes."""
 
 from functools import lru_cache
+from operator import add
 from typing import NamedTuple
 
 from meshpass.errors import MeshpassError
@@ -16,6 +17,7 @@ _INPUTS, _OUTPUTS, _TYPE = 1, 2, 3
 _SLOT_NAME, _SLOT_ARGUMENTS = 1, 2
 _INPUT_TAG, _OUTPUT_TAG, _TYPE_TAG = (make_tag(number, FRAMED) for number in (_INPUTS, _OUTPUTS, _TYPE))
 _SLOT_NAME_TAG, _ARGUMENT_TAG = make_tag(_SLOT_NAME, FRAMED), make_tag(_SLOT_ARGUMENTS, FRAMED)
+_SHORT_HEADS = [chr(_ARGUMENT_TAG) + chr(size) for size in range(0x80)]
 
 _Slot = tuple[str, tuple[str, ...]]
 
@@ -122,8 +124,7 @@ def encode_op(op: Op) -> bytes:
                 name = arguments[0].encode("utf-8", "surrogateescape")
                 parts += _slot_head(number, slot, len(name)), name
             else:
-                names = b"".join(map(_encode_argument, arguments))
-                parts.append(framed_field(number, _encode_name(_SLOT_NAME, slot) + names))
+                parts.append(framed_field(number, _encode_name(_SLOT_NAME, slot) + _encode_arguments(arguments)))
     parts.append(_encode_name(_TYPE, op.type))
     attrs = op.attrs
     try:
@@ -138,10 +139,11 @@ def encode_op(op: Op) -> bytes:
     return encoded
 
 
-@lru_cache(maxsize=1 << 17)
-def _encode_argument(name: str) -> bytes:
-    """Each rank's conditional blocks list thousands of the same names."""
-    return framed_field(_SLOT_ARGUMENTS, from_text(name))
+def _encode_arguments(names: tuple[str, ...]) -> bytes:
+    """Each rank's conditional blocks list thousands of names. Short ASCII ones are framed as text, all at once."""
+    if all(map(str.isascii, names)) and max(map(len, names), default=0) < 0x80:
+        return "".join(map(add, map(_SHORT_HEADS.__getitem__, map(len, names)), names)).encode()
+    return b"".join([framed_field(_SLOT_ARGUMENTS, from_text(name)) for name in names])
 
 
 @lru_cache(maxsize=1 << 14)

@@ -1,18 +1,22 @@
 """From a program to a file's bytes."""
 
-from meshpass.ir.op import Bytes
+from collections.abc import Iterator
+
 from meshpass.ir.program import Program
 from meshpass.proto.blocks import encode_program
+
+_FIELDS_IN_PIECE = 512  # of ops and variables: at most about a megabyte, which stays in the cache
 
 
 def write_program(program: Program) -> bytes:
     """The binary format. Placements and mappings are not written: lowering turns them into attributes first."""
-    return b"".join(program_pieces(program))
+    return b"".join(encode_program(program)) if program.raw is None else program.raw
 
 
-def program_pieces(program: Program) -> list[Bytes]:
-    """The same in pieces that ranks share, for a writer that need not hold a copy of the whole."""
-    return encode_program(program) if program.raw is None else [program.raw]
+def program_pieces(program: Program) -> Iterator[bytes]:
+    """The same in pieces, for a writer that need not hold a copy of the whole."""
+    fields = encode_program(program) if program.raw is None else [program.raw]
+    return (b"".join(fields[at : at + _FIELDS_IN_PIECE]) for at in range(0, len(fields), _FIELDS_IN_PIECE))
 
 
 def write_text(program: Program, *, paddle3: bool = False) -> bytes:

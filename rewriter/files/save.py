@@ -19,7 +19,7 @@ from meshpass.proto import program_pieces, read_program, write_program, write_te
 _WRITERS = {".pdmodel": write_program, ".pbtxt": write_text}
 _JOB_ENTRY = re.compile(r"meshpass\.json|main\.pdiparams(\.info)?|rank\d+|(rank\d+/)?(main|startup)\.pdmodel")
 
-Content = Iterable[bytes | memoryview]
+Content = Iterable[bytes]
 
 
 def save_job(lowered: Lowered, out: Path, *, force: bool = False, rank: int | None = None) -> list[str]:
@@ -136,7 +136,7 @@ def _save_files(files: dict[Path, Content], force: bool) -> None:
 
 def _write(path: Path, content: Content) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("wb", buffering=2**20) as stream:
+    with path.open("wb") as stream:
         stream.writelines(content)
 
 

@@ -54,14 +54,14 @@ def _annotated(program: Program, job: Job, batch: dict[str, int]) -> Program:
 
     blocks = []
     for block in program.blocks:
-        visible = program.visible(block.index).items()
-        found = {name: numbered(var.mapping, len(var.shape), batch.get(name)) for name, var in visible}
+        variables, spelled = {}, defaultdict[str, str](str)
+        for name, var in program.visible(block.index).items() if block.index else ():
+            spelled[name] = numbered(var.mapping, len(var.shape), batch.get(name))[1]
         # Sorted, as Paddle keeps them, so that the order does not depend on how many commands made the job.
-        variables = {name: block.vars[name] for name in sorted(block.vars)}
-        for name, var in variables.items():
-            if job.annotated or PASS in var.attrs:
-                variables[name] = var.replace(attrs=var.attrs | found[name][0], mapping=None)
-        spelled = defaultdict(str, zip(found, map(itemgetter(1), found.values())))
+        for name, var in sorted(block.vars.items(), key=itemgetter(0)):
+            marks, spelled[name] = numbered(var.mapping, len(var.shape), batch.get(name))
+            marked = job.annotated or PASS in var.attrs
+            variables[name] = var.replace(attrs=var.attrs | marks, mapping=None) if marked else var
         ops = [
             with_operand_mappings(op, spelled, shared) if job.annotated or PASS in op.attrs else op for op in block.ops
         ]

@@ -72,6 +72,10 @@ def test_the_target_spells_the_collectives(model, target, types):
     assert {call.type for call in cluster.log + cluster.startup_log} == types
 
 
+def test_a_target_with_no_collective_to_spell_gets_one_note(model):
+    assert run("apply", model("line"), "-p", "amp", "--target", "legacy").stderr.count("--target legacy") == 1
+
+
 @pytest.mark.parametrize("name", ["finetune", "gpt", "lstm"])
 def test_replicas_start_equal_without_seeds(model, name):
     unseeded, seeded = Cluster(parallel(model(name)), seeded=False), Cluster(model(name)).state()

@@ -10,7 +10,7 @@ import pytest
 from meshpass.errors import MeshpassError
 from meshpass.ir import Attr, AttrKind, Block, DType, Op, Program, Role, Var, VarKind, make_op
 from meshpass.ir.attrs import make_attr
-from meshpass.proto import read_program, write_program, write_text
+from meshpass.proto import program_pieces, read_program, write_program, write_text
 
 SHARED = Path(__file__).parents[3] / "shared"
 PUBLISHED = sorted(
@@ -134,13 +134,14 @@ def test_scalars_keep_their_python_type(paddle_pb):
     assert repr(read_program(data).ops[0].attr("all")) == repr(values)
 
 
-def test_slots_of_every_size(paddle_pb):
+@pytest.mark.parametrize("letter", ["v", "层"])
+def test_slots_of_every_size(paddle_pb, letter):
     rng = random.Random(0)
 
     def slots():
         sizes = [0, 1, 2, *range(115, 131), 20000]
         return {
-            "S" * rng.choice([0, 1, 3, 130]): tuple("v" * rng.choice(sizes) for _ in range(rng.randrange(3)))
+            "S" * rng.choice([0, 1, 3, 130]): tuple(letter * rng.choice(sizes) for _ in range(rng.randrange(3)))
             for _ in range(rng.randrange(4))
         }
 
@@ -148,6 +149,12 @@ def test_slots_of_every_size(paddle_pb):
     data = write_program(program_of(ops))
     assert paddle_pb.ProgramDesc.FromString(data).SerializeToString() == data
     assert [(op.inputs, op.outputs) for op in read_program(data).ops] == [(op.inputs, op.outputs) for op in ops]
+
+
+@pytest.mark.parametrize("count", [0, 507, 508, 1500])
+def test_the_pieces_make_up_the_whole(count):
+    program = program_of([Op(f"op{index}", {}, {}, {}) for index in range(count)])
+    assert b"".join(program_pieces(program)) == write_program(program)
 
 
 def test_fields_in_any_order_and_packed_lists():

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
+from itertools import chain
 from typing import NamedTuple
 
 from meshpass import ops as table
@@ -190,13 +191,11 @@ def _pinned(program: Program, step: Step) -> set[str]:
     blocks: Counter[str] = Counter()
     writers: Counter[str] = Counter()
     for block in program.blocks:
-        touched: set[str] = set()
-        for op in block.ops:
-            if op.type == "nop":
-                continue
-            touched.update(op.reads, op.writes)
-            writers.update(op.writes)
+        ops = [op for op in block.ops if op.type != "nop"]
+        writers.update(chain.from_iterable([op.writes for op in ops]))
+        if len(program.blocks) > 1:
+            blocks.update({name for op in ops for name in op.reads + op.writes})
+        for op in ops:
             if op.type in table.FETCHES or op.blocks or step.phase.get(op) in (Phase.SCHEDULE, Phase.UPDATE):
                 pinned.update(op.reads, op.writes)
-        blocks.update(touched)
     return pinned | {name for counts in (blocks, writers) for name, count in counts.items() if count > 1}
