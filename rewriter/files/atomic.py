@@ -1,5 +1,6 @@
 """Put output in place in one step, so that a failure or a kill leaves what was there before."""
 
+import errno
 import os
 import shutil
 import sys
@@ -7,6 +8,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from meshpass.errors import MeshpassError
 from meshpass.files.signals import uninterrupted, unwinding
@@ -33,6 +35,23 @@ def staged_together(targets: Sequence[Path]) -> Iterator[list[Path]]:
                     _replace(scratch, final)
     except OSError as error:
         raise MeshpassError(f"cannot write {targets[-1]}: {error.strerror or error}") from error
+
+
+@contextmanager
+def durable(draft: Path) -> Iterator[BinaryIO]:
+    """A file that is on the disk when the block ends. Else a power cut could leave it empty, in place of an old one."""
+    with draft.open("wb") as stream:
+        yield stream
+        stream.flush()
+        try:
+            os.fsync(stream.fileno())
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some mounts cannot
+                raise
+        if sys.platform == "linux":
+            # The next file reuses these pages of the cache. Fresh ones for gigabytes cost more than the writing.
+            with suppress(OSError):
+                os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _final(target: Path) -> Path:

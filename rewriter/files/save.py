@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from meshpass.errors import MeshpassError
-from meshpass.files.atomic import staged, staged_together
+from meshpass.files.atomic import durable, staged, staged_together
 from meshpass.files.locate import MANIFEST
 from meshpass.files.manifest import parse_manifest
 from meshpass.files.weights import SUFFIX
@@ -136,7 +136,7 @@ def _save_files(files: dict[Path, Content], force: bool) -> None:
 
 def _write(path: Path, content: Content) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("wb") as stream:
+    with durable(path) as stream:
         stream.writelines(content)
 
 

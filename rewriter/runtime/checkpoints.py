@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from meshpass.errors import MeshpassError
-from meshpass.files.atomic import staged
+from meshpass.files.atomic import durable, staged
 from meshpass.runtime.backend import Array
 from meshpass.runtime.holdings import ADDED, SERIAL
 from meshpass.runtime.layout import Layout, listed, name_of
@@ -23,10 +23,8 @@ def write(path: Path, layout: Layout, wholes: Mapping[str, Array], updates: int)
     if os.path.exists(path) and not _is_checkpoint(path):
         raise MeshpassError(f"{path} exists and is not a checkpoint, so it is never replaced. Choose another name")
     header = {"format": FORMAT, "meshpass": VERSION, "updates": updates, "per_replica": _per_replica(layout)}
-    with staged(path) as new, new.open("wb") as file:
+    with staged(path) as new, durable(new) as file:
         pack(Parcel(header, wholes), file)
-        file.flush()
-        os.fsync(file.fileno())  # or a power cut could leave an empty file in place of the old one
 
 
 def read(path: Path, layout: Layout) -> tuple[dict[str, Array], int]:

@@ -1,5 +1,6 @@
 """Failures in mid-write, links, and streams that close."""
 
+import errno
 import os
 import resource
 import shutil
@@ -50,6 +51,32 @@ def test_a_full_disk_changes_nothing(replacing, tmp_path):
     done = child(replacing, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000)))
     assert (done.returncode, done.stderr[:19], done.stderr.count("\n")) == (2, "error: cannot write", 1)
     assert (contents(tmp_path), set(tmp_path.iterdir())) == (before, names)
+
+
+def test_every_file_is_on_the_disk_before_any_takes_its_place(replacing, tmp_path, monkeypatch):
+    def files():
+        return {(stat.st_ino, stat.st_size) for stat in (path.stat() for path in tmp_path.rglob("*") if path.is_file())}
+
+    def fsync(descriptor):
+        assert before.items() <= contents(tmp_path).items()
+        synced.add((os.fstat(descriptor).st_ino, os.fstat(descriptor).st_size))
+
+    before, old, synced = contents(tmp_path), files(), set()
+    monkeypatch.setattr(os, "fsync", fsync)
+    run(*replacing)
+    assert synced
+    assert synced == files() - old
+
+
+@pytest.mark.parametrize(("number", "status"), [(errno.EIO, 2), (errno.EINVAL, 0)])
+def test_a_failed_sync_changes_nothing_unless_the_mount_has_none(replacing, tmp_path, monkeypatch, number, status):
+    def fsync(descriptor):
+        raise OSError(number, os.strerror(number))
+
+    before = contents(tmp_path)
+    monkeypatch.setattr(os, "fsync", fsync)
+    run(*replacing, status=status)
+    assert (contents(tmp_path) == before) == bool(status)
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, -signal.SIGTERM)])
