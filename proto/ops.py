@@ -1,7 +1,7 @@
 """Ops, to and from bytes."""
 
+from contextlib import suppress
 from functools import lru_cache
-from operator import add
 from typing import NamedTuple
 
 from meshpass.errors import MeshpassError
@@ -141,8 +141,8 @@ def encode_op(op: Op) -> bytes:
 
 def _encode_arguments(names: tuple[str, ...]) -> bytes:
     """Each rank's conditional blocks list thousands of names. Short ASCII ones are framed as text, all at once."""
-    if all(map(str.isascii, names)) and max(map(len, names), default=0) < 0x80:
-        return "".join(map(add, map(_SHORT_HEADS.__getitem__, map(len, names)), names)).encode()
+    with suppress(IndexError, UnicodeEncodeError):
+        return "".join([_SHORT_HEADS[len(name)] + name for name in names]).encode("ascii")
     return b"".join([framed_field(_SLOT_ARGUMENTS, from_text(name)) for name in names])
 
 

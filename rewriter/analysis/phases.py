@@ -28,21 +28,23 @@ def phases(program: Program, flow: Flow) -> tuple[dict[Op, Phase], set[str]]:
     from_batch = flow.unwritten(program.vars).difference(state)
     updated: set[str] = set()
     found: dict[Op, Phase] = {}
-    for op in flow.ops:
-        reads = flow.reads[op]
+    batchless: list[Op] = []
+    for (op, reads), writes in zip(flow.reads.items(), flow.writes.values()):
         phase = found[op] = (
             Phase.UPDATE if op.role & Role.OPTIMIZE else _phase(op, reads, finished, updated, from_batch)
         )
         if phase is Phase.UPDATE:
-            updated.update(flow.writes[op])
+            updated.update(writes)
         elif (
             phase is Phase.BACKWARD
             or not from_batch.isdisjoint(reads)
             or op.type in _DATA_SOURCES
             or table.row(op.type).effect is table.Effect.RANDOM
         ):
-            from_batch.update(flow.writes[op])
-    _find_unmarked_schedule(state, flow, found, from_batch)
+            from_batch.update(writes)
+        elif phase is Phase.FORWARD:
+            batchless.append(op)
+    _find_unmarked_schedule(state, flow, found, {op for op in batchless if from_batch.isdisjoint(flow.writes[op])})
     return found, from_batch
 
 
@@ -65,10 +67,9 @@ def _phase(op: Op, reads: tuple[str, ...], finished: set[str], updated: set[str]
     return marked
 
 
-def _find_unmarked_schedule(state: list[str], flow: Flow, found: dict[Op, Phase], from_batch: set[str]) -> None:
+def _find_unmarked_schedule(state: list[str], flow: Flow, found: dict[Op, Phase], steady: set[Op]) -> None:
     """Forward ops that serve no batch, such as a hand-written learning rate or a step counter."""
     later = (Phase.SCHEDULE, Phase.UPDATE)
-    steady = {op for op, phase in found.items() if phase is Phase.FORWARD and from_batch.isdisjoint(flow.writes[op])}
     made = {name for op in steady for name in flow.writes[op]}
     wanted = [name for op, phase in found.items() if phase in later for name in flow.reads[op]] if made else []
     if not wanted:
