@@ -141,7 +141,7 @@ def encode_op(op: Op) -> bytes:
 
 def _encode_arguments(names: tuple[str, ...]) -> bytes:
     """Each rank's conditional blocks list thousands of names. Short ASCII ones are framed as text, all at once."""
-    with suppress(IndexError, UnicodeEncodeError):
+    with suppress(IndexError, UnicodeEncodeError):  # a name is long, or not ASCII
         return "".join([_SHORT_HEADS[len(name)] + name for name in names]).encode("ascii")
     return b"".join([framed_field(_SLOT_ARGUMENTS, from_text(name)) for name in names])
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from meshpass.ir.program import Program
 from meshpass.proto.blocks import encode_program
 
-_FIELDS_IN_PIECE = 512  # of ops and variables: at most about a megabyte, which stays in the cache
+_FIELDS_IN_PIECE = 512  # ops and variables: usually under a megabyte, which stays in the cache
 
 
 def write_program(program: Program) -> bytes:

@@ -44,7 +44,7 @@ def by_name(names_of: dict[Op, Names]) -> dict[str, list[Op]]:
 
 
 class Flow:
-    """The dataflow of a program's top block."""
+    """The dataflow of a program's top block. Its tables by op are in the ops' order."""
 
     def __init__(self, program: Program) -> None:
         self.ops = program.ops

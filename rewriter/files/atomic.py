@@ -29,7 +29,9 @@ def staged_together(targets: Sequence[Path]) -> Iterator[list[Path]]:
             finals = [*map(_final, targets)]
             with uninterrupted():
                 scratches = [cleanup.enter_context(_scratch(final.parent)) for final in finals]
-            yield [scratch / "new" for scratch in scratches]
+            yield (drafts := [scratch / "new" for scratch in scratches])
+            for draft in drafts:
+                _sync_folders(draft)
             with uninterrupted():
                 for scratch, final in zip(scratches, finals):
                     _replace(scratch, final)
@@ -43,15 +45,29 @@ def durable(draft: Path) -> Iterator[BinaryIO]:
     with draft.open("wb") as stream:
         yield stream
         stream.flush()
-        try:
-            os.fsync(stream.fileno())
-        except OSError as error:
-            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some mounts cannot
-                raise
+        _sync(stream.fileno())
         if sys.platform == "linux":
             # The next file reuses these pages of the cache. Fresh ones for gigabytes cost more than the writing.
             with suppress(OSError):
                 os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _sync(descriptor: int) -> None:
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some mounts cannot
+            raise
+
+
+def _sync_folders(draft: Path) -> None:
+    """A file's name is on the disk only once its folder is."""
+    for folder, _, _ in os.walk(draft) if sys.platform == "linux" else ():
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            _sync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def _final(target: Path) -> Path:

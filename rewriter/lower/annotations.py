@@ -55,8 +55,9 @@ def _annotated(program: Program, job: Job, batch: dict[str, int]) -> Program:
     blocks = []
     for block in program.blocks:
         variables, spelled = {}, defaultdict[str, str](str)
-        for name, var in program.visible(block.index).items() if block.index else ():
-            spelled[name] = numbered(var.mapping, len(var.shape), batch.get(name))[1]
+        if block.index:  # its ops also name the variables around it
+            for name, var in program.visible(block.index).items():
+                spelled[name] = numbered(var.mapping, len(var.shape), batch.get(name))[1]
         # Sorted, as Paddle keeps them, so that the order does not depend on how many commands made the job.
         for name, var in sorted(block.vars.items(), key=itemgetter(0)):
             marks, spelled[name] = numbered(var.mapping, len(var.shape), batch.get(name))

@@ -6,7 +6,7 @@ from typing import Any
 
 from meshpass import ops as table
 from meshpass.errors import MeshpassError
-from meshpass.files.atomic import staged
+from meshpass.files.atomic import durable, staged
 from meshpass.proto import read_program
 from meshpass.runtime.backend import framework
 
@@ -29,7 +29,8 @@ def export(main: Any, startup: Any, folder: str | os.PathLike[str], *, force: bo
     with staged(Path(folder)) as new:
         new.mkdir()
         for name, data in zip(_FILES, contents):
-            (new / name).write_bytes(data)
+            with durable(new / name) as file:
+                file.write(data)
 
 
 def _demand_replaceable(folder: Path, force: bool) -> None:

@@ -53,19 +53,19 @@ def test_a_full_disk_changes_nothing(replacing, tmp_path):
     assert (contents(tmp_path), set(tmp_path.iterdir())) == (before, names)
 
 
-def test_every_file_is_on_the_disk_before_any_takes_its_place(replacing, tmp_path, monkeypatch):
-    def files():
-        return {(stat.st_ino, stat.st_size) for stat in (path.stat() for path in tmp_path.rglob("*") if path.is_file())}
+def test_all_of_the_output_is_on_the_disk_before_it_takes_its_place(replacing, tmp_path, monkeypatch):
+    def entries():
+        return {(stat.st_ino, stat.st_size) for stat in (path.stat() for path in tmp_path.rglob("*"))}
 
     def fsync(descriptor):
         assert before.items() <= contents(tmp_path).items()
         synced.add((os.fstat(descriptor).st_ino, os.fstat(descriptor).st_size))
 
-    before, old, synced = contents(tmp_path), files(), set()
+    before, old, synced = contents(tmp_path), entries(), set()
     monkeypatch.setattr(os, "fsync", fsync)
     run(*replacing)
     assert synced
-    assert synced == files() - old
+    assert synced == entries() - old
 
 
 @pytest.mark.parametrize(("number", "status"), [(errno.EIO, 2), (errno.EINVAL, 0)])

@@ -151,8 +151,9 @@ def test_slots_of_every_size(paddle_pb, letter):
     assert [(op.inputs, op.outputs) for op in read_program(data).ops] == [(op.inputs, op.outputs) for op in ops]
 
 
-@pytest.mark.parametrize("count", [0, 507, 508, 1500])
-def test_the_pieces_make_up_the_whole(count):
+@pytest.mark.parametrize("count", range(5))
+def test_the_pieces_make_up_the_whole(monkeypatch, count):
+    monkeypatch.setattr("meshpass.proto.write._FIELDS_IN_PIECE", 3)
     program = program_of([Op(f"op{index}", {}, {}, {}) for index in range(count)])
     assert b"".join(program_pieces(program)) == write_program(program)
 
