@@ -63,7 +63,8 @@ def _mixed_dtypes(op: Op, variables: Variables) -> str | None:
     elif op.type == "elementwise_add" and [var.dtype for slot, var in floats if slot == "X"] == [DType.FLOAT32]:
         floats = [(slot, var) for slot, var in floats if slot != "Y" or var.dtype not in HALF]  # a kernel of its own
     if not is_half:  # Paddle misdeclares some results of float64 ops
-        floats = [(slot, var) for slot, var in floats if var.name in op.reads]
+        reads = set(op.reads)  # an unscale op lists every gradient
+        floats = [(slot, var) for slot, var in floats if var.name in reads]
     for slot, var in floats:
         if slot in row.full_slots and var.dtype in HALF:
             return f"needs {slot} in float32, but {var.name} is {dtype_name(var.dtype)}"
