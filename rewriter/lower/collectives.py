@@ -2,8 +2,10 @@
 
 from typing import Literal
 
+from meshpass import ops as table
 from meshpass.ir import Op, Span, build
 from meshpass.ir.job import Job
+from meshpass.ir.variable import FLOATS
 
 Target = Literal["current", "legacy"]
 
@@ -25,16 +27,23 @@ def ring_ids(job: Job) -> dict[Span, int]:
     return {ring: first + i for i, ring in enumerate(sorted(rings, key=lambda r: (-r.stride, -r.size, r.lane)))}
 
 
-def spelled(op: Op, rings: dict[Span, int], target: Target) -> Op:
+def spelled(op: Op, rings: dict[Span, int], target: Target, dtype: int | None = None) -> Op:
     assert op.place.ring is not None
     op = op.with_attrs({"ring_id": rings[op.place.ring]})
-    if target == "current":
-        return op
-    attrs = {name: attr for name, attr in op.attrs.items() if name != "reduce_type"}
+    return op if target == "current" else legacy_form(op, dtype)
+
+
+def legacy_form(op: Op, dtype: int | None) -> Op:
+    """The c_* op that does the work of a collective in the current spelling, on a tensor of this dtype."""
+    how, dropped = op.attr("reduce_type"), {"reduce_type"}
+    op_type = _LEGACY[op.type, how]
+    if "root_id" in op.attrs and dtype in FLOATS and dtype not in table.row(op_type).gpu.dtypes:
+        op_type = _LEGACY["all_reduce", how]  # the root gets the same sum, and no other rank reads its own
+        dropped.add("root_id")
     legacy = op.replace(
-        type=_LEGACY[op.type, op.attr("reduce_type")],
+        type=op_type,
         inputs={"X": op.inputs["x"]},
         outputs={"Out": op.outputs["out"]},
-        attrs=attrs,
+        attrs={name: attr for name, attr in op.attrs.items() if name not in dropped},
     )
     return legacy.with_attrs({"use_calc_stream": True})

@@ -69,8 +69,9 @@ class Lowered:
         return None if ownership is None else Origin(ownership.pass_name, "another rank owns this parameter")
 
     def _spelled(self, program: Program) -> Program:
-        top = replace(
-            program.blocks[0],
-            ops=tuple([spelled(op, self._rings, self._target) if op.place.ring else op for op in program.ops]),
-        )
+        ops = [
+            spelled(op, self._rings, self._target, program.vars[op.reads[0]].dtype) if op.place.ring else op
+            for op in program.ops
+        ]
+        top = replace(program.blocks[0], ops=tuple(ops))
         return Program((top, *program.blocks[1:]), program.extra)

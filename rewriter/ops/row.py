@@ -3,9 +3,10 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
-from meshpass.ir import AttrKind, Op, Shape, Var
+from meshpass.ir import AttrKind, DType, Op, Shape, Var
+from meshpass.ir.variable import FLOATS
 
 GRAD = "@GRAD"
 
@@ -30,6 +31,13 @@ class Duty(Enum):
     FEED = "feed"  # hands in a batch from outside the program
     FETCH = "fetch"
     ORDER = "order"  # makes later ops wait. It names outputs, but gives them no value
+
+
+class GpuKernels(NamedTuple):
+    """The float dtypes that an op and its gradient op take on a GPU."""
+
+    dtypes: frozenset[DType] = FLOATS
+    cudnn_only: frozenset[DType] = frozenset()  # those of them that need use_cudnn
 
 
 class UnsureError(Exception):
@@ -104,6 +112,7 @@ class Row:
     # Output shapes by slot, from the inputs and attributes alone. Raises ValueError where the inputs do not fit.
     shapes: Callable[[Operands], dict[str, list[Shape]]] | None = None
     precision: Precision = Precision.FULL
+    gpu: GpuKernels = field(default_factory=GpuKernels)  # `gpu.py` lists the ops that lack a kernel
     full_slots: frozenset[str] = frozenset()  # stay fp32, with their gradients, when the op runs in half
     constants: tuple[str, ...] = ()  # attributes whose values enter the arithmetic, and so must fit its dtype
     effect: Effect = Effect.STATEFUL

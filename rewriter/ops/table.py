@@ -1,9 +1,12 @@
 """The rows of every family, by op type."""
 
+from dataclasses import replace
+
 from meshpass.ops import (
     control,
     creation,
     elementwise,
+    gpu,
     images,
     indexing,
     layout,
@@ -36,6 +39,11 @@ _UNKNOWN = Row()
 # A family's key lists, with spaces between them, the op types that share a row.
 ROWS: dict[str, Row] = {
     op_type: shared for family in FAMILIES for op_types, shared in family.ROWS.items() for op_type in op_types.split()
+}
+ROWS |= {
+    op_type: replace(ROWS[op_type], gpu=kernels)
+    for op_types, kernels in gpu.EXCEPTIONS.items()
+    for op_type in op_types.split()
 }
 _WITH_GRADIENTS = ROWS | {op_type + _GRADIENT: forward for op_type, forward in ROWS.items()}
 
