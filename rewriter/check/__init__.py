@@ -9,6 +9,7 @@ from meshpass.analysis.collectives import exchange_of, group_of
 from meshpass.check.collectives import Call, calls_of, collective_flaws
 from meshpass.check.finding import Finding, Flaw
 from meshpass.check.gradients import Sum, gradient_flaws
+from meshpass.check.kernels import kernel_flaws
 from meshpass.check.layouts import Layouts
 from meshpass.check.manifest import manifest_flaws
 from meshpass.check.operands import operand_flaws
@@ -68,7 +69,8 @@ class _Rank:
 
     def flaws(self, programs: Programs) -> Iterator[tuple[str, Flaw]]:
         for title, program in programs.items():
-            yield from ((title, flaw) for flaw in (*structure_flaws(program), *operand_flaws(program)))
+            found = (*structure_flaws(program), *operand_flaws(program), *kernel_flaws(program))
+            yield from ((title, flaw) for flaw in found)
         main, startup = programs["main"], programs.get("startup")
         if startup is not None:
             yield from (("main", flaw) for flaw in state_flaws(main, startup, self.manifest.get("has_startup", True)))

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from meshpass.ir import Op
 
-Rule = Literal["structure", "dtype", "shape", "layout", "collective", "gradient", "state", "manifest"]
+Rule = Literal["structure", "dtype", "kernel", "shape", "layout", "collective", "gradient", "state", "manifest"]
 
 
 class Flaw(NamedTuple):

@@ -11,9 +11,7 @@ from meshpass.ops import Effect, Precision, shapes_agree
 Variables = dict[str, Var]
 
 # Operands that carry no data, or a setting that is read in any dtype.
-_ANY_DTYPE = frozenset(
-    {"XShape", "x_shape", "ReserveSpace", "ScaleTensor", "FactorTensor", "ValueTensor", "Min", "Max"}
-)
+ANY_DTYPE = frozenset({"XShape", "x_shape", "ReserveSpace", "ScaleTensor", "FactorTensor", "ValueTensor", "Min", "Max"})
 # Attributes that decide a dtype at run time, and the slot whose declaration must agree.
 _STATED = {"in_dtype": "X", "out_dtype": "Out", "dtype": "Out"}
 
@@ -47,7 +45,7 @@ def _mixed_dtypes(op: Op, variables: Variables) -> str | None:
         for slots in (op.inputs, op.outputs)
         for slot, names in slots.items()
         for name in names
-        if (var := variables.get(name)) is not None and var.dtype in FLOATS and slot not in _ANY_DTYPE
+        if (var := variables.get(name)) is not None and var.dtype in FLOATS and slot not in ANY_DTYPE
     ]
     is_half = any(var.dtype in HALF for _, var in floats)
     if row.updates_parameter:

@@ -55,6 +55,11 @@ def draw_seed(target: str, *, on_cpu: bool) -> Op:
     )
 
 
+def to_host(source: str, target: str, role: int) -> Op:
+    """An assign would leave the copy on its source's device."""
+    return make_op("memcpy", {"X": source}, {"Out": target}, role, dst_place_type=0)
+
+
 def hold_back(held: Sequence[str], until: Sequence[str], role: int) -> Op:
     """Paddle schedules by dependency, not file order. Later ops that touch `held` wait until `until` is written."""
     return make_op("nop", {"X": until}, {"Out": held}, role)

@@ -10,6 +10,7 @@ from meshpass.ir.edit import ProgramEdit
 from meshpass.ir.job import Replicas
 from meshpass.lower.buckets import fused, pack
 from meshpass.lower.owners import Owners
+from meshpass.lower.ties import Ties
 
 
 def reduce_gradients(edit: ProgramEdit, step: Step, span: Span, replicas: Replicas, owners: Owners | None) -> None:
@@ -25,6 +26,7 @@ def reduce_gradients(edit: ProgramEdit, step: Step, span: Span, replicas: Replic
 
     buckets = pack(gradients, step.sized, key, replicas.bucket_bytes)
     buckets.sort(key=lambda bucket: position[bucket[-1].writer])
+    ties = Ties(step)
     for index, bucket in enumerate(buckets):
         last = bucket[-1]
         role = Role.OPTIMIZE if last.accumulated else Role.BACKWARD
@@ -40,6 +42,7 @@ def reduce_gradients(edit: ProgramEdit, step: Step, span: Span, replicas: Replic
             edit.before(readers[0], ops, reason)
         else:
             edit.after(last.writer, ops, reason)
+            edit.after(last.writer, ties.after(last.writer, last.name), "the backward pass waits for this reduction")
 
 
 def _average(ring: Span, role: int, name: str) -> list[Op]:

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from meshpass.ops.fusion import offsets
 from meshpass.ops.row import Duty, Effect, Operands, Precision, UnsureError
 from meshpass.ops.rules import FOLLOW, Shapes, like, no_flops, pure
 
@@ -27,6 +28,14 @@ def _either(o: Operands) -> Shapes:
     return {"Out": [tuple(sizes[0] if len(set(sizes)) == 1 else -1 for sizes in zip(*shapes))]}
 
 
+def _fused(o: Operands) -> Shapes:
+    """Paddle declares its own buffers with any size, and some gradients with none."""
+    parts = o.variables("Input")
+    if o.op.origin is None or any(min(part.shape, default=0) <= 0 for part in parts):
+        raise UnsureError("Input")
+    return {"FusedOutput": [(offsets(o.op, [part.elements() for part in parts])[-1],)]}
+
+
 _acting = partial(pure, effect=Effect.STATEFUL, flops=no_flops)
 _collective = partial(pure, precision=FOLLOW, collective=True, flops=no_flops)
 
@@ -37,7 +46,8 @@ ROWS = {
     "feed read": _acting(duty=Duty.FEED),
     "fetch fetch_v2": _acting(duty=Duty.FETCH),
     "assert load load_combine print py_func save save_combine": _acting(),
-    "coalesce_tensor memcpy share_buffer share_data": _acting(),
+    "coalesce_tensor": _acting(shapes=_fused),
+    "memcpy share_buffer share_data": _acting(),
     "increment": _acting(shapes=like("X")),
     "c_sync_calc_stream c_sync_comm_stream c_wait_comm c_wait_compute nop": _acting(
         precision=Precision.ANY, duty=Duty.ORDER

@@ -24,6 +24,6 @@ EXCEPTIONS = {
         frozenset({DType.FLOAT16, DType.FLOAT32})
     ),
     "decayed_adagrad ftrl log_loss lrn": GpuKernels(frozenset({DType.FLOAT32})),
-    # These have kernels for the CPU alone, to which Paddle falls back.
+    # The GPU build lists no kernel for these. They are kept out of half, and left to the CPU.
     "dpsgd transpose": GpuKernels(_WIDE),
 }

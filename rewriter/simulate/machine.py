@@ -50,7 +50,7 @@ class Machine:
         self.variables: Variables = {}  # of the block that is running
         self.hooks = Hooks()
         self._draw, self._rounds = draw, rounds
-        self._views: dict[str, list[str]] = {}  # the parts of each fused buffer
+        self._views: dict[str, dict[str, int]] = {}  # the parts of each fused buffer, and where they start
 
     def play(self, program: Program, ops: Iterable[Op] | None = None, block: int = 0) -> Run:
         variables = program.visible(block)
@@ -91,11 +91,9 @@ class Machine:
             if self._rounds:
                 value = rounded(value, var.dtype)
         self.values[name] = value
-        start = 0
-        for part in self._views.get(name, ()):
+        for part, start in self._views.get(name, {}).items():
             size = self.values[part].size
             self.values[part] = value.ravel()[start : start + size].reshape(self.values[part].shape)
-            start += size
 
     def views_of(self, names: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(part for name in names for part in self._views.get(name, ())) if self._views else ()
@@ -149,8 +147,16 @@ class Machine:
         values = [self.read(name, op) for name in sources]
         self.values.update(zip(parts, values))
         self._views = {name: views for name, views in self._views.items() if set(parts).isdisjoint(views)}
-        self._views[buffer] = list(parts)
-        self.write(buffer, np.concatenate([value.ravel() for value in values]))
+        try:
+            *starts, end = table.offsets(op, [value.size for value in values])
+        except TypeError as error:
+            raise RunError(f"its attributes do not fit it ({error})", self.rank, op) from error
+        # Paddle leaves the padding as it finds it, so any use of it must show.
+        fused = np.full(end, np.nan if values[0].dtype.kind == "f" else 0, values[0].dtype)
+        for start, value in zip(starts, values):
+            fused[start : start + value.size] = value.ravel()
+        self._views[buffer] = dict(zip(parts, starts))
+        self.write(buffer, fused)
 
     def _control(self, program: Program, op: Op) -> Run:
         self._demand_fit(op, len(op.blocks) == 1)

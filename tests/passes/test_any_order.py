@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 from support import compare, models
-from support.commands import invoke, run
+from support.commands import invoke, report, run
 from support.drawn import draw_model, draw_pipeline
 
 FIRST, COUNT = map(int, os.environ.get("DRAWS", "0,60").split(","))  # for a longer search by hand
@@ -23,5 +23,5 @@ def test_a_drawn_job_trains_as_the_serial_program(seed, tmp_path):
         assert found, result.stderr
         run("apply", serial, *arguments[: arguments.index("-p")], *shlex.split(order), "-o", job)
     compare.assert_trains_alike(serial, job, precision)
-    run("check", job)
+    assert [found for found in report("check", job)["findings"] if found["rule"] == "kernel"] == []
     run("verify", serial, job, "--updates", 2)

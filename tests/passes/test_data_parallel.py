@@ -56,7 +56,10 @@ def test_buckets_keep_their_limit_and_alternate_over_the_rings(model):
     parameters = trained_parameters(serial)
     assert 2 < len(calls) < len(parameters)
     assert max(call.bytes for call in calls) <= limit
-    assert sum(call.bytes for call in calls) == sum(cluster.ranks[0][name].nbytes for name in parameters)
+    sizes = {f"{name}@GRAD": cluster.ranks[0][name].nbytes for name in parameters}
+    fusing = [op for op in cluster.ranks[0].main.blocks[0].ops if op.type == "coalesce_tensor"]
+    padding = sum(-sizes[name] % 256 for op in fusing for name in descs.inputs(op)["Input"])
+    assert sum(call.bytes for call in calls) == sum(sizes.values()) + padding
     assert [call.ring for call in calls] == [1 + index % 2 for index in range(len(calls))]
 
 

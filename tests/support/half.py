@@ -106,6 +106,9 @@ def emulated(program):
         ops, scratch = [], {}
         for op in block.ops:
             check(op, variables)
+            if op.type == "coalesce_tensor" and descs.attribute(op, "dtype") in HALF_CODES:
+                # The padding stays that of two-byte elements, as the buffer is declared.
+                op.attrs.add(name="user_defined_size_of_dtype", type=descs.schema.INT, i=2)
             for attribute in op.attrs:
                 if attribute.name in ("dtype", "in_dtype", "out_dtype") and attribute.i in HALF_CODES:
                     attribute.i = Kind.FP32

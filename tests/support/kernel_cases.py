@@ -72,6 +72,7 @@ ELEMENTWISE = [
 CONTROL = [
     Case("increment", {"X": ONE}, step=0.5, gradient=False),
     Case("increment", {"X": ids(ONE, 9)}, "Out=X", gradient=False),
+    Case("memcpy", {"X": X}, dst_place_type=0, gradient=False),
     Case("share_data", {"X": X}, gradient=False),
     *(Case("select_input", {"X": [(4, 6), (4, 6)], "Mask": ints(i)}, gradient=False) for i in (0, 1)),
     *(Case("select_output", {"X": (4, 6), "Mask": ints(i)}, "Out*2", gradient=False) for i in (0, 1)),

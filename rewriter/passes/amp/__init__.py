@@ -69,9 +69,13 @@ class Amp(Pass):
 
         edit = Edit(job, self.name)
         late = self.defer_grad_cast or self.level == "o2"
-        policy = Policy(job, step, half, self._lists(job.main), eager=self.level == "o2", late=late)
+        lists = self._lists(job.main)
+        policy = Policy(job, step, half, lists, eager=self.level == "o2", late=late)
         if not policy.in_half:
             edit.note("no op of this program can run in half precision")
+        for op_type in sorted(lists.white - {op.type for op in policy.in_half}):
+            why = "" if half in table.row(op_type).gpu.dtypes else f": a GPU has no {self.dtype} kernel for it"
+            edit.note(f"{op_type} is on custom_white_list, but keeps its dtype{why}")
         if self.defer_grad_cast and any(gradient.accumulated for gradient in step.gradients):
             edit.note("defer_grad_cast has no effect on gradients that are merged: their accumulators are fp32")
         if policy.in_half and not trains and self.level == "o1":

@@ -44,6 +44,8 @@ class _BlockCasts:
                 self.copies.pop(name, None)
             if op in self.policy.in_half:
                 new = op.replace(inputs=inputs, outputs=self._outputs(op))
+                if self.policy.half in table.row(op.type).gpu.cudnn_only:
+                    new = new.with_attrs({"use_cudnn": True})
                 self.edit.change(op, new, f"runs in {dtype_name(self.policy.half)}")
             elif inputs != op.inputs:
                 self.edit.change(op, op.replace(inputs=inputs), "stays in float32")

@@ -104,7 +104,8 @@ class Policy:
     def _may_be_half(self, op: Op) -> bool:
         operands = op.reads + op.writes
         return (
-            not op.role & Role.LOSS
+            self.half in table.row(op.type).gpu.dtypes
+            and not op.role & Role.LOSS
             and op not in self.accumulations
             and "ring_id" not in op.attrs  # the other ranks of a ring that came with the file expect its dtype
             and self._other_floats.isdisjoint(operands)

@@ -57,11 +57,16 @@ def _own_seed(edit: Edit, op: Op, name: str) -> str:
 
 
 def _shared_counter(edit: Edit, anchor: Op, name: str, same: list[Span]) -> str:
-    """A seed that is drawn once and counts up, so that no step has to send it."""
+    """A seed that is drawn once and counts up, so that no step has to send it.
+
+    It lives on the host, since dropout would wait for a seed on a GPU. Only its first value passes through the device.
+    """
     seed = edit.main.temporary(f"{name}.counter", build.SEED, persistable=True)
     edit.startup.declare(seed)
-    shared = [build.broadcast(seed.name, Guard(span, 0), Role.FORWARD) for span in same]
-    edit.startup.append([build.draw_seed(seed.name, on_cpu=False), *shared], "a dropout seed for the whole group")
-    advance = make_op("increment", {"X": seed.name}, {"Out": seed.name}, Role.FORWARD, step=1.0)
+    first = edit.startup.temporary(f"{name}.first_seed", build.SEED).name
+    shared = [build.broadcast(first, Guard(span, 0), Role.FORWARD) for span in same]
+    ops = [build.draw_seed(first, on_cpu=False), *shared, build.to_host(first, seed.name, Role.FORWARD)]
+    edit.startup.append(ops, "a dropout seed for the whole group")
+    advance = make_op("increment", {"X": seed.name}, {"Out": seed.name}, Role.FORWARD, step=1.0, op_device="cpu")
     edit.main.before(anchor, [advance], "a new mask at each step")
     return seed.name

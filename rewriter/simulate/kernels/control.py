@@ -27,7 +27,7 @@ def _select_output(call: Call) -> Results:
 
 
 KERNELS = {
-    "assign share_data": Kernel(lambda call: {"Out": call["X"]}),
+    "assign memcpy share_data": Kernel(lambda call: {"Out": call["X"]}),
     "increment": Kernel(_increment),
     "select_input": Kernel(_select_input),
     "select_output": Kernel(_select_output),
