@@ -11,6 +11,8 @@ from meshpass.errors import MeshpassError
 if TYPE_CHECKING:
     from meshpass.verify.result import Verdict
 
+_TIMEOUT = 600
+
 
 @click.command(short_help="Simulate a job beside its serial program, and compare them.")
 @click.argument("serial")
@@ -22,6 +24,13 @@ if TYPE_CHECKING:
     "--batch", type=click.IntRange(1), help="Size of a made-up micro-batch, if the file leaves it open.  [default: 4]"
 )
 @click.option("--seed", type=click.IntRange(0), default=0, help="For the made-up batches and the random ops.")
+@click.option("--launch", is_flag=True, help="Train both on Paddle, the job on this machine's GPUs or CPU.")
+@click.option(
+    "--timeout",
+    type=click.IntRange(1, 10**6),
+    metavar="SECONDS",
+    help=f"With --launch, the time that each side may take.  [default: {_TIMEOUT}]",
+)
 @format_option()
 def verify(
     serial: str,
@@ -31,18 +40,24 @@ def verify(
     updates: int,
     batch: int | None,
     seed: int,
+    launch: bool,
+    timeout: int | None,
     output_format: str,
 ) -> None:
     """Train SERIAL and every rank of JOB for a few updates in numpy, and compare them.
 
     It compares the loss, the gradients that reach the update, and every parameter, moment and statistic.
+    With --launch, Paddle trains them instead, and the ranks are real processes.
     Exits with 1 at the first difference, and with 2 if it cannot tell.
     """
     from meshpass.cli.render.progress import Progress
     from meshpass.files.load import Stored
     from meshpass.verify import Settings
     from meshpass.verify import verify as simulate
+    from meshpass.verify.launched import verify_launched
 
+    if timeout is not None and not launch:
+        raise MeshpassError("--timeout has no effect without --launch")
     if feeds is not None and batch is not None:
         raise MeshpassError("--batch has no effect with --feeds, which brings its own batches")
     original = Stored(serial, startup)
@@ -52,7 +67,10 @@ def verify(
     written = Stored(job)
     with Progress() as progress:
         progress.stage("reading")
-        verdict = simulate(original.programs(0), written, settings, progress.show)
+        if launch:
+            verdict = verify_launched(original.programs(0), written, settings, timeout or _TIMEOUT, progress.show)
+        else:
+            verdict = simulate(original.programs(0), written, settings, progress.show)
     made_from = (written.manifest().get("source") or {}).get("sha256")
     if made_from and made_from != (original.manifest().get("source") or {}).get("sha256", original.sha256()):
         verdict.note(f"the job was not written from these files of {serial}. They may differ where no update shows it")
@@ -86,7 +104,7 @@ def verdict_json(verdict: "Verdict") -> dict[str, Any]:
         "errors": errors,
         "mismatch": mismatch,
         "notes": verdict.notes,
-    }
+    } | ({"devices": verdict.devices} if verdict.devices else {})
 
 
 def print_verdict(verdict: "Verdict") -> None:
@@ -101,9 +119,13 @@ def print_verdict(verdict: "Verdict") -> None:
         for key in ("tensor", "rank", "op", "source", "problem"):
             if mismatch[key] is not None:
                 page.line(printable(f"  {key:8} {mismatch[key]}"))
+        if verdict.devices:
+            page.line(f"  ran on   {verdict.devices}")
         return
     ranks = f"{verdict.ranks} ranks" if verdict.ranks > 1 else "1 rank"
     page.line(f"verified: the job trains as the serial program does ({ranks}, {verdict.precision})", "new")
+    if verdict.devices:
+        page.line(f"  ran on {verdict.devices}")
     page.line(f"  compared {verdict.updates} updates of {verdict.tensors} tensors")
     page.line(
         f"  largest relative error: loss {verdict.loss_error:.1e}, gradient {verdict.gradient_error:.1e}, "

@@ -46,7 +46,7 @@ class Settings:
 def verify(serial: Programs, job: Ranks, settings: Settings, progress: Progress) -> Verdict:
     """Raises MeshpassError where it cannot tell: that is neither a pass nor a mismatch."""
     mesh, manifest, first = job.mesh, job.manifest(), job.programs(0)
-    _demand_comparable(serial, first, manifest)
+    demand_comparable(serial, first, manifest)
     main, micro_steps = serial["main"], manifest.get("micro_steps", 1)
     usual = Feeds(main, mesh.sizes().get(BATCH_AXIS, 1) * micro_steps, settings.batch, settings.seed, settings.feeds)
     ranks: list[Programs] = []
@@ -60,8 +60,7 @@ def verify(serial: Programs, job: Ranks, settings: Settings, progress: Progress)
             failures.append(error)
             continue
         if feeds is not usual:
-            kind = f"micro-batches of {feeds.size}{' with positive values' if feeds.positive else ''}"
-            verdict.note(f"the serial program cannot take the usual made-up batches, so it got {kind}")
+            verdict.note(feeds.excuse())
         return verdict
     raise failures[0]
 
@@ -70,15 +69,13 @@ def _verify_on(
     feeds: Feeds, serial: Programs, ranks: list[Programs], job: Ranks, settings: Settings, progress: Progress
 ) -> Verdict:
     mesh, manifest, main = job.mesh, job.manifest(), serial["main"]
-    micro_steps, precision = manifest.get("micro_steps", 1), _precision(ranks[0]["main"])
+    micro_steps, precision = manifest.get("micro_steps", 1), precision_of(ranks[0]["main"])
     verdict = Verdict(mesh.ranks, dtype_name(precision))
     for programs in (serial, *ranks):
         _demand_kernels(programs, verdict)
 
     names = Names(*serial.values())
-    merges = (parse_pass(spec) for spec in manifest.get("pipeline", ()) if spec.partition(":")[0] == GradientMerge.name)
-    sums = any(isinstance(merge, GradientMerge) and not merge.avg for merge in merges)
-    for caveat in batch_caveats(main, averaged=not sums) if feeds.parts > 1 else ():
+    for caveat in batch_caveats(main, averaged=not sums(manifest)) if feeds.parts > 1 else ():
         verdict.note(caveat)
 
     def trial(dtype: DType) -> Trial:
@@ -89,9 +86,9 @@ def _verify_on(
                 "the serial program ran one micro-batch at a time, as the job does, not the whole batch at once"
             )
         subject = Subject(ranks, mesh, manifest, names, settings.seed, rounds, reference.step.statistics())
-        return Trial(reference, subject, feeds, TOLERANCES[dtype], verdict, micro_steps if sums else 1)
+        return Trial(reference, subject, feeds, TOLERANCES[dtype], verdict, micro_steps if sums(manifest) else 1)
 
-    stages = list(_stages(trial, precision, _precision(main), mesh, settings.updates))
+    stages = list(_stages(trial, precision, precision_of(main), mesh, settings.updates))
     for done, (title, stage) in enumerate(stages):
         progress(done, len(stages), title)
         try:
@@ -139,12 +136,18 @@ def _mismatch(error: RunError) -> Mismatch:
     return Mismatch(str(error), next(iter(error.op.writes), None) if error.op else None, error.rank, error.op)
 
 
-def _precision(program: Program) -> DType:
+def sums(manifest: dict[str, Any]) -> bool:
+    """Whether the job adds its micro-steps' gradients up, and does not average them."""
+    merges = (parse_pass(spec) for spec in manifest.get("pipeline", ()) if spec.partition(":")[0] == GradientMerge.name)
+    return any(isinstance(merge, GradientMerge) and not merge.avg for merge in merges)
+
+
+def precision_of(program: Program) -> DType:
     halves = {var.dtype for var in program.all_vars()} & HALF
     return next((dtype for dtype in (DType.BFLOAT16, DType.FLOAT16) if dtype in halves), DType.FLOAT32)
 
 
-def _demand_comparable(serial: Programs, job: Programs, manifest: dict[str, Any]) -> None:
+def demand_comparable(serial: Programs, job: Programs, manifest: dict[str, Any]) -> None:
     step = step_of(serial["main"])
     if "startup" not in job or (not manifest and any(op.origin for op in job["main"].all_ops())):
         raise MeshpassError(

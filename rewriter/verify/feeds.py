@@ -47,6 +47,16 @@ class Feeds:
                 other.size, other.positive = size, positive
                 yield other
 
+    def excuse(self) -> str:
+        """The note for one of the alternatives."""
+        kind = f"micro-batches of {self.size}{' with positive values' if self.positive else ''}"
+        return f"the serial program cannot take the usual made-up batches, so it got {kind}"
+
+    @property
+    def samples(self) -> int:
+        """In one micro-batch."""
+        return next((len(steps[0]) // self.parts for steps in (self.given or {}).values()), self.size)
+
     def batch(self, step: int) -> list[Batch]:
         if self.given is not None:
             split = {name: np.split(steps[step % len(steps)], self.parts) for name, steps in self.given.items()}

@@ -30,6 +30,7 @@ class Verdict:
     gradient_error: float = 0.0
     state_error: float = 0.0
     widened: float = 0.0  # the largest error past the usual limit that rounding does to the serial run too
+    devices: str | None = None  # that ran the job, unless it was simulated
     notes: list[str] = field(default_factory=list)
     mismatch: Mismatch | None = None
 

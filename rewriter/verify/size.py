@@ -13,7 +13,7 @@ _FLOPS, _ELEMENTS, _OPS = 1e10, 1e8, 2e4
 
 
 def demand_feasible(serial: Program, rank: Program, ranks: int, micro_steps: int, feeds: Feeds, updates: int) -> None:
-    batch = next((len(steps[0]) // feeds.parts for steps in (feeds.given or {}).values()), feeds.size)
+    batch = feeds.samples
     (serial_bytes, serial_seconds), (rank_bytes, rank_seconds) = _cost(serial, batch), _cost(rank, batch)
     memory = serial_bytes * (feeds.parts + 1) + rank_bytes * ranks
     seconds = 2 * updates * (serial_seconds * feeds.parts + rank_seconds * ranks * micro_steps)
