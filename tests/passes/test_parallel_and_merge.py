@@ -40,8 +40,15 @@ def test_only_the_updating_micro_step_sends_and_it_sends_the_unscaled_sum(model,
     alone = Cluster(serial)
     alone.step(batch)
     (rank,) = alone.ranks
-    gradients = [rank[f"{name}@GRAD"].ravel() for name in rank.persistable if f"{name}@GRAD" in rank]
-    np.testing.assert_allclose(np.sort(sums[0]), 4 * np.sort(np.concatenate(gradients)), rtol=1e-5)
+    (fuse,) = (op for op in descs.every_op(cluster.ranks[0].main) if op.type == "coalesce_tensor")
+    parts = descs.inputs(fuse)["Input"]
+    assert len(parts) == sum(f"{name}@GRAD" in rank for name in rank.persistable)
+    start = 0
+    for part in parts:
+        gradient = rank[part.partition("@GRAD")[0] + "@GRAD"].ravel()
+        np.testing.assert_allclose(sums[0][start : start + gradient.size], 4 * gradient, rtol=1e-5)
+        start += gradient.size + -gradient.size % 64  # each part is padded to 256 bytes
+    assert start == sums[0].size
 
 
 @pytest.mark.parametrize("name", ["gpt", "finetune", "schedule", "cond", "while_loop"])
