@@ -27,13 +27,12 @@ if arguments.resume:
 
 for update in range(trainer.updates, arguments.updates):
     trainer.set_learning_rate(PEAK_RATE * (1 + math.cos(math.pi * min(update / DECAY_UPDATES, 1))) / 2)
-    # One batch for each update, whatever the mesh. Each replica takes its share, a micro-batch at a time.
+    # One batch for each update, whatever the mesh. Each replica takes its share.
     starts = np.random.default_rng(update).integers(VOCABULARY, size=(BATCH, 1))
-    batch = (starts + np.arange(SEQUENCE + 1)) % VOCABULARY
-    micro_batches = np.split(np.split(batch, trainer.replicas)[trainer.replica], trainer.micro_steps)
-    losses = [trainer.step({"tokens": text[:, :-1], "labels": text[:, 1:, None]}) for text in micro_batches]
+    text = np.split((starts + np.arange(SEQUENCE + 1)) % VOCABULARY, trainer.replicas)[trainer.replica]
+    loss = trainer.update({"tokens": text[:, :-1], "labels": text[:, 1:, None]})
     if trainer.rank == 0:
-        print(f"update {trainer.updates}: loss {np.mean(losses):.4f}", flush=True)
+        print(f"update {trainer.updates}: loss {loss:.4f}", flush=True)
 
 if arguments.save:
     trainer.save(arguments.save)

@@ -21,8 +21,10 @@ FUNCTIONS = {
     "option": "(default, help, *, alias=None, least=None)",
     "Edit": "(job, pass_name)",
 }
-RUNTIME = {"Trainer": "(job)", "export": "(main, startup, folder, *, force=False)"}
+RUNTIME = {"Trainer": "(job, *, timeout=1800)", "export": "(main, startup, folder, *, force=False)"}
 TRAINER = {
+    "update": "(feed)",
+    "evaluate": "(feed, fetch=None)",
     "step": "(feed)",
     "run": "(feed, fetch)",
     "set_learning_rate": "(rate)",

@@ -1,7 +1,7 @@
 """Blocks and programs."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import TypeVar
 from weakref import WeakKeyDictionary
@@ -44,6 +44,10 @@ class Program:
 
     def all_ops(self) -> Iterator[Op]:
         return chain.from_iterable([block.ops for block in self.blocks])
+
+    def map_ops(self, rewrite: Callable[[Op], Op]) -> "Program":
+        """With each op of every block replaced by what `rewrite` gives for it."""
+        return Program(tuple(replace(block, ops=tuple(map(rewrite, block.ops))) for block in self.blocks), self.extra)
 
     def all_vars(self) -> Iterator[Var]:
         """Of every block. Two blocks may each declare a name."""

@@ -16,6 +16,7 @@ _LEGACY = {
     ("broadcast", None): "c_broadcast",
     ("all_gather", None): "c_allgather",
 }
+_CURRENT = {legacy: current for current, legacy in _LEGACY.items()}
 
 
 def ring_ids(job: Job) -> dict[Span, int]:
@@ -31,6 +32,16 @@ def spelled(op: Op, rings: dict[Span, int], target: Target, dtype: int | None = 
     assert op.place.ring is not None
     op = op.with_attrs({"ring_id": rings[op.place.ring]})
     return op if target == "current" else legacy_form(op, dtype)
+
+
+def current_form(op: Op) -> Op:
+    """The inverse of `legacy_form`. Any other op comes back as it is."""
+    if op.type not in _CURRENT:
+        return op
+    op_type, how = _CURRENT[op.type]
+    attrs = {name: attr for name, attr in op.attrs.items() if name != "use_calc_stream"}
+    current = op.replace(type=op_type, inputs={"x": op.reads}, outputs={"out": op.writes}, attrs=attrs)
+    return current if how is None else current.with_attrs({"reduce_type": how})
 
 
 def legacy_form(op: Op, dtype: int | None) -> Op:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from meshpass.errors import MeshpassError
@@ -22,12 +23,38 @@ except ImportError as error:
         name="paddle",
     ) from None
 
-__all__ = ["Array", "core", "failures", "framework", "loaded", "paddle", "static_mode"]
+__all__ = [
+    "Array",
+    "core",
+    "failures",
+    "framework",
+    "gpu_count",
+    "is_paddle3",
+    "loaded",
+    "paddle",
+    "static_mode",
+    "widened",
+]
 
 Array = NDArray[Any]
 
 # What Paddle's C++ errors arrive as. Its Python side asserts.
 _ERRORS = (AssertionError, IndexError, MemoryError, NotImplementedError, OSError, RuntimeError, SystemError, ValueError)
+
+
+def is_paddle3() -> bool:
+    return int(paddle.version.major) != 2  # a build from source calls itself 0
+
+
+def gpu_count() -> int:
+    return core.get_cuda_device_count() if core.is_compiled_with_cuda() else 0
+
+
+def widened(value: Array) -> Array:
+    """Half values as float32. Paddle gives bfloat16, which numpy lacks, as its bits in a uint16."""
+    if value.dtype == np.uint16:
+        return np.asarray(value.astype(np.uint32) << 16).view(np.float32)
+    return value.astype(np.float32) if value.dtype == np.float16 else value
 
 
 @contextmanager

@@ -6,54 +6,77 @@ import zipfile
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from meshpass.errors import MeshpassError
 from meshpass.files.atomic import durable, staged
 from meshpass.runtime.backend import Array
-from meshpass.runtime.holdings import ADDED, SERIAL
-from meshpass.runtime.layout import Layout, listed, name_of
-from meshpass.runtime.parcels import HEADER, Parcel, pack, unpack
+from meshpass.runtime.rank_state import ADDED, SERIAL
+from meshpass.runtime.state_layout import StateLayout, listed, name_of
 from meshpass.version import VERSION
 
 FORMAT = 1
+HEADER = "checkpoint.json"
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, NotImplementedError, RuntimeError, ValueError)
 
 
-def write(path: Path, layout: Layout, wholes: Mapping[str, Array], updates: int) -> None:
+class Checkpoint(NamedTuple):
+    tensors: Mapping[str, Array]
+    updates: int
+    seed: int | None  # of the random ops. An older file has none
+
+
+def write(path: Path, layout: StateLayout, checkpoint: Checkpoint) -> None:
+    """Unlike np.savez, it takes any name, and the same contents give the same bytes."""
     if os.path.exists(path) and not _is_checkpoint(path):
         raise MeshpassError(f"{path} exists and is not a checkpoint, so it is never replaced. Choose another name")
-    header = {"format": FORMAT, "meshpass": VERSION, "updates": updates, "per_replica": _per_replica(layout)}
-    with staged(path) as new, durable(new) as file:
-        pack(Parcel(header, wholes), file)
+    header = {
+        "format": FORMAT,
+        "meshpass": VERSION,
+        "updates": checkpoint.updates,
+        "seed": checkpoint.seed,
+        "per_replica": _per_replica(layout),
+    }
+    with staged(path) as new, durable(new) as file, zipfile.ZipFile(file, "w") as archive:
+        archive.writestr(zipfile.ZipInfo(HEADER), json.dumps(header))
+        for name, array in checkpoint.tensors.items():
+            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)
 
 
-def read(path: Path, layout: Layout) -> tuple[dict[str, Array], int]:
-    """The tensors for this job, all checked, and the count of updates."""
+def read(path: Path, layout: StateLayout) -> Checkpoint:
+    """With the tensors for this job, all checked."""
     header, arrays = _opened(path)
     try:
-        return _for_job(layout, arrays, header["per_replica"]), header["updates"]
+        return Checkpoint(_for_job(layout, arrays, header["per_replica"]), header["updates"], header.get("seed"))
     except MeshpassError as error:
         raise MeshpassError(f"{path} does not fit this job: {error}") from error
 
 
-def _opened(path: Path) -> Parcel:
+def _opened(path: Path) -> tuple[dict[str, Any], dict[str, Array]]:
     try:
-        with path.open("rb") as file:
-            header, arrays = unpack(file)
+        with zipfile.ZipFile(path) as archive:
+            header, arrays = json.loads(archive.read(HEADER)), {}
+            for name in archive.namelist():
+                if name != HEADER:
+                    with archive.open(name) as member:
+                        arrays[name.removesuffix(".npy")] = np.lib.format.read_array(member, allow_pickle=False)
     except OSError as error:
         raise MeshpassError(f"cannot read {path}: {error.strerror or error}") from error
     except _DAMAGE as error:
         raise MeshpassError(f"{path} is damaged, or is not a checkpoint that Trainer.save wrote: {error}") from error
-    kinds = {"format": int, "updates": int, "per_replica": dict}
+    kinds: dict[str, Any] = {"format": int, "updates": int, "per_replica": dict, "seed": int | None}
     version = header.get("format") if isinstance(header, dict) else None
     if isinstance(version, int) and version > FORMAT:
         raise MeshpassError(f"{path} has format {version}, and this meshpass reads {FORMAT}. Upgrade meshpass")
     if version is None or not all(isinstance(header.get(key), kind) for key, kind in kinds.items()):
         raise MeshpassError(f"{path} is damaged: {HEADER} has the wrong form")
-    return Parcel(header, arrays)
+    return header, arrays
 
 
-def _for_job(layout: Layout, arrays: Mapping[str, Array], per_replica: Mapping[str, int]) -> dict[str, Array]:
+def _for_job(layout: StateLayout, arrays: Mapping[str, Array], per_replica: Mapping[str, int]) -> dict[str, Array]:
     ours = _per_replica(layout)
     if differing := [name for name in {*ours, *per_replica} if ours.get(name) != per_replica.get(name)]:
         raise MeshpassError(
@@ -67,7 +90,7 @@ def _for_job(layout: Layout, arrays: Mapping[str, Array], per_replica: Mapping[s
     return wholes
 
 
-def _per_replica(layout: Layout) -> dict[str, int]:
+def _per_replica(layout: StateLayout) -> dict[str, int]:
     return {name_of(key): tensor.replicas.size for key, tensor in layout.tensors.items() if tensor.replicas}
 
 

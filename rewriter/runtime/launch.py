@@ -1,102 +1,72 @@
-"""This process among those that Paddle's launcher started, and how they talk outside the job's rings."""
+"""This process among those that Paddle's launcher started."""
 
-import io
+import faulthandler
 import os
-from collections import Counter
-from collections.abc import Callable
-from functools import cache, cached_property
-from typing import Any
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 from meshpass.errors import MeshpassError
-from meshpass.runtime.backend import core, failures, paddle
-from meshpass.runtime.parcels import Parcel, pack, unpack
+from meshpass.runtime.backend import core, failures, gpu_count
 
 LAUNCHER = "python -m paddle.distributed.launch"
-_CHUNK = 4 * 2**20  # Paddle 3's store drops the connection over a value of more than 8 MiB
-
-Replies = Callable[[int], Parcel]  # by rank
+GRACE_SECONDS = 2.0  # for a wait that another, better informed one should end first
 
 
-class Process:
-    def __init__(self, rank: int, ranks: int, gpu: int | None) -> None:
-        self.rank, self.ranks, self.gpu = rank, ranks, gpu
-        self.place = paddle.CPUPlace() if gpu is None else paddle.CUDAPlace(gpu)
-        self._chunks: Counter[tuple[int, int]] = Counter()  # so far, by sender and receiver
-
-    @cached_property
-    def store(self) -> Any:
-        """Paddle's own, so that a script may also call init_parallel_env. Rank 0 serves it."""
-        if not os.environ.get("PADDLE_MASTER") and not os.environ.get("PADDLE_TRAINER_ENDPOINTS"):
-            raise MeshpassError(f"PADDLE_MASTER is not set, so the ranks cannot meet. Start them with {LAUNCHER}")
-        with failures("connect the ranks"):
-            return core.create_or_get_global_tcp_store()
-
-    def consult(self, call: str, parcel: Parcel, decide: Callable[[list[Parcel]], Replies]) -> Parcel:
-        """Every rank sends a parcel, rank 0 decides on them all, and each gets its reply, or the same error."""
-        if self.ranks == 1:
-            return decide([parcel])(0)
-        with failures(f"reach the other ranks for {call}, which every rank must call"):
-            if self.rank:
-                self._send(0, Parcel({**parcel.header, "call": call}, parcel.arrays))
-                reply = self._receive(0)
-                if "error" in reply.header:
-                    raise MeshpassError(reply.header["error"])
-                return reply
-            others = [self._receive(rank) for rank in range(1, self.ranks)]
-        try:
-            for rank, other in enumerate(others, start=1):
-                if other.header["call"] != call:
-                    theirs = other.header["call"]
-                    raise MeshpassError(f"rank 0 called {call} and rank {rank} {theirs}. Make the same calls on each")
-            replies = decide([parcel, *others])
-        except Exception as error:
-            failed = Parcel({"error": str(error) if isinstance(error, MeshpassError) else f"rank 0 failed: {error!r}"})
-            self._reply(lambda _: failed)
-            raise
-        self._reply(replies)
-        return replies(0)
-
-    def _reply(self, replies: Replies) -> None:
-        with failures("reach the other ranks"):
-            for rank in range(1, self.ranks):
-                self._send(rank, replies(rank))
-
-    def _send(self, receiver: int, parcel: Parcel) -> None:
-        """Waits until each chunk has been taken: the store stays small, and rank 0 cannot exit while it is needed."""
-        packed = io.BytesIO()
-        pack(parcel, packed)
-        data = packed.getbuffer()
-        for start in range(0, len(data), _CHUNK):
-            key, more = self._next_key(self.rank, receiver), start + _CHUNK < len(data)
-            self.store.set(key, bytes([more]) + data[start : start + _CHUNK])
-            self.store.wait(f"{key}/taken")
-
-    def _receive(self, sender: int) -> Parcel:
-        packed, more = io.BytesIO(), True
-        while more:
-            key = self._next_key(sender, self.rank)
-            chunk = self.store.get(key)
-            self.store.set(key, "-")  # the store cannot delete
-            self.store.set(f"{key}/taken", "-")
-            more = chunk[0]
-            packed.write(chunk[1:])
-        return unpack(packed)
-
-    def _next_key(self, sender: int, receiver: int) -> str:
-        self._chunks[sender, receiver] += 1
-        return f"meshpass/{sender}/{receiver}/{self._chunks[sender, receiver]}"
+class Process(NamedTuple):
+    rank: int
+    ranks: int
+    gpu: int | None
 
 
 def this_process() -> Process:
     rank, ranks = _number("PADDLE_TRAINER_ID", 0), _number("PADDLE_TRAINERS_NUM", 1)
     if rank >= ranks:
         raise MeshpassError(f"PADDLE_TRAINER_ID is {rank}, but PADDLE_TRAINERS_NUM is {ranks}. Start with {LAUNCHER}")
-    has_gpu = core.is_compiled_with_cuda() and core.get_cuda_device_count() > 0
-    on_gpu = has_gpu and os.environ.get("PADDLE_DISTRI_BACKEND") != "gloo"
-    return _process(rank, ranks, _number("FLAGS_selected_gpus", 0) if on_gpu else None)
+    on_gpu = gpu_count() > 0 and os.environ.get("PADDLE_DISTRI_BACKEND") != "gloo"
+    return Process(rank, ranks, _number("FLAGS_selected_gpus", 0) if on_gpu else None)
 
 
-_process = cache(Process)  # trainers share the store, and so the numbering of its keys
+def own_host() -> str:
+    """The address at which the launcher tells the other ranks to find this one."""
+    for variable in ("PADDLE_CURRENT_ENDPOINT", "PADDLE_MASTER"):
+        if endpoint := os.environ.get(variable):
+            return endpoint.rpartition(":")[0]
+    raise MeshpassError(f"PADDLE_MASTER is not set, so the ranks cannot meet. Start them with {LAUNCHER}")
+
+
+def store() -> Any:
+    """Paddle's own, so that a script may also call init_parallel_env. The first call waits for every rank."""
+    with failures("connect the ranks"):
+        return core.create_or_get_global_tcp_store()
+
+
+@contextmanager
+def watchdog(rank: int, seconds: float, awaited: str) -> Iterator[None]:
+    """Ends the process if the block takes too long. A wait inside Paddle or NCCL cannot be interrupted."""
+
+    def stop() -> None:
+        print(f"meshpass: {timeout_message(rank, seconds, awaited)}", file=sys.stderr, flush=True)
+        os._exit(1)
+
+    timer = threading.Timer(seconds, stop)
+    timer.start()
+    # Some of Paddle's calls keep the timer's thread from running. This one prints the call and needs no thread.
+    faulthandler.dump_traceback_later(seconds + GRACE_SECONDS, file=2, exit=True)
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+        timer.cancel()
+
+
+def timeout_message(rank: int, seconds: float, awaited: str) -> str:
+    return (
+        f"rank {rank} waited {seconds:g} s for {awaited}. Every rank must make every call, in the same order. "
+        "If a rank is only slow, give Trainer a longer timeout"
+    )
 
 
 def _number(variable: str, default: int) -> int:

@@ -9,18 +9,14 @@ from meshpass.ir import AttrKind, Block, DType, Op, Program, Var
 from meshpass.ir.op import NO_VARIABLE
 from meshpass.ir.variable import HALF
 from meshpass.runtime.backend import Array, core, failures, loaded, paddle, static_mode
+from meshpass.runtime.device.half import with_float32_attrs
 
 
 def run_op(op: Op, variables: Mapping[str, Var], values: Mapping[str, Array]) -> dict[str, list[Array | None]]:
     """The outputs by slot, with None where Paddle wrote no data. Half variables are given, and run, as float32."""
     reads = [*op.reads, *_named_by_attributes(op)]
     declared = {name: _declared(name, variables, values) for name in (*reads, *op.writes)}
-    widened = {
-        name: DType.FLOAT32
-        for name, attr in op.attrs.items()
-        if name.endswith("dtype") and attr.kind == AttrKind.INT and attr.value in HALF
-    }
-    program = Program((Block(0, -1, declared, (op.with_attrs(widened),)),))
+    program = Program((Block(0, -1, declared, (with_float32_attrs(op),)),))
     place, scope = paddle.CPUPlace(), core.Scope()
     with failures(f"run {op}"), static_mode():
         for name in filter(values.__contains__, reads):

@@ -2,32 +2,42 @@
 
 import hashlib
 import json
+import logging
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
-
-import numpy as np
+from typing import Any, overload
 
 from meshpass.analysis.interface import feed_names
 from meshpass.errors import MeshpassError
 from meshpass.files.load import Stored, load_job
 from meshpass.ir import Program
+from meshpass.ir.variable import dtype_name
 from meshpass.lower.ranks import Lowered
 from meshpass.runtime import checkpoints, refusals
-from meshpass.runtime.backend import Array, failures, loaded, paddle, static_mode
-from meshpass.runtime.holdings import SERIAL, Holdings, widened
-from meshpass.runtime.launch import Replies, this_process
-from meshpass.runtime.layout import Layout, listed, name_of
-from meshpass.runtime.parcels import Parcel
-from meshpass.runtime.rings import make_rings
+from meshpass.runtime.backend import Array
+from meshpass.runtime.batches import Feed, micro_batches, sample_count
+from meshpass.runtime.checkpoints import Checkpoint
+from meshpass.runtime.connections import Message
+from meshpass.runtime.device import open_device
+from meshpass.runtime.device.half import half_dtypes
+from meshpass.runtime.evaluation import forward_program
+from meshpass.runtime.launch import this_process
+from meshpass.runtime.peers import Peers, Replies
+from meshpass.runtime.rank_state import SERIAL, RankState
+from meshpass.runtime.seeds import Seeds
+from meshpass.runtime.state_layout import StateLayout, listed, name_of
+
+_LOG = logging.getLogger("meshpass")
+_LONGEST_TIMEOUT = 1e6  # seconds
 
 
 class Trainer:
     """Loads this rank's programs, makes the rings and runs startup. Every rank makes the same calls, in one order.
 
-    `job` is a folder that `meshpass apply` wrote, or a serial program.
+    `job` is a folder that `meshpass apply` wrote, or a serial program. A rank stops when it has waited `timeout`
+    seconds for another.
     """
 
     rank: int
@@ -36,52 +46,87 @@ class Trainer:
     micro_steps: int  # calls of `step` for one update
     updates: int  # finished so far, those before a checkpoint included
 
-    def __init__(self, job: str | os.PathLike[str]) -> None:
-        self._process = process = this_process()
-        stored = Stored(os.fspath(job))
-        refusals.demand_launched(os.fspath(job), stored.mesh, process)
+    def __init__(self, job: str | os.PathLike[str], *, timeout: float = 1800) -> None:
+        if not 0 < timeout <= _LONGEST_TIMEOUT:
+            raise MeshpassError(f"timeout is in seconds, above 0 and at most {_LONGEST_TIMEOUT:,.0f}, not {timeout}")
+        process, stored = this_process(), Stored(os.fspath(job))
+        refusals.require_launched(os.fspath(job), stored.mesh, process)
         self._mesh, self._manifest = stored.mesh, _manifest(os.fspath(job), stored)
         programs = {"startup": Program.empty()} | stored.programs(process.rank)
-        refusals.demand_runnable(self._manifest, programs.values(), process)
+        refusals.require_known_rings(self._manifest["rings"], programs.values(), process.rank)
 
         self.rank, self.micro_steps, self.updates = process.rank, self._manifest["micro_steps"], 0
         self.replica, self.replicas = self._mesh.replicas.position(self.rank), self._mesh.replicas.size
-        self._variables = programs["main"].vars
-        read = {name for op in programs["main"].all_ops() for name in op.reads}
-        fed = read.intersection(feed_names(programs["main"]), self._variables)
-        self._feeds = {name for name in fed if not self._variables[name].persistable}
+        self._variables, self._feeds = programs["main"].vars, _feeds_of(programs["main"])
+        self._peers = Peers(process, timeout)
+        self._require_one_job()
+        self._device = open_device(self._peers, self._manifest["rings"])
+        if process.gpu is None and self.rank == 0:
+            for dtype in half_dtypes(programs["main"]):
+                _LOG.warning(
+                    f"meshpass: {dtype_name(dtype)} is emulated by casts on the CPU, and saves no time or memory"
+                )
 
-        self._demand_one_job()
-        make_rings(process, self._manifest["rings"], self._manifest.get("target", "current"))
-        self._held = Holdings(programs, self._manifest["state"], process.place)
-        with failures("start the job"), static_mode():
-            self._executor, self._main = paddle.static.Executor(process.place), loaded(programs["main"])
-            if programs["startup"].ops:
-                self._executor.run(loaded(programs["startup"]), scope=self._held.scope)
-        plan = process.consult("Trainer", Parcel(self._held.inventory()), self._plan).header
+        self._held = RankState(programs, self._manifest["state"], self._device)
+        self._seeds = Seeds(programs["main"], self._mesh, self.rank)
+        self._main = self._device.load(self._seeds.main)
+        self._evaluations: dict[tuple[str, ...], tuple[Program, Any]] = {}  # by what they fetch; and as loaded
+        if programs["startup"].ops:
+            self._device.run(self._device.load(programs["startup"]), self._held.scope, "start the job")
+        plan = self._peers.gather_and_reply("Trainer", Message(self._held.inventory()), self._plan).header
         self._sent, self._rates, self._unset = plan["sent"], plan["rates"], set(plan["unset"])
+        self._seeds.seed = plan["seed"]
 
-    def step(self, feed: Mapping[str, Any]) -> float:
+    def update(self, feed: Feed) -> float:
+        """Run all the micro-steps of one update on this replica's share of its batch.
+
+        Returns, on every rank, the loss of the whole batch.
+        """
+        self._require_between_updates("update")
+        self._require_operands(feed, [self._loss()], self._feeds)
+        parts, samples = micro_batches(feed, self._variables, self.micro_steps), sample_count(feed, self._variables)
+        self._peers.gather_and_reply("update", Message({"samples": samples}), _require_equal_shares)
+        return self._whole_loss("update", sum(map(self.step, parts)) / len(parts), samples)
+
+    def step(self, feed: Feed) -> float:
         """Run one micro-step on this replica's micro-batch. Returns its loss, unscaled and not averaged over ranks."""
-        if (loss := self._manifest["loss"]) is None:
-            raise MeshpassError("the program has no backward pass, and so no loss. Use run(feed, fetch)")
-        return float(self.run(feed, [loss])[loss].sum())
+        return float(self.run(feed, [self._loss()])[self._loss()].sum())
 
-    def run(self, feed: Mapping[str, Any], fetch: Sequence[str]) -> dict[str, Array]:
+    def run(self, feed: Feed, fetch: Sequence[str]) -> dict[str, Array]:
         """One micro-step, like `step`. Returns the named variables as this rank holds them."""
-        self._demand_state()
-        if isinstance(fetch, str):
-            raise MeshpassError("fetch is a list of names, not one name")
-        if unknown := {*feed, *fetch} - self._variables.keys():
-            raise MeshpassError(f"rank {self.rank} has no variable {listed(unknown)}")
-        if state := [name for name in feed if self._variables[name].persistable]:
-            raise MeshpassError(f"{listed(state)} is state, not a feed. Use set_state or set_learning_rate")
-        if missing := self._feeds - feed.keys():
-            raise MeshpassError(f"the feed lacks {listed(missing)}")
-        with failures("run a step"), static_mode():
-            values = self._executor.run(self._main, dict(feed), list(fetch), scope=self._held.scope)
+        self._require_operands(feed, fetch, self._feeds)
+        values = self._run(self._main, "run a step", feed, fetch)
         self.updates += self._held.micro_step() == 0
-        return {name: widened(np.array(value)) for name, value in zip(fetch, values)}
+        return values
+
+    @overload
+    def evaluate(self, feed: Feed) -> float: ...
+
+    @overload
+    def evaluate(self, feed: Feed, fetch: Sequence[str]) -> dict[str, Array]: ...
+
+    def evaluate(self, feed: Feed, fetch: Sequence[str] | None = None) -> float | dict[str, Array]:
+        """Run the forward pass alone, in test mode, on this replica's samples. It changes no state.
+
+        Returns the loss of all replicas' samples or, with `fetch`, the named variables as this rank holds them.
+        """
+        wanted = [self._loss()] if fetch is None else fetch
+        self._require_operands(feed, wanted, set())
+        if tuple(wanted) not in self._evaluations:
+            program = forward_program(self._seeds.main, wanted)
+            self._evaluations[tuple(wanted)] = program, self._device.load(program)
+        program, loaded = self._evaluations[tuple(wanted)]
+        needed = self._feeds & {*wanted, *(name for op in program.all_ops() for name in op.reads)}
+        self._require_operands(feed, wanted, needed)
+        own = self._held.written_by(program)
+        try:
+            self._held.set_variables(self._of_first_replica("evaluate", own))
+            values = self._run(loaded, "evaluate the model", feed, wanted)
+        finally:
+            self._held.set_variables(own)
+        if fetch is not None:
+            return values
+        return self._whole_loss("evaluate", float(values[self._loss()].sum()), sample_count(feed, self._variables))
 
     def set_learning_rate(self, rate: float) -> None:
         """The optimizer's rate from the next update on. A parameter's own multiplier still applies."""
@@ -100,81 +145,140 @@ class Trainer:
     def state(self) -> dict[str, Array]:
         """On every rank: parameters, moments and statistics, whole and under their serial names."""
 
-        def join(parcels: list[Parcel]) -> Replies:
-            wholes = self._layout.joined([parcel.arrays for parcel in parcels])
-            return lambda _: Parcel(arrays=wholes)
+        def join(messages: list[Message]) -> Replies:
+            wholes = self._layout.joined([message.arrays for message in messages])
+            return lambda _: Message(arrays=wholes)
 
         own = self._held.read(key for key in self._sent if key.startswith(SERIAL))
-        wholes = self._process.consult("state", Parcel(arrays=own), join).arrays
+        wholes = self._peers.gather_and_reply("state", Message(arrays=own), join).arrays
         return {name_of(key): value for key, value in wholes.items()}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Replace some or all of what `state` returns. Rank 0's values go to every rank; the others may give {}."""
 
-        def accepted() -> tuple[dict[str, Array], int]:
-            return self._layout.accepted({f"{SERIAL}{name}": value for name, value in state.items()}), self.updates
+        def accepted() -> Checkpoint:
+            wholes = self._layout.accepted({f"{SERIAL}{name}": value for name, value in state.items()})
+            return Checkpoint(wholes, self.updates, None)
 
         self._hand_out("set_state", accepted)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Rank 0 writes a checkpoint, as one file. An earlier checkpoint there is replaced in one step."""
 
-        def write(parcels: list[Parcel]) -> Replies:
-            wholes = self._layout.joined([parcel.arrays for parcel in parcels])
-            checkpoints.write(Path(path), self._layout, wholes, self.updates)
-            return lambda _: Parcel()
+        def write(messages: list[Message]) -> Replies:
+            wholes = self._layout.joined([message.arrays for message in messages])
+            checkpoints.write(Path(path), self._layout, Checkpoint(wholes, self.updates, self._seeds.seed))
+            return lambda _: Message()
 
-        self._demand_state()
-        self._demand_between_updates("save")
-        self._process.consult("save", Parcel(arrays=self._held.read(self._sent)), write)
+        self._require_state()
+        self._require_between_updates("save")
+        self._peers.gather_and_reply("save", Message(arrays=self._held.read(self._sent)), write)
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Resume from a checkpoint of any job of the same serial program. Only rank 0 reads the file."""
         self._hand_out("load", lambda: checkpoints.read(Path(path), self._layout))
 
-    def _hand_out(self, call: str, source: Callable[[], tuple[dict[str, Array], int]]) -> None:
-        def cut(_: list[Parcel]) -> Replies:
-            wholes, updates = source()
-            return lambda rank: Parcel({"set": list(wholes), "updates": updates}, self._layout.pieces(wholes, rank))
+    def _run(self, program: Any, doing: str, feed: Feed, fetch: Sequence[str]) -> dict[str, Array]:
+        moment = self.updates, self._held.micro_step()
+        with self._seeds.at(moment, self._held.scope, self._device.generators()):
+            return self._device.run(program, self._held.scope, doing, feed, fetch)
 
-        self._demand_between_updates(call)
-        header, pieces = self._process.consult(call, Parcel(), cut)
+    def _loss(self) -> str:
+        if self._manifest["loss"] is None:
+            raise MeshpassError("the program has no backward pass, and so no loss. Use run(feed, fetch)")
+        return str(self._manifest["loss"])
+
+    def _whole_loss(self, call: str, loss: float, samples: int) -> float:
+        def weigh(messages: list[Message]) -> Replies:
+            losses, counts = ([message.header[key] for message in messages] for key in ("loss", "samples"))
+            mean = sum(each * count for each, count in zip(losses, counts) if count) / (sum(counts) or math.nan)
+            return lambda _: Message({"loss": mean})
+
+        reply = self._peers.gather_and_reply(call, Message({"loss": loss, "samples": samples}), weigh)
+        return float(reply.header["loss"])
+
+    def _of_first_replica(self, call: str, values: dict[str, Array]) -> Mapping[str, Array]:
+        """Each replica has running statistics of its own. Those of the first are the model's, as in `state`."""
+        span = self._mesh.replicas
+
+        def share(messages: list[Message]) -> Replies:
+            return lambda rank: Message(arrays=messages[rank - span.position(rank) * span.stride].arrays)
+
+        return self._peers.gather_and_reply(call, Message(arrays={} if self.replica else values), share).arrays
+
+    def _hand_out(self, call: str, source: Callable[[], Checkpoint]) -> None:
+        def cut(_: list[Message]) -> Replies:
+            wholes, updates, seed = source()
+            header = {"set": list(wholes), "updates": updates, "seed": self._seeds.seed if seed is None else seed}
+            return lambda rank: Message(header, self._layout.pieces(wholes, rank))
+
+        self._require_between_updates(call)
+        header, pieces = self._peers.gather_and_reply(call, Message(), cut)
         for key, piece in pieces.items():
             self._held.write(key, piece)
         self._unset.difference_update(header["set"])
-        self.updates = header["updates"]
+        self.updates, self._seeds.seed = header["updates"], header["seed"]
 
-    def _plan(self, parcels: list[Parcel]) -> Replies:
-        inventories = [parcel.header for parcel in parcels]
-        self._layout = Layout(self._manifest["state"], self._mesh, inventories)
+    def _plan(self, messages: list[Message]) -> Replies:
+        inventories = [message.header for message in messages]
+        self._layout = StateLayout(self._manifest["state"], self._mesh, inventories)
         rates = {name: writer for inventory in inventories for name, writer in inventory["rates"].items()}
         unset = {key for inventory in inventories for key, found in inventory["tensors"].items() if found["unset"]}
-        return lambda rank: Parcel({"sent": self._layout.sent_by(rank), "rates": rates, "unset": sorted(unset)})
+        common = {"rates": rates, "unset": sorted(unset), "seed": self._seeds.seed}
+        return lambda rank: Message({"sent": self._layout.sent_by(rank), **common})
 
-    def _demand_one_job(self) -> None:
+    def _require_one_job(self) -> None:
         """Machines that each have a copy of the folder may have different ones."""
 
-        def compare(parcels: list[Parcel]) -> Replies:
-            for rank, parcel in enumerate(parcels):
-                if parcel.header["job"] != parcels[0].header["job"]:
+        def compare(messages: list[Message]) -> Replies:
+            for rank, message in enumerate(messages):
+                if message.header["job"] != messages[0].header["job"]:
                     raise MeshpassError(f"rank {rank} has another job than rank 0. Copy one folder to every machine")
-            return lambda _: Parcel()
+            return lambda _: Message()
 
         digest = hashlib.sha256(json.dumps(self._manifest).encode()).hexdigest()
-        self._process.consult("Trainer", Parcel({"job": digest}), compare)
+        self._peers.gather_and_reply("Trainer", Message({"job": digest}), compare)
 
-    def _demand_state(self) -> None:
+    def _require_operands(self, feed: Feed, fetch: Sequence[str], needed: set[str]) -> None:
+        self._require_state()
+        if isinstance(fetch, str):
+            raise MeshpassError("fetch is a list of names, not one name")
+        if unknown := {*feed, *fetch} - self._variables.keys():
+            raise MeshpassError(f"rank {self.rank} has no variable {listed(unknown)}")
+        if state := [name for name in feed if self._variables[name].persistable]:
+            raise MeshpassError(f"{listed(state)} is state, not a feed. Use set_state or set_learning_rate")
+        if missing := needed - feed.keys():
+            raise MeshpassError(f"the feed lacks {listed(missing)}")
+
+    def _require_state(self) -> None:
         if self._unset:
             raise MeshpassError(
                 f"no startup gives a value to {listed(map(name_of, self._unset))}. "
                 "Call load or set_state first, or write the job again with --startup"
             )
 
-    def _demand_between_updates(self, call: str) -> None:
+    def _require_between_updates(self, call: str) -> None:
         if done := self._held.micro_step():
             raise MeshpassError(
                 f"cannot {call} after {done} of an update's {self.micro_steps} micro-steps. Finish the update first"
             )
+
+
+def _feeds_of(main: Program) -> set[str]:
+    read = {name for op in main.all_ops() for name in op.reads}
+    return {name for name in read.intersection(feed_names(main), main.vars) if not main.vars[name].persistable}
+
+
+def _require_equal_shares(messages: list[Message]) -> Replies:
+    """Gradients are averaged over the replicas, so a smaller share would count for too much."""
+    counts = [message.header["samples"] for message in messages]
+    for rank, count in enumerate(counts):
+        if count != counts[0]:
+            raise MeshpassError(
+                f"rank 0 has {counts[0]} samples and rank {rank} has {count}, so the update would not be that of the "
+                "whole batch. Give every replica an equal share"
+            )
+    return lambda _: Message()
 
 
 def _manifest(job: str, stored: Stored) -> dict[str, Any]:

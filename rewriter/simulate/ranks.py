@@ -1,17 +1,14 @@
 """All ranks in step: each runs until it reaches a collective, and a group goes on once all its members have."""
 
 from collections.abc import Sequence
-from functools import reduce
 
 import numpy as np
 
 from meshpass.analysis.collectives import Exchange, Rings, exchange_of, group_of
 from meshpass.errors import MeshpassError
 from meshpass.ir import Op
-from meshpass.ir.numbers import Array
+from meshpass.ir.numbers import Array, collective_results
 from meshpass.simulate.machine import Run, RunError
-
-_COMBINE = {"sum": np.add, "max": np.maximum, "min": np.minimum, "prod": np.multiply}
 
 
 def run_together(runs: Sequence[Run], rings: Rings) -> None:
@@ -65,12 +62,4 @@ def _results(op: Op, values: list[Array], rank: int) -> list[Array]:
         raise MeshpassError(f"there is no kernel for the collective {op.type}. Nothing was verified")
     if exchange.root is not None and not 0 <= exchange.root < len(values):
         raise RunError(f"its root {exchange.root} is outside its group of {len(values)}", rank, op)
-    if exchange.kind == "broadcast":
-        return [values[exchange.root or 0]] * len(values)
-    if exchange.kind == "all_gather":
-        return [np.concatenate(values)] * len(values)
-    total = np.asarray(reduce(_COMBINE[exchange.how], values))
-    if exchange.kind == "all_reduce":
-        return [total] * len(values)
-    undefined = np.full_like(total, np.nan if total.dtype.kind == "f" else -1)
-    return [total if position == exchange.root else undefined for position in range(len(values))]
+    return collective_results(*exchange, values)

@@ -31,7 +31,7 @@ def pair():
 def test_the_public_names():
     assert runtime.__all__ == ["Trainer", "export"]
     methods = {name for name in vars(runtime.Trainer) if not name.startswith("_")}
-    assert methods == {"step", "run", "set_learning_rate", "state", "set_state", "save", "load"}
+    assert methods == {"update", "evaluate", "step", "run", "set_learning_rate", "state", "set_state", "save", "load"}
 
 
 def test_an_exported_pair_is_rewritten_and_goes_on_from_its_state_dict(pair, tmp_path):

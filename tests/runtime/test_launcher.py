@@ -1,4 +1,4 @@
-"""Jobs as real processes under Paddle's launcher, over Gloo, with their files as they were written."""
+"""Jobs as real processes under Paddle's launcher, on the CPU, with their files as they were written."""
 
 import pickle
 import re
@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from meshpass.runtime import Trainer
-from support import feeds, scenes
+from support import descs, feeds, scenes
 from support.commands import ROOT, passes, rewrite
 from support.compare import TOLERANCES, distance, serial_run
 from support.launcher import launch
@@ -23,10 +23,29 @@ TWO = {title: ("gpt", "dp=2", specs) for title, specs in STAGES.items()} | {
     "stage 3, recompute, merge": ("gpt", "dp=2", ["recompute", *STAGES["stage 3"], "gradient-merge:steps=2"]),
     "two rings of one group": ("mlp", "dp=2", ["data-parallel:rings=2,bucket_mb=0.001"]),
     "schedule": ("schedule", "dp=2", STAGES["stage 2"]),
+    "gathers": ("mlp", "mp=2", ["tensor-parallel"], "--shard", "linear_*.w_0=-,mp"),
+    "legacy": ("gpt", "dp=2", STAGES["stage 2"], "--target", "legacy"),
     "loss scale": ("mlp", "dp=2", ["amp:custom_black_list=matmul_v2", *STAGES["stage 2"]]),
 }
 FOUR = {title: ("gpt", "dp=4", specs) for title, specs in STAGES.items()} | {
     "more ranks than parameters": ("line", "dp=4", STAGES["stage 3"]),
+    "two axes": ("gpt", "dp=2,mp=2", ["tensor-parallel", "recompute", "sharding:stage=3", "gradient-merge:steps=2"]),
+    "degree below dp": ("mlp", "dp=4", ["sharding:stage=2,degree=2"]),
+}
+README = ["tensor-parallel", "amp", "recompute", "sharding:stage=2", "gradient-merge:steps=4"]
+HALF = {
+    "float16": ("gpt", "dp=2,mp=2", [spec.replace("amp", "amp:init_loss_scaling=256") for spec in README]),
+    "bfloat16": ("llama", "dp=4", ["amp:level=o2,dtype=bfloat16", "sharding:stage=2"]),
+}
+# Masks come from Paddle's generator, from `seed` ops, and from counters that the ranks of a group share.
+DRAWING = {
+    "generator": ("gpt_dropout", "dp=4", DP),
+    "seed ops": ("gpt_dropout", "dp=4", ["recompute", *DP, "gradient-merge:steps=2"]),
+    "counters": ("gpt_dropout", "dp=2,mp=2", ["tensor-parallel", *DP]),
+}
+EVALUATED = {
+    "evaluated dropout": ("gpt_dropout", "dp=2,mp=2", FOUR["two axes"][2]),
+    "evaluated batch norm": ("convnet", "dp=2,mp=2", ["tensor-parallel", *DP], "--shard", "linear_0.w_0=-,mp"),
 }
 # These start from other weights, and take another learning rate.
 RESTARTED = {
@@ -39,8 +58,13 @@ RESTARTED = {
 RATE = 0.03
 
 
-def job(model, name, mesh, specs):
-    return rewrite(model(name), "--mesh", mesh, *passes(*specs))
+def job(model, name, mesh, specs, *more):
+    return rewrite(model(name), "--mesh", mesh, *passes(*specs), *more)
+
+
+def masks_of(folder):
+    ops = descs.every_op(descs.load(folder / "main.pdmodel"))
+    return [descs.outputs(op)["Mask"][0] for op in ops if op.type == "dropout"]
 
 
 def other_weights(folder):
@@ -82,7 +106,7 @@ def two(model, saved, tmp_path_factory):
     plan["skip, none"] = "loading", job(model, "mlp", "dp=2", DP), saved / "skip.npz"
     weights = other_weights(model("convnet"))
     plan["statistics"] = "fetch_after", job(model, "convnet", "dp=2", DP), weights, convnet[0], list(weights)
-    for stage in (1, 3):  # one parameter for each owner, since the CPU cannot make a bucket of half tensors
+    for stage in (1, 3):
         half = job(model, "line", "dp=2", ["amp:level=o2", *DP, f"sharding:stage={stage}"])
         plan[f"half {stage}"] = "half_copies", half, other_weights(model("line"))
     plan["mistakes"] = "mistakes", job(model, "mlp", "dp=2", DP), mlp[0]
@@ -92,18 +116,22 @@ def two(model, saved, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def four(model, two, saved, tmp_path_factory):
-    plan = training(model, FOUR)
+    plan = training(model, FOUR | HALF)
     plan["resume"] = "train", job(model, *FOUR["stage 3"]), feeds.batches(model("gpt"))[1:], {"load": saved / "gpt.npz"}
     plan["skip"] = "loading", job(model, "mlp", "dp=4", ["data-parallel:skip=linear_0.w_0"]), saved / "skip.npz"
-    plan["second ring"] = "making", {"8": [[0, 1]], "9": [[2, 3]]}
-    plan["ring again"] = "making", {"1": [[0, 1], [2, 3]]}
+    plan["misrouted"] = "misrouting", job(model, *FOUR["two axes"])
+    for title, case in DRAWING.items():
+        folder = model(case[0])
+        plan[title] = "drawing", job(model, *case), feeds.batches(folder), masks_of(folder), saved / f"{title}.npz"
+    for title, case in EVALUATED.items():
+        plan[title] = "evaluating", job(model, *case), feeds.batches(model(case[0]))
     return played(4, tmp_path_factory.mktemp("four"), plan)
 
 
-def assert_alike(ranks, folder, losses, state):
-    loss_tolerance, tolerance = TOLERANCES["float32"]
-    np.testing.assert_allclose(np.mean([rank["losses"] for rank in ranks], axis=0), losses, rtol=loss_tolerance)
+def assert_alike(ranks, folder, losses, state, precision="float32"):
+    loss_tolerance, tolerance = TOLERANCES[precision]
     for rank in ranks:
+        np.testing.assert_allclose(rank["losses"], losses, rtol=loss_tolerance)
         assert rank["updates"] == feeds.STEPS
         assert rank["state"].keys() == state.keys()
         for name, value in rank["state"].items():
@@ -125,6 +153,62 @@ def test_two_processes_match_the_serial_run(two, model, title):
 @pytest.mark.parametrize("title", FOUR)
 def test_four_processes_match_the_serial_run(four, model, title):
     assert_like_serial(four[title], model(FOUR[title][0]))
+
+
+@pytest.mark.parametrize("precision", HALF)
+def test_half_precision_trains_and_really_rounds(four, model, precision):
+    serial = serial_run(model(HALF[precision][0]))
+    assert_alike(four[precision], model(HALF[precision][0]), serial.losses, serial.end, precision)
+    assert not np.allclose(four[precision][0]["losses"], serial.losses, rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("title", DRAWING)
+def test_under_one_seed_no_mask_repeats_between_replicas_or_steps(four, title):
+    replicas = four[title][:: 2 if title == "counters" else 1]
+    masks = [mask.tobytes() for rank in replicas for step in rank["masks"] for mask in step.values()]
+    assert len(set(masks)) == len(masks) > 8
+
+
+def test_the_ranks_of_a_replica_share_the_masks_of_what_they_share(four, model):
+    first, second = (rank["masks"][1] for rank in four["counters"][:2])
+    serial = Trainer(model("gpt_dropout")).run(feeds.batches(model("gpt_dropout"))[0], list(first))
+    whole = [name for name in first if first[name].shape == serial[name].shape]
+    assert whole
+    assert [name for name in first if np.array_equal(first[name], second[name])] == whole
+
+
+@pytest.mark.parametrize("title", DRAWING)
+def test_a_resumed_run_gives_the_losses_of_one_that_never_stopped(four, title):
+    for rank in four[title]:
+        assert rank["resumed"] == rank["straight"]
+
+
+@pytest.mark.parametrize("title", EVALUATED)
+def test_evaluate_gives_every_rank_the_loss_of_the_saved_model(four, model, title):
+    folder = model(EVALUATED[title][0])
+    serial = Trainer(folder)
+    serial.set_state(four[title][0]["before"])
+    for rank in four[title]:
+        assert rank["loss"] == pytest.approx(serial.evaluate(feeds.batches(folder)[1]), rel=1e-5)
+        np.testing.assert_equal(rank["after"], rank["before"])
+
+
+@pytest.mark.parametrize(
+    ("how", "message"),
+    [
+        (
+            "dies",
+            r"rank 0 waited for rank 2 in a step's all_reduce among the ranks \[0, 1, 2\], and that rank has stopped",
+        ),
+        ("skips", r"rank 0 waited 5 s for rank 2 in save\."),
+    ],
+)
+def test_the_others_stop_and_say_what_they_waited_for(model, tmp_path, how, message):
+    batch = {name: values[:6] for name, values in feeds.batches(model("line"))[0].items()}
+    for rank in played(3, tmp_path, {how: ("leaving", job(model, "line", "dp=3", DP), batch, how)})[how][:2]:
+        assert re.match(message, rank["message"])
+        assert rank["later"]
+    assert not (tmp_path / "never.npz").exists()
 
 
 def test_ranks_know_their_replica(two):
@@ -165,7 +249,7 @@ def test_owners_get_masters_and_every_holder_the_half_copy(two, model, stage, co
         held = [rank["own"][name] for rank in ranks if name in rank["own"]]
         assert len(held) == copies
         for copy in held:
-            np.testing.assert_array_equal(copy, value.astype("float16"), strict=True)
+            np.testing.assert_array_equal(copy, value.astype("float16").astype("float32"), strict=True)
 
 
 def test_each_replica_resumes_with_its_own_values(two):
@@ -185,7 +269,9 @@ def test_every_rank_gets_the_error_and_training_goes_on(two, model):
         assert "no state named nonsense" in rank["unknown"]
         assert "cannot write notes.txt/checkpoint.npz" in rank["unwritable"]
         assert "rank 0 called save and rank 1 state" in rank["out of step"]
-    assert np.mean([rank["loss"] for rank in two["mistakes"]]) == pytest.approx(serial_run(model("mlp")).losses[0])
+        assert "rank 0 called save and rank 1 update" in rank["skipped"]
+        assert "rank 0 has 2 samples and rank 1 has 3" in rank["unequal"]
+        assert rank["loss"] == pytest.approx(serial_run(model("mlp")).losses[0])
 
 
 def test_ranks_with_different_jobs_are_refused(two):
@@ -193,8 +279,8 @@ def test_ranks_with_different_jobs_are_refused(two):
 
 
 def test_a_ring_that_paddle_sends_elsewhere_is_noticed(four):
-    assert all(re.match(r"Paddle sends ring \d to the ranks \[0, 1, 2, 3\], not", text) for text in four["second ring"])
-    assert all("an earlier job made ring 1 of other ranks" in text for text in four["ring again"])
+    assert re.match(r"Paddle \S+ sends ring 2 to the ranks \[0, 2\], not \[0, 1\]", four["misrouted"][0])
+    assert all(four["misrouted"])
 
 
 def test_the_example_script_resumes_under_the_launcher(tmp_path, monkeypatch, capsys):

@@ -2,14 +2,13 @@
 
 import json
 import shutil
-from types import SimpleNamespace
 
 import numpy as np
 import paddle
 import pytest
 
 from meshpass import MeshpassError
-from meshpass.runtime import Trainer, refusals
+from meshpass.runtime import Trainer
 from support import feeds, half, scenes
 from support.cluster import Cluster
 from support.commands import manifest_of, passes, rewrite
@@ -92,10 +91,7 @@ def test_a_weight_goes_to_its_master_and_rounded_to_its_half_copy(model, dtype):
     value[0, :4] = 1 + 2.0**-8, 1 + 3 * 2.0**-8, np.nan, np.inf
     found = scenes.half_copies(rewrite(model("mlp"), "-p", f"amp:level=o2,dtype={dtype}"), {WEIGHT: value})
     np.testing.assert_array_equal(found["state"][WEIGHT], value, strict=True)
-    own = found["own"][WEIGHT]
-    assert own.itemsize == 2
-    as_float = own if dtype == "float16" else (own.astype("uint32") << 16).view("float32")
-    np.testing.assert_array_equal(as_float, half.rounded(value, dtype))
+    np.testing.assert_array_equal(found["own"][WEIGHT], half.rounded(value, dtype))
 
 
 def test_a_frozen_half_weight_reads_as_float32(model):
@@ -174,30 +170,21 @@ def test_a_job_with_no_startup_waits_for_all_of_its_state(model, tmp_path):
     [
         (1, "--mesh dp=2 -p data-parallel", r"has 2 ranks \(dp=2\), and 1 were started.*--nproc_per_node 2"),
         (2, "-p recompute", "the 2 processes would each train alone"),
-        (4, "--mesh dp=2,mp=2 -p tensor-parallel -p data-parallel", r"ring 1 has the groups \[\[0, 2\], \[1, 3\]\]"),
-        (4, "--mesh dp=4 -p data-parallel -p sharding:degree=2", "over one ring"),
-        (2, "--mesh dp=2 -p amp -p data-parallel", "works in float16"),
-        (1, "-p amp:dtype=bfloat16", "works in bfloat16"),
-        (2, "--mesh dp=2 -p data-parallel --target legacy", "ignore the job's rings on the CPU"),
         (2, "--mesh dp=2 -p data-parallel", "PADDLE_MASTER is not set"),
         ("two", "-p recompute", "PADDLE_TRAINERS_NUM is 'two'"),
     ],
 )
 def test_what_would_run_wrongly_is_refused(model, monkeypatch, ranks, arguments, message):
-    for variable in ("PADDLE_MASTER", "PADDLE_TRAINER_ENDPOINTS"):  # so that no socket can be opened
+    for variable in (
+        "PADDLE_MASTER",
+        "PADDLE_TRAINER_ENDPOINTS",
+        "PADDLE_CURRENT_ENDPOINT",
+    ):  # so that no socket can be opened
         monkeypatch.delenv(variable, raising=False)
     job = rewrite(model("mlp"), *arguments.split())
     monkeypatch.setenv("PADDLE_TRAINERS_NUM", str(ranks))
     with pytest.raises(MeshpassError, match=message):
         Trainer(job)
-
-
-def test_paddle_3_refuses_legacy_collectives_on_gpus_too(monkeypatch):
-    manifest, on_gpu = {"rings": {"1": [[0, 1]]}, "target": "legacy"}, SimpleNamespace(rank=0, ranks=2, gpu=0)
-    refusals.demand_runnable(manifest, [], on_gpu)
-    monkeypatch.setattr(paddle.version, "major", "3")
-    with pytest.raises(MeshpassError, match=r"lacks\. Write it again without --target legacy"):
-        refusals.demand_runnable(manifest, [], on_gpu)
 
 
 def test_a_part_of_a_job_is_refused(model):

@@ -5,22 +5,26 @@ As a script, it reads {title: (scene, arguments)} from plan.pickle and writes {t
 
 import os
 import pickle
+import time
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import paddle
 
 from meshpass import MeshpassError
-from meshpass.runtime import Trainer, refusals
-from meshpass.runtime.launch import this_process
-from meshpass.runtime.rings import make_rings
+from meshpass.runtime import Trainer
+from meshpass.runtime.device.cpu import Cpu
+
+PATIENCE = 5  # seconds
+
+
+def share(trainer, batch):
+    return {name: np.split(values, trainer.replicas)[trainer.replica] for name, values in batch.items()}
 
 
 def update(trainer, batch):
-    """This replica's mean loss."""
-    shares = {name: np.split(values, trainer.replicas)[trainer.replica] for name, values in batch.items()}
-    parts = {name: np.split(values, trainer.micro_steps) for name, values in shares.items()}
-    return float(np.mean([trainer.step(dict(zip(parts, part))) for part in zip(*parts.values())]))
+    return trainer.update(share(trainer, batch))
 
 
 def refused(action, *arguments):
@@ -52,9 +56,8 @@ def fetch_after(job, state, feed, names):
 
 
 def half_copies(job, state):
-    """What this rank's scope holds after set_state. Half jobs cannot step on the CPU, but they can start."""
-    with mock.patch.object(refusals, "_demand_full_precision"):
-        trainer = Trainer(job)
+    """What this rank's scope holds after set_state."""
+    trainer = Trainer(job)
     trainer.set_state(state)
     found = {name: trainer._held.scope.find_var(name) for name in state}
     tensors = {name: variable.get_tensor() for name, variable in found.items() if variable is not None}
@@ -70,9 +73,62 @@ def starting(*jobs):
     return refused(Trainer, jobs[int(os.environ["PADDLE_TRAINER_ID"]) % len(jobs)])
 
 
-def making(rings):
-    """Trainer refuses such rings on the CPU before it gets this far. On GPUs it relies on these checks."""
-    return refused(make_rings, this_process(), rings, "current")
+def misrouting(job):
+    """As Paddle's executor does by itself: every collective goes over the first ring."""
+    adapt = Cpu.adapt
+
+    def over_the_first_ring(device, program):
+        return adapt(device, program.map_ops(lambda op: op.with_attrs({"ring_id": min(device.groups)})))
+
+    with mock.patch.object(Cpu, "adapt", over_the_first_ring):
+        return refused(Trainer, job)
+
+
+def drawing(job, batches, masks, checkpoint):
+    """Under one paddle.seed: the masks of two steps, and the losses of a run and of one that stops and resumes."""
+
+    def started():
+        paddle.seed(7)
+        return Trainer(job)
+
+    trainer = started()
+    drawn = [trainer.run(batches[0], masks) for _ in range(2)]
+    trainer = started()
+    straight = [update(trainer, batch) for batch in batches]
+    trainer = started()
+    resumed = [update(trainer, batches[0])]
+    trainer.save(checkpoint)
+    paddle.seed(8)
+    trainer = Trainer(job)
+    trainer.load(checkpoint)
+    return {
+        "masks": drawn,
+        "straight": straight,
+        "resumed": resumed + [update(trainer, batch) for batch in batches[1:]],
+    }
+
+
+def evaluating(job, batches):
+    """Each replica evaluates another number of samples, between two updates."""
+    trainer = Trainer(job)
+    losses = [update(trainer, batches[0])]
+    state = trainer.state()
+    own = {name: np.split(values, [5])[trainer.replica] for name, values in batches[1].items()}
+    loss = trainer.evaluate(own)
+    return {"loss": loss, "before": state, "after": trainer.state(), "losses": [*losses, update(trainer, batches[1])]}
+
+
+def leaving(job, batch, how):
+    """The last rank dies within an update, or never calls save. The others say what they waited for."""
+    trainer = Trainer(job, timeout=PATIENCE)
+    leaves = trainer.rank == trainer.replicas - 1
+    if leaves and how == "dies":
+        Path(f"rank{trainer.rank}.pickle").write_bytes(pickle.dumps({how: None}))
+        trainer.step = lambda feed: os._exit(0)  # on any other exit code the launcher itself stops the others
+    elif leaves:
+        return time.sleep(PATIENCE + 3)
+    message = refused(update, trainer, batch) if how == "dies" else refused(trainer.save, "never.npz")
+    return {"message": message, "later": refused(trainer.state)}
 
 
 def mistakes(job, batch):
@@ -82,6 +138,8 @@ def mistakes(job, batch):
         "unknown": refused(trainer.set_state, {"nonsense": 0.0}),
         "unwritable": refused(trainer.save, "notes.txt/checkpoint.npz"),
         "out of step": refused(trainer.state) if trainer.rank else refused(trainer.save, "never.npz"),
+        "skipped": refused(update, trainer, batch) if trainer.rank else refused(trainer.save, "never.npz"),
+        "unequal": refused(trainer.update, {name: values[: 2 + trainer.rank] for name, values in batch.items()}),
         "loss": update(trainer, batch),
     }
 

@@ -10,8 +10,8 @@ import numpy as np
 from meshpass.errors import MeshpassError
 from meshpass.ir import Mesh, Shape, Span
 from meshpass.ir.mesh import BATCH_AXIS
-from meshpass.runtime.backend import Array
-from meshpass.runtime.holdings import SERIAL, widened
+from meshpass.runtime.backend import Array, widened
+from meshpass.runtime.rank_state import SERIAL
 
 Index = tuple[int | slice, ...]
 
@@ -39,7 +39,7 @@ class Tensor:
         return index
 
 
-class Layout:
+class StateLayout:
     def __init__(self, state: Mapping[str, Any], mesh: Mesh, inventories: Sequence[Mapping[str, Any]]) -> None:
         self._mesh = mesh
         self.tensors: dict[str, Tensor] = {}

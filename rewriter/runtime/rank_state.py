@@ -8,17 +8,18 @@ import numpy as np
 
 from meshpass import ops as table
 from meshpass.errors import MeshpassError
-from meshpass.ir import DType, Op, Program, VarKind
+from meshpass.ir import Op, Program, VarKind
 from meshpass.ir.attrs import DIMS_MAPPING, MASTER_OF, MICRO_STEPS, PASS
 from meshpass.ir.variable import HALF, dtype_name
-from meshpass.runtime.backend import Array, core, paddle
+from meshpass.runtime.backend import Array, core, paddle, widened
+from meshpass.runtime.device import Device
 
 SERIAL, ADDED = "state/", "added/"  # a key is one of these and a name: the serial program's, or a pass's
 
 
-class Holdings:
-    def __init__(self, programs: Mapping[str, Program], state: Mapping[str, Any], place: Any) -> None:
-        self.scope, self._place = core.Scope(), place
+class RankState:
+    def __init__(self, programs: Mapping[str, Program], state: Mapping[str, Any], device: Device) -> None:
+        self.scope, self._device = core.Scope(), device
         self._main = main = programs["main"]
         declared = programs["startup"].vars | main.vars
         self._vars = {name: var for name, var in declared.items() if var.persistable and var.kind == VarKind.DENSE}
@@ -62,11 +63,20 @@ class Holdings:
         return {key: widened(np.array(self._tensor(name))) for key, name in names.items() if self._has_value(name)}
 
     def write(self, key: str, piece: Array) -> None:
+        self.set_variables(dict.fromkeys(self._copies.get(key, ()), piece))
+
+    def written_by(self, program: Program) -> dict[str, Array]:
+        """By variable, the present values of the state that the program writes."""
+        names = self._vars.keys() & {name for op in program.all_ops() for name in op.writes}
+        return {name: widened(np.array(self._tensor(name))) for name in names if self._has_value(name)}
+
+    def set_variables(self, values: Mapping[str, Array]) -> None:
         """`set` keeps the tensor's memory, so a view of a buffer, such as an RNN's weight, stays one."""
-        for name in self._copies.get(key, ()):
+        for name, piece in values.items():
             tensor = self._tensor(name)
             on_cpu = self._has_value(name) and tensor._place().is_cpu_place()  # as counters are, even beside a GPU
-            tensor.set(_stored(piece, self._vars[name].dtype), paddle.CPUPlace() if on_cpu else self._place)
+            place = paddle.CPUPlace() if on_cpu else self._device.place
+            tensor.set(self._device.stored(piece, self._vars[name].dtype), place)
 
     def fill(self, key: str, value: float) -> None:
         if key in self._copies:
@@ -127,18 +137,3 @@ def _derived(programs: Mapping[str, Program]) -> set[str]:
     buffers = (op.outputs.get("FusedOutput", ()) for op in programs["startup"].ops if op.type == "coalesce_tensor")
     outputs = (op.writes for op in programs["main"].ops if not op.blocks)
     return {name for names in (*buffers, *outputs) for name in names}
-
-
-def widened(value: Array) -> Array:
-    """Half values as float32. Paddle gives bfloat16, which numpy lacks, as its bits in a uint16."""
-    if value.dtype == np.uint16:
-        return np.asarray(value.astype(np.uint32) << 16).view(np.float32)
-    return value.astype(np.float32) if value.dtype == np.float16 else value
-
-
-def _stored(value: Array, dtype: int | None) -> Array:
-    if dtype != DType.BFLOAT16:
-        return np.array(value, dtype_name(dtype), order="C")
-    bits = np.array(value, np.float32, order="C", ndmin=1).view(np.uint32)
-    nearest = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16  # ties to even
-    return np.where(np.isnan(value), 0x7FC0, nearest.reshape(value.shape)).astype(np.uint16)

@@ -1,0 +1,42 @@
+"""A replica's share of a batch, and its micro-batches."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from meshpass.errors import MeshpassError
+from meshpass.ir import Var
+from meshpass.runtime.state_layout import listed
+
+Feed = Mapping[str, Any]
+
+
+def sample_count(feed: Feed, variables: Mapping[str, Var]) -> int:
+    """The rows of the first feed whose batch size the file leaves open. If it fixes all, shares count alike."""
+    rows = (np.shape(feed[name])[:1] for name in sorted(feed) if variables[name].shape[:1] == (-1,))
+    return int(next((found[0] for found in rows if found), 1))
+
+
+def micro_batches(feed: Feed, variables: Mapping[str, Var], count: int) -> list[Feed]:
+    """Equal parts along the first dimension. A feed of just its declared size, such as a rate, goes whole to each."""
+    if count == 1:
+        return [feed]
+    arrays = {name: np.asarray(value) for name, value in feed.items()}
+    batched = {
+        name: array for name, array in arrays.items() if array.ndim and array.shape[:1] != variables[name].shape[:1]
+    }
+    rows = {len(array) for array in batched.values()}
+    if len(rows) > 1:
+        raise MeshpassError(
+            f"{listed(batched)} differ in their first dimension, so update cannot split them into micro-batches. "
+            "Split them yourself, and call step for each"
+        )
+    # Where the file fixes the batch size, a feed of one micro-batch must not be repeated in silence.
+    fixed = {variables[name].shape[:1] for name in batched}
+    if short := [name for name in arrays.keys() - batched if not batched or variables[name].shape[:1] in fixed]:
+        raise MeshpassError(f"{listed(short)} holds one micro-batch, and update takes all {count} of them")
+    if any(size % count or not size for size in rows):
+        raise MeshpassError(f"the feed has {min(rows)} samples, which do not split into {count} equal micro-batches")
+    parts = {name: np.split(array, count) for name, array in batched.items()}
+    return [arrays | {name: split[index] for name, split in parts.items()} for index in range(count)]

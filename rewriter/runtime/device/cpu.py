@@ -1,0 +1,103 @@
+"""Any job on the CPU.
+
+Paddle sends all of a process's traffic over the first ring that it uses, so each collective becomes a call into Python.
+"""
+
+import ctypes
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from meshpass.analysis.collectives import Exchange, Rings, exchange_of
+from meshpass.errors import MeshpassError
+from meshpass.ir import AttrKind, Op, Program, make_op
+from meshpass.ir.attrs import make_attr
+from meshpass.ir.numbers import NUMPY_TYPES, collective_results, rounded
+from meshpass.runtime.backend import Array, core, paddle, widened
+from meshpass.runtime.connections import Message
+from meshpass.runtime.device.base import Device
+from meshpass.runtime.device.half import emulate_half
+from meshpass.runtime.peers import Peers, Replies
+
+
+class Cpu(Device):
+    def __init__(self, peers: Peers, rings: Rings) -> None:
+        super().__init__(peers, rings, paddle.CPUPlace())
+        self._callbacks: dict[tuple[int, Exchange, bool], int] = {}
+        self._errors: list[MeshpassError] = []  # of the callbacks, which Paddle wraps in errors of its own
+
+    def adapt(self, program: Program) -> Program:
+        return emulate_half(program).map_ops(self._call_into_python)
+
+    def stored(self, value: Array, dtype: int | None) -> Array:
+        return np.array(rounded(np.asarray(value, NUMPY_TYPES[dtype]), dtype), order="C")
+
+    def generators(self) -> list[Any]:
+        return [core.default_cpu_generator()]
+
+    def run(
+        self, program: Any, scope: Any, doing: str, feed: Mapping[str, Any] | None = None, fetch: Sequence[str] = ()
+    ) -> dict[str, Array]:
+        wide = {
+            name: widened(value) if isinstance(value, np.ndarray) else value for name, value in (feed or {}).items()
+        }
+        return super().run(program, scope, doing, wide, fetch)
+
+    @contextmanager
+    def _communicating(self, doing: str) -> Iterator[None]:
+        self._errors.clear()
+        try:
+            yield
+        except MeshpassError:
+            if self._errors:
+                raise self._errors[0] from None
+            raise
+
+    def _call_into_python(self, op: Op) -> Op:
+        if (exchange := exchange_of(op)) is None:
+            return op
+        key = op.attr("ring_id"), exchange, op.reads == op.writes
+        if key not in self._callbacks:
+            callback = _Collective(self.peers, self.groups[key[0]], exchange, key[2], self._errors)
+            # Paddle lets go of its callbacks after Python has shut down, and aborts if that frees one.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(callback))
+            self._callbacks[key] = core._append_python_callable_object_and_return_id(callback)
+        return make_op(
+            "py_func",
+            {"X": op.reads},
+            {"Out": op.writes},
+            op.role,
+            ring_id=key[0],  # the executor keeps the ops that have one in file order
+            forward_callable_id=self._callbacks[key],
+            backward_callable_id=-1,
+            backward_skip_vars=make_attr("backward_skip_vars", (), AttrKind.STRINGS),
+        )
+
+
+class _Collective:
+    """The group's first rank computes every member's result."""
+
+    def __init__(
+        self, peers: Peers, group: Sequence[int], exchange: Exchange, in_place: bool, errors: list[MeshpassError]
+    ) -> None:
+        self.peers, self.group, self.exchange, self.in_place, self.errors = peers, group, exchange, in_place, errors
+
+    def __call__(self, tensor: Any) -> tuple[Any]:
+        own = Message(arrays={"value": np.array(tensor)})
+        call = f"a step's {self.exchange.kind} among the ranks {list(self.group)}"
+        try:
+            reply = self.peers.gather_and_reply(call, own, self._results, self.group)
+        except MeshpassError as error:
+            self.errors.append(error)
+            raise
+        # `set` keeps a tensor's memory, so the views of a bucket see the result.
+        result = tensor if self.in_place else core.LoDTensor()
+        result.set(reply.arrays["value"], paddle.CPUPlace())
+        return (result,)
+
+    def _results(self, messages: list[Message]) -> Replies:
+        with np.errstate(all="ignore"):  # an overflow is for the job to find
+            results = collective_results(*self.exchange, [message.arrays["value"] for message in messages])
+        return lambda position: Message(arrays={"value": results[position]})

@@ -1,0 +1,72 @@
+"""Half precision on a CPU, which lacks most of its kernels.
+
+A half variable is held as float32. After each op that computes it, a cast down and a cast up round it.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from meshpass import ops as table
+from meshpass.ir import AttrKind, Block, DType, Op, Program, Var, VarKind, build
+from meshpass.ir.edit import Names
+from meshpass.ir.variable import HALF
+
+_MAY_HOLD_NO_DATA = frozenset({"XShape", "x_shape", "InnerCache", "ReserveSpace"})  # output slots
+
+
+def half_dtypes(program: Program) -> set[int | None]:
+    return {var.dtype for var in program.all_vars() if var.dtype in HALF}
+
+
+def emulate_half(program: Program) -> Program:
+    if not half_dtypes(program):
+        return program
+    names = Names(program)
+    return Program(
+        tuple(_emulated(block, program.visible(block.index), names) for block in program.blocks), program.extra
+    )
+
+
+def with_float32_attrs(op: Op) -> Op:
+    """The op with float32 in each attribute that names a half dtype."""
+    named = (attr for attr in op.attrs.values() if attr.name.endswith("dtype") and attr.kind == AttrKind.INT)
+    widened = {attr.name: DType.FLOAT32 for attr in named if attr.value in HALF}
+    return op.with_attrs(widened) if widened else op
+
+
+def _emulated(block: Block, visible: dict[str, Var], names: Names) -> Block:
+    variables = {
+        name: var.replace(dtype=DType.FLOAT32) if var.dtype in HALF else var for name, var in block.vars.items()
+    }
+    ops: list[Op] = []
+    for op in block.ops:
+        ops += _updating_masters(with_float32_attrs(op))
+        for name in _computed(op):
+            var = visible.get(name)
+            if var is not None and var.dtype in HALF and var.kind == VarKind.DENSE:
+                wide, narrow = (
+                    var.replace(dtype=DType.FLOAT32),
+                    Var(names.fresh(f"{name}.rounded"), var.dtype, var.shape),
+                )
+                variables[narrow.name] = narrow
+                ops += [build.cast(wide, narrow, op.role), build.cast(narrow, wide, op.role)]
+    return replace(block, vars=variables, ops=tuple(ops))
+
+
+def _computed(op: Op) -> Iterator[str]:
+    """The outputs that get new values from the op itself."""
+    if not (op.blocks or op.type in table.ORDERING or "FusedOutput" in op.outputs):
+        yield from (name for slot, names in op.outputs.items() if slot not in _MAY_HOLD_NO_DATA for name in names)
+
+
+def _updating_masters(op: Op) -> list[Op]:
+    """Optimizers ignore MasterParam on a CPU, so they are given the master as their parameter."""
+    masters = op.inputs.get("MasterParam")
+    if not masters or not op.attr("multi_precision"):
+        return [op]
+    update = op.replace(
+        inputs={**op.inputs, "Param": masters, "MasterParam": ()},
+        outputs={**op.outputs, "ParamOut": masters, "MasterParamOut": ()},
+    )
+    copies = [build.unary("assign", master, name, op.role) for master, name in zip(masters, op.inputs["Param"])]
+    return [update.with_attrs({"multi_precision": False}), *copies]

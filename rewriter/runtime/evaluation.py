@@ -1,0 +1,37 @@
+"""The part of a rank's main program that evaluates the model."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from meshpass import ops as table
+from meshpass.analysis.phases import Phase
+from meshpass.analysis.step import step_of
+from meshpass.errors import MeshpassError
+from meshpass.ir import Op, Program
+from meshpass.ir.blocks import in_use, renumbered
+
+_TEST_MODE = {"is_test": True, "trainable_statistics": False}
+
+
+def forward_program(main: Program, wanted: Sequence[str]) -> Program:
+    """The ops that compute the wanted variables, in test mode. The ranks of a group keep the same collectives."""
+    step = step_of(main)
+    flow = step.flow
+    # A loss may hold gradients, as a gradient penalty does. Those ops come before the backward pass proper.
+    start = flow.position[step.seeds[0]] if step.seeds else 0
+    forward = {op for op in flow.ops if step.phase[op] is Phase.FORWARD or flow.position[op] < start}
+    for name in wanted:
+        if flow.writers(name) and forward.isdisjoint(flow.writers(name)) and not main.vars[name].persistable:
+            raise MeshpassError(f"the forward pass does not compute {name}. To fetch it in training, use run")
+    kept = flow.upstream(wanted, within=forward)
+    made = {name for op in kept for name in op.writes}
+    kept.update(op for op in flow.ops if op.type in table.ORDERING and made.issuperset(op.reads + op.writes))
+    ops = tuple(op for op in flow.ops if op in kept and op.type not in table.FEEDS)
+    blocks = renumbered(in_use([replace(main.blocks[0], ops=ops), *main.blocks[1:]]))
+    return Program(blocks, main.extra).map_ops(_in_test_mode)
+
+
+def _in_test_mode(op: Op) -> Op:
+    if table.is_gradient(op.type) or op.blocks:
+        return op
+    return op.with_attrs({name: value for name, value in _TEST_MODE.items() if name in op.attrs})
