@@ -43,7 +43,7 @@ def test_diff_finds_in_the_files_what_apply_reported(model):
     job = rewrite(model("line"), *PARALLEL)
     changes = report("diff", model("line"), job, "--rank", 1)["changes"]
     assert changes == report("apply", model("line"), *PARALLEL)["changes"]
-    assert Counter(change["type"] for change in changes) == {"all_reduce": 2, "scale": 2, "broadcast": 1}
+    assert Counter(change["type"] for change in changes) == {"all_reduce": 2, "scale": 2, "nop": 1, "broadcast": 1}
     assert "no differences" in run("diff", job, job).stderr
 
 

@@ -283,6 +283,15 @@ def test_a_ring_that_paddle_sends_elsewhere_is_noticed(four):
     assert all(four["misrouted"])
 
 
+def test_the_readmes_job_learns_as_four_processes(tmp_path):
+    readme = rewrite("example:gpt", "--mesh", "dp=2,mp=2", *passes(*README))
+    printed = launch(4, tmp_path, ROOT / "examples/train.py", readme, "--updates", 8)
+    first, *_, last = map(float, re.findall(r"loss (\S+)", printed))
+    assert last < first - 0.3
+    assert printed.count("float16 is emulated") == 1
+    assert "emulated" not in (tmp_path / "log/workerlog.1").read_text()
+
+
 def test_the_example_script_resumes_under_the_launcher(tmp_path, monkeypatch, capsys):
     def serially(*arguments):
         monkeypatch.setattr("sys.argv", ["train.py", "example:gpt", *arguments])

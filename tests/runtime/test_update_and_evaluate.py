@@ -22,7 +22,7 @@ def regularised():
     calls = paddle.static.create_global_var([1], 0.0, "float32", persistable=True, name="calls")
     paddle.increment(calls)
     hidden = nn.Dropout(0.5)(nn.BatchNorm1D(16)(linear(features(), 16)))
-    logits = paddle.assign(linear(hidden * calls, 8), paddle.static.data("logits", [-1, 8]))
+    logits = paddle.assign(linear(hidden * calls, 8, weight_attr="head.w_0", bias_attr="head.b_0"), paddle.static.data("logits", [-1, 8]))
     logits.desc.set_need_check_feed(False)
     logits.stop_gradient = False
     return cross_entropy(logits), momentum()
@@ -78,7 +78,7 @@ def test_evaluate_is_the_model_in_test_mode(model, specs):
     state = trainer.state()
     scale, bias, mean, variance = (state[f"batch_norm1d_0.{name}"] for name in ("w_0", "b_0", "w_1", "w_2"))
     hidden = (second["x"] @ state["linear_0.w_0"] + state["linear_0.b_0"] - mean) / np.sqrt(variance + 1e-5)
-    logits = (hidden * scale + bias) * (state["calls"] + 1) @ state["linear_1.w_0"] + state["linear_1.b_0"]
+    logits = (hidden * scale + bias) * (state["calls"] + 1) @ state["head.w_0"] + state["head.b_0"]
     np.testing.assert_allclose(trainer.evaluate({"x": second["x"]}, ["logits"])["logits"], logits, rtol=1e-4, atol=1e-5)
     losses = np.log(np.exp(logits).sum(1)) - np.take_along_axis(logits, second["label"], 1)[:, 0]
     assert trainer.evaluate(second) == pytest.approx(losses.mean(), rel=1e-5)
