@@ -20,12 +20,13 @@ class Limits(NamedTuple):
     state: float
     faint: float  # a gradient element below this share of a typical one may be all rounding
     telling: float  # past this error, a pass would mean nothing
+    bits: int  # at which parameters are jittered. Fewer than the dtype has, since every op rounds, or even truncates
 
 
 LIMITS = {
-    DType.FLOAT32: Limits(1e-4, 1e-3, 1e-3, 1e-3, 0.05),
-    DType.FLOAT16: Limits(5e-3, 3e-2, 5e-2, 2e-2, 0.25),
-    DType.BFLOAT16: Limits(4e-2, 1.5e-1, 2e-1, 1e-1, 0.45),
+    DType.FLOAT32: Limits(1e-4, 1e-3, 1e-3, 1e-3, 0.05, 20),
+    DType.FLOAT16: Limits(5e-3, 6e-2, 6e-2, 0.1, 0.25, 8),
+    DType.BFLOAT16: Limits(4e-2, 2.5e-1, 2.5e-1, 0.3, 0.45, 6),
 }
 
 

@@ -24,7 +24,7 @@ from meshpass.verify.feeds import Feeds
 from meshpass.verify.launcher import obstacle
 from meshpass.verify.recording import Plan, Record, record
 from meshpass.verify.result import UnfitBatchError, Verdict
-from meshpass.verify.tolerance import NOISE_MARGIN, TOLERANCES
+from meshpass.verify.tolerance import NOISE_MARGIN
 
 _PROCESS_BYTES = 250 * 10**6  # Paddle, before it holds any tensor
 _STATE_COPIES = 4  # that a process has on the host while it records
@@ -54,7 +54,7 @@ def verify_launched(serial: Programs, job: Ranks, settings: Settings, timeout: f
 
     gradients = {gradient.parameter: gradient.name for gradient in step.gradients}
     trained = [name for gradient in step.gradients for name in gradient.state]
-    factors, bits = copies.clip_factors(step), TOLERANCES[precision].bits
+    factors, bits = copies.clip_factors(step), LIMITS[precision].bits
     plan = Plan([], step.loss or "", [factors], gradients, trained, settings.seed, timeout, on_gpus, bits)
     with unwinding(), tempfile.TemporaryDirectory(prefix="meshpass-") as name:
         folder = Path(name)
@@ -153,6 +153,8 @@ def _devices(ranks: int) -> tuple[bool, str]:
             warnings.simplefilter("ignore")
             from meshpass.runtime.backend import gpu_count, paddle
     except ImportError as error:
+        if error.name != "paddle":
+            raise
         raise MeshpassError(f"{error}. Without --launch, verify needs no Paddle") from None
     if 0 < (gpus := gpu_count()) < ranks:
         raise MeshpassError(

@@ -29,7 +29,8 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 
 def mismatch(serial, tampered):
-    found = json.loads(run("verify", serial, tampered.save(), "--launch", "--format", "json", status=1).stdout)
+    options = "--launch", "--updates", 2, "--format", "json"
+    found = json.loads(run("verify", serial, tampered.save(), *options, status=1).stdout)
     assert found["ok"] is False
     return found["mismatch"]
 
@@ -52,9 +53,9 @@ def test_a_wrong_scale_shows_behind_a_clip_and_adam(model, tmp_path):
     assert (found["when"], found["problem"][:17]) == ("update 1", "the clip's factor")
 
 
-def test_a_replica_that_drifts_is_caught_though_rank_0_is_right(model, tmp_path):
+def test_a_dropped_reduction_shows_as_replicas_that_drift_apart(model, tmp_path):
     job = Tampered(rewrite(model("mlp"), *REPLICATED), tmp_path / "job")
-    job.set("scale", by("data-parallel"), ranks=[1], attributes={"scale": -0.5})
+    job.drop("all_reduce")
     found = mismatch(model("mlp"), job)
     assert (found["rank"], found["problem"][:28]) == (1, "the ranks have drifted apart")
 
