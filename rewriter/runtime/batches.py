@@ -1,6 +1,7 @@
 """A replica's share of a batch, and its micro-batches."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,19 @@ from meshpass.runtime.state_layout import listed
 Feed = Mapping[str, Any]
 
 
-def sample_count(feed: Feed, variables: Mapping[str, Var]) -> int:
-    """The rows of the first feed whose batch size the file leaves open. If it fixes all, shares count alike."""
-    rows = (np.shape(feed[name])[:1] for name in sorted(feed) if variables[name].shape[:1] == (-1,))
-    return int(next((found[0] for found in rows if found), 1))
+def open_sizes(feed: Feed, variables: Mapping[str, Var]) -> dict[str, int]:
+    """For each feed, the size that may be its count of samples: its first, unless the file fixes that in all feeds."""
+    dims = {name: variables[name].shape.index(-1) for name in feed if -1 in variables[name].shape}
+    leading = {name: dim for name, dim in dims.items() if dim == 0}
+    shapes = {name: np.shape(feed[name]) for name in dims}
+    return {name: int(shapes[name][dim]) for name, dim in (leading or dims).items() if dim < len(shapes[name])}
+
+
+def sample_counts(sizes: Sequence[Mapping[str, int]]) -> tuple[int, ...]:
+    """Each rank's count of samples, from its open sizes. Most feeds have a row for each sample, unlike a table."""
+    names = [name for name in sizes[0] if all(name in each for each in sizes)]
+    votes = Counter(tuple(each[name] for each in sizes) for name in names)
+    return max(votes, key=lambda counts: (votes[counts], len(set(counts))), default=(1,) * len(sizes))
 
 
 def micro_batches(feed: Feed, variables: Mapping[str, Var], count: int) -> list[Feed]:

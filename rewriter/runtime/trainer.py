@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, overload
 
 from meshpass.analysis.interface import feed_names
+from meshpass.analysis.randomness import draws_anew
 from meshpass.errors import MeshpassError
 from meshpass.files.load import Stored, load_job
 from meshpass.ir import Program
@@ -17,7 +18,7 @@ from meshpass.ir.variable import dtype_name
 from meshpass.lower.ranks import Lowered
 from meshpass.runtime import checkpoints, refusals
 from meshpass.runtime.backend import Array
-from meshpass.runtime.batches import Feed, micro_batches, sample_count
+from meshpass.runtime.batches import Feed, micro_batches, open_sizes, sample_counts
 from meshpass.runtime.checkpoints import Checkpoint
 from meshpass.runtime.connections import Message
 from meshpass.runtime.device import open_device
@@ -84,9 +85,9 @@ class Trainer:
         """
         self._require_between_updates("update")
         self._require_operands(feed, [self._loss()], self._feeds)
-        parts, samples = micro_batches(feed, self._variables, self.micro_steps), sample_count(feed, self._variables)
-        self._peers.gather_and_reply("update", Message({"samples": samples}), _require_equal_shares)
-        return self._whole_loss("update", sum(map(self.step, parts)) / len(parts), samples)
+        parts, sizes = micro_batches(feed, self._variables, self.micro_steps), open_sizes(feed, self._variables)
+        self._peers.gather_and_reply("update", Message({"sizes": sizes}), _require_equal_shares)
+        return self._whole_loss("update", sum(map(self.step, parts)) / len(parts), sizes)
 
     def step(self, feed: Feed) -> float:
         """Run one micro-step on this replica's micro-batch. Returns its loss, unscaled and not averaged over ranks."""
@@ -115,6 +116,8 @@ class Trainer:
         if tuple(wanted) not in self._evaluations:
             program = forward_program(self._seeds.main, wanted)
             self._evaluations[tuple(wanted)] = program, self._device.load(program)
+            if self.rank == 0 and (draw := next(filter(draws_anew, program.all_ops()), None)):
+                _LOG.warning(f"meshpass: {draw} has no test mode, so it draws random numbers in evaluate too")
         program, loaded = self._evaluations[tuple(wanted)]
         needed = self._feeds & {*wanted, *(name for op in program.all_ops() for name in op.reads)}
         self._require_operands(feed, wanted, needed)
@@ -126,7 +129,7 @@ class Trainer:
             self._held.set_variables(own)
         if fetch is not None:
             return values
-        return self._whole_loss("evaluate", float(values[self._loss()].sum()), sample_count(feed, self._variables))
+        return self._whole_loss("evaluate", float(values[self._loss()].sum()), open_sizes(feed, self._variables))
 
     def set_learning_rate(self, rate: float) -> None:
         """The optimizer's rate from the next update on. A parameter's own multiplier still applies."""
@@ -188,13 +191,14 @@ class Trainer:
             raise MeshpassError("the program has no backward pass, and so no loss. Use run(feed, fetch)")
         return str(self._manifest["loss"])
 
-    def _whole_loss(self, call: str, loss: float, samples: int) -> float:
+    def _whole_loss(self, call: str, loss: float, sizes: dict[str, int]) -> float:
         def weigh(messages: list[Message]) -> Replies:
-            losses, counts = ([message.header[key] for message in messages] for key in ("loss", "samples"))
+            losses = [message.header["loss"] for message in messages]
+            counts = sample_counts([message.header["sizes"] for message in messages])
             mean = sum(each * count for each, count in zip(losses, counts) if count) / (sum(counts) or math.nan)
             return lambda _: Message({"loss": mean})
 
-        reply = self._peers.gather_and_reply(call, Message({"loss": loss, "samples": samples}), weigh)
+        reply = self._peers.gather_and_reply(call, Message({"loss": loss, "sizes": sizes}), weigh)
         return float(reply.header["loss"])
 
     def _of_first_replica(self, call: str, values: dict[str, Array]) -> Mapping[str, Array]:
@@ -271,7 +275,7 @@ def _feeds_of(main: Program) -> set[str]:
 
 def _require_equal_shares(messages: list[Message]) -> Replies:
     """Gradients are averaged over the replicas, so a smaller share would count for too much."""
-    counts = [message.header["samples"] for message in messages]
+    counts = sample_counts([message.header["sizes"] for message in messages])
     for rank, count in enumerate(counts):
         if count != counts[0]:
             raise MeshpassError(

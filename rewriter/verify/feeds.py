@@ -2,7 +2,7 @@
 
 import copy
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +21,14 @@ OPEN_SIZE = 4  # for a size that the file leaves open, other than the batch's
 _PASSES_ON = ("reshape", "squeeze", "unsqueeze", "flatten", "transpose", "cast", "assign", "slice", "split", "concat")
 
 
+def joined(parts: list[Batch], settings: Collection[str]) -> Batch:
+    """The whole batch."""
+    return {
+        name: value if name in settings or not parts[1:] else np.concatenate([part[name] for part in parts])
+        for name, value in parts[0].items()
+    }
+
+
 def feed_variables(program: Program) -> list[Var]:
     return [var for var in needed_inputs(program) if var.dtype in NUMPY_TYPES]
 
@@ -31,6 +39,9 @@ class Feeds:
     def __init__(self, program: Program, parts: int, size: int, seed: int, path: Path | None) -> None:
         self.program, self.parts, self.size, self.seed = program, parts, size, seed
         self.variables = feed_variables(program)
+        # Beside feeds whose batch size is open, one of a fixed size is a setting, such as a rate. All get the same.
+        is_open = any(var.shape[:1] == (-1,) for var in self.variables)
+        self._fixed = {var.name: var.shape[:1] for var in self.variables if is_open and -1 not in var.shape}
         self.given = None if path is None else self._read(path)
         self.positive = False
 
@@ -55,14 +66,24 @@ class Feeds:
     @property
     def samples(self) -> int:
         """In one micro-batch."""
-        return next((len(steps[0]) // self.parts for steps in (self.given or {}).values()), self.size)
+        batched = (steps for name, steps in (self.given or {}).items() if name not in self.settings)
+        return next((len(steps[0]) // self.parts for steps in batched), self.size)
 
     def batch(self, step: int) -> list[Batch]:
         if self.given is not None:
-            split = {name: np.split(steps[step % len(steps)], self.parts) for name, steps in self.given.items()}
-            return [{name: values[part] for name, values in split.items()} for part in range(self.parts)]
+            whole = {name: steps[step % len(steps)] for name, steps in self.given.items()}
+            split = {name: np.split(values, self.parts) for name, values in whole.items() if name not in self.settings}
+            return [whole | {name: values[part] for name, values in split.items()} for part in range(self.parts)]
         random = np.random.default_rng([self.seed, step])
-        return [{var.name: self._made_up(var, random) for var in self.variables} for _ in range(self.parts)]
+        parts = [{var.name: self._made_up(var, random) for var in self.variables} for _ in range(self.parts)]
+        return [part | {name: parts[0][name] for name in self.settings} for part in parts]
+
+    @property
+    def settings(self) -> set[str]:
+        """The feeds that hold no samples."""
+        if self.given is None:
+            return {name for name, first in self._fixed.items() if first != (self.size,)}
+        return {name for name, first in self._fixed.items() if self.given[name].shape[1:2] == first}
 
     def _made_up(self, var: Var, random: np.random.Generator) -> Array:
         shape = tuple(size if size >= 0 else OPEN_SIZE if dim else self.size for dim, size in enumerate(var.shape))
@@ -114,7 +135,8 @@ class Feeds:
         fits = steps.ndim == len(expected) + 1 > 1 and all(
             want < 0 or want == has for want, has in zip(expected, steps.shape[1:])
         )
-        if not fits or not steps.size or steps.shape[1] % self.parts:
+        is_setting = var.name in self._fixed and steps.shape[1:] == var.shape
+        if not steps.size or not (is_setting or (fits and not steps.shape[1] % self.parts)):
             raise MeshpassError(
                 f"{var.name} in {path} has the shape {list(array.shape)}. It must be [step, batch, ...] for the "
                 f"variable's {list(var.shape)}, with a batch that splits into {self.parts} micro-batches"

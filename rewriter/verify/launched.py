@@ -38,10 +38,11 @@ def verify_launched(serial: Programs, job: Ranks, settings: Settings, timeout: f
     main = copies.with_gradients_times(copies.without_dropout(serial["main"]), micro_steps if sums(manifest) else 1)
     step, verdict = step_of(main), Verdict(ranks, dtype_name(precision), updates=settings.updates)
     feeds = Feeds(main, job.mesh.replicas.size * micro_steps, settings.batch, settings.seed, settings.feeds)
-    if feeds.parts > 1 and (fixed := [var.name for var in feeds.variables if var.shape[:1] != (-1,)]):
+    fixed = [var.name for var in feeds.variables if var.shape[:1] != (-1,) and var.name not in feeds.settings]
+    if feeds.parts > 1 and fixed:
         raise MeshpassError(
-            f"{fixed[0]} has a fixed size, so the serial program cannot take the job's {feeds.parts} micro-batches at "
-            "once. Export it with an open batch size, or verify without --launch"
+            f"the first size of {fixed[0]} is fixed, so the serial program cannot take the job's {feeds.parts} "
+            "micro-batches at once. Export it with the batch first and open, or verify without --launch"
         )
     on_gpus, verdict.devices = _devices(ranks)
     _demand_memory(main, first["main"], ranks, feeds, on_gpus)
@@ -116,7 +117,7 @@ def _draws(op: Op) -> bool:
 def _serial_run(plan: Plan, usual: Feeds, folder: Path, verdict: Verdict) -> tuple[Plan, Record]:
     failures = []
     for feeds in usual.alternatives():
-        plan = replace(plan, batches=list(map(feeds.batch, range(verdict.updates))))
+        plan = replace(plan, batches=list(map(feeds.batch, range(verdict.updates))), settings=feeds.settings)
         try:
             (found,) = record(recording.serial, plan, folder)
         except UnfitBatchError as error:

@@ -13,7 +13,7 @@ import numpy as np
 
 from meshpass.errors import MeshpassError
 from meshpass.verify import launcher
-from meshpass.verify.feeds import Batch
+from meshpass.verify.feeds import Batch, joined
 from meshpass.verify.reference import Jitter, Values
 from meshpass.verify.result import UnfitBatchError
 from meshpass.verify.tolerance import NOISY_RUNS, gradient_scales
@@ -35,6 +35,7 @@ class Plan:
     timeout: float
     on_gpus: bool
     bits: int  # of mantissa
+    settings: set[str] = field(default_factory=set)  # the feeds that hold no samples
     may_skip: list[bool] = field(default_factory=list)  # for each update, whether to repeat it until it is applied
 
 
@@ -137,8 +138,8 @@ def _train(trainer: "Trainer", plan: Plan, whole: bool) -> Record:
     found = Record(state := trainer.state())
     figures = [plan.loss, *plan.factors[trainer.rank]]
     for index, batch in enumerate(plan.batches):
-        if whole and len(batch) > 1:
-            batch = [{name: np.concatenate([part[name] for part in batch]) for name in batch[0]}]
+        if whole:
+            batch = [joined(batch, plan.settings)]
         parts = batch[trainer.replica * trainer.micro_steps :][: trainer.micro_steps]
         for _ in range(MOST_SKIPS):
             runs = [trainer.run(part, [*figures, *(plan.gradients.values() if whole else ())]) for part in parts]

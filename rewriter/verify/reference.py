@@ -15,7 +15,7 @@ from meshpass.ir.numbers import Array
 from meshpass.simulate.machine import Hook, Hooks, Machine, RunError
 from meshpass.simulate.ranks import run_together
 from meshpass.verify.draws import Draws
-from meshpass.verify.feeds import Batch, feed_variables
+from meshpass.verify.feeds import Batch, feed_variables, joined
 from meshpass.verify.names import Names
 from meshpass.verify.result import UnfitBatchError
 
@@ -83,11 +83,7 @@ class Reference:
             state = state | {g.parameter: jitter.moved(state[g.parameter]) for g in self.step.gradients}
             batch = [{name: jitter.moved(value) for name, value in part.items()} for part in batch]
         if not self.by_parts or len(batch) == 1:
-            whole = {
-                name: np.concatenate([part[name] for part in batch]) if batch[1:] else batch[0][name]
-                for name in batch[0]
-            }
-            return self.one_part(state, whole, (step, 0), jitter)
+            return self.one_part(state, joined(batch, ()), (step, 0), jitter)
         losses, gradients = [], []
         statistics: list[Values] = []
         first: Values = {}

@@ -109,6 +109,7 @@ def two(model, saved, tmp_path_factory):
     for stage in (1, 3):
         half = job(model, "line", "dp=2", ["amp:level=o2", *DP, f"sharding:stage={stage}"])
         plan[f"half {stage}"] = "half_copies", half, other_weights(model("line"))
+    plan["not owned"] = "fetching", job(model, *TWO["stage 3"]), gpt[0], "linear_0.w_0"
     plan["mistakes"] = "mistakes", job(model, "mlp", "dp=2", DP), mlp[0]
     plan["two jobs"] = "starting", job(model, *TWO["stage 1"]), job(model, *TWO["stage 2"])
     return played(2, tmp_path_factory.mktemp("two"), plan)
@@ -249,7 +250,8 @@ def test_owners_get_masters_and_every_holder_the_half_copy(two, model, stage, co
         held = [rank["own"][name] for rank in ranks if name in rank["own"]]
         assert len(held) == copies
         for copy in held:
-            np.testing.assert_array_equal(copy, value.astype("float16").astype("float32"), strict=True)
+            np.testing.assert_array_equal(copy, copy.astype("float16"))
+            np.testing.assert_allclose(copy, value, rtol=2.0**-10, atol=2.0**-24)
 
 
 def test_each_replica_resumes_with_its_own_values(two):
@@ -272,6 +274,11 @@ def test_every_rank_gets_the_error_and_training_goes_on(two, model):
         assert "rank 0 called save and rank 1 update" in rank["skipped"]
         assert "rank 0 has 2 samples and rank 1 has 3" in rank["unequal"]
         assert rank["loss"] == pytest.approx(serial_run(model("mlp")).losses[0])
+
+
+def test_a_parameter_that_a_rank_lacks_cannot_be_fetched_there(two):
+    (message,) = filter(None, two["not owned"])
+    assert "holds no value of linear_0.w_0" in message
 
 
 def test_ranks_with_different_jobs_are_refused(two):

@@ -9,7 +9,7 @@ import pytest
 
 from meshpass import MeshpassError
 from meshpass.runtime import Trainer
-from support import feeds, half, scenes
+from support import feeds, scenes
 from support.cluster import Cluster
 from support.commands import manifest_of, passes, rewrite
 from support.compare import serial_run
@@ -17,6 +17,11 @@ from support.models import owned
 from support.models.parts import classify, features
 
 WEIGHT = "linear_0.w_0"
+
+
+def cast_by_paddle(value, dtype):
+    with paddle.base.dygraph.guard():
+        return paddle.to_tensor(value).astype(dtype).astype("float32").numpy()
 
 
 def assert_same(state, expected):
@@ -91,13 +96,13 @@ def test_a_weight_goes_to_its_master_and_rounded_to_its_half_copy(model, dtype):
     value[0, :4] = 1 + 2.0**-8, 1 + 3 * 2.0**-8, np.nan, np.inf
     found = scenes.half_copies(rewrite(model("mlp"), "-p", f"amp:level=o2,dtype={dtype}"), {WEIGHT: value})
     np.testing.assert_array_equal(found["state"][WEIGHT], value, strict=True)
-    np.testing.assert_array_equal(found["own"][WEIGHT], half.rounded(value, dtype))
+    np.testing.assert_array_equal(found["own"][WEIGHT], cast_by_paddle(value, dtype))
 
 
 def test_a_frozen_half_weight_reads_as_float32(model):
     value = np.random.default_rng(0).normal(size=(8, 8)).astype("float32")
     found = scenes.half_copies(rewrite(model("finetune"), "-p", "amp:level=o2,dtype=bfloat16"), {WEIGHT: value})
-    np.testing.assert_array_equal(found["state"][WEIGHT], half.rounded(value, "bfloat16"), strict=True)
+    np.testing.assert_array_equal(found["state"][WEIGHT], cast_by_paddle(value, "bfloat16"), strict=True)
 
 
 def own_master():

@@ -6,8 +6,10 @@ import pytest
 from paddle import nn
 
 from meshpass import MeshpassError
+from meshpass.ir import Var
 from meshpass.runtime import Trainer
-from support import descs, feeds
+from meshpass.runtime.batches import open_sizes, sample_counts
+from support import descs, feeds, scenes
 from support.cluster import Cluster
 from support.commands import passes, rewrite
 from support.compare import TOLERANCES, serial_run
@@ -22,7 +24,9 @@ def regularised():
     calls = paddle.static.create_global_var([1], 0.0, "float32", persistable=True, name="calls")
     paddle.increment(calls)
     hidden = nn.Dropout(0.5)(nn.BatchNorm1D(16)(linear(features(), 16)))
-    logits = paddle.assign(linear(hidden * calls, 8, weight_attr="head.w_0", bias_attr="head.b_0"), paddle.static.data("logits", [-1, 8]))
+    logits = paddle.assign(
+        linear(hidden * calls, 8, weight_attr="head.w_0", bias_attr="head.b_0"), paddle.static.data("logits", [-1, 8])
+    )
     logits.desc.set_need_check_feed(False)
     logits.stop_gradient = False
     return cross_entropy(logits), momentum()
@@ -121,6 +125,38 @@ def test_random_ops_follow_paddles_seed_and_resume(model, builder, tmp_path):
     straight = losses(1, 4)
     assert len({*straight, *losses(2, 4)}) == 8
     assert losses(1, 2, save=tmp_path / "saved.npz") + losses(2, 2, load=tmp_path / "saved.npz") == straight
+
+
+@pytest.mark.parametrize("dtype", ["float16,init_loss_scaling=256", "bfloat16"])
+def test_half_parameters_resume_exactly(model, dtype, tmp_path):
+    job, batches = rewrite(model("mlp"), "-p", f"amp:level=o2,dtype={dtype}"), feeds.batches(model("mlp"))
+    first = scenes.train(job, batches[:1], save=tmp_path / "saved.npz")["losses"]
+    rest = scenes.train(job, batches[1:], load=tmp_path / "saved.npz")["losses"]
+    assert first + rest == scenes.train(job, batches)["losses"]
+
+
+def test_evaluate_warns_once_of_noise_that_has_no_test_mode(model, caplog):
+    for builder in (regularised, noisy):
+        trainer = Trainer(model(builder))
+        for batch in feeds.batches(model(builder)):
+            trainer.evaluate(batch)
+    (record,) = caplog.records
+    assert "gaussian_random" in record.message
+
+
+@pytest.mark.parametrize(
+    ("shapes", "given", "counts"),
+    [
+        ({"anchors": (-1, 4), "x": (-1, 4)}, [{"anchors": (8, 4), "x": (n, 4)} for n in (1, 6)], (1, 6)),
+        ({"x": (5, -1, 4)}, [{"x": (5, n, 4)} for n in (2, 7)], (2, 7)),
+        ({"a": (-1,), "x": (-1, -1), "y": (-1,)}, [{"a": (n,), "x": (4, n), "y": (4,)} for n in (3, 9)], (4, 4)),
+        ({"x": (4, 4)}, [{"x": (4, 4)}] * 2, (1, 1)),
+    ],
+)
+def test_samples_are_counted_by_the_feeds_that_hold_them(shapes, given, counts):
+    variables = {name: Var(name, shape=shape) for name, shape in shapes.items()}
+    sizes = [open_sizes({name: np.zeros(shape) for name, shape in feed.items()}, variables) for feed in given]
+    assert sample_counts(sizes) == counts
 
 
 def test_the_scripts_own_random_numbers_are_left_alone(model):

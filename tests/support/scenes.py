@@ -64,6 +64,10 @@ def half_copies(job, state):
     return {"state": trainer.state(), "own": {name: np.array(t) for name, t in tensors.items() if t._is_initialized()}}
 
 
+def fetching(job, feed, name):
+    return refused(Trainer(job).evaluate, feed, [name])
+
+
 def loading(job, path):
     return refused(Trainer(job).load, path)
 

@@ -8,12 +8,14 @@ import sys
 import time
 from pathlib import Path
 
+import paddle
 import pytest
 
 from meshpass.runtime import backend
 from meshpass.verify import launcher
 from support.commands import refusal, report, rewrite, run
 from support.launcher import skip_unless_isolated
+from support.models.parts import classify, features, momentum
 from support.tamper import Tampered, by
 
 REPLICATED = "--mesh", "dp=2", "-p", "data-parallel:bucket_mb=0"
@@ -44,6 +46,17 @@ def test_a_right_job_passes_despite_dropout_overflows_and_summed_gradients(model
     assert all(0 < error < 0.05 for error in found["errors"].values())
     assert "dropout was switched off" in found["notes"][0]
     assert any("the loss scale overflowed" in note for note in found["notes"])
+
+
+def with_a_setting():
+    weights = paddle.static.data("weights", [8])
+    return classify(features() * weights), momentum()
+
+
+@pytest.mark.parametrize("how", [(), ("--launch",)])
+def test_a_feed_that_holds_no_samples_is_the_same_on_every_replica(model, how):
+    serial = model(with_a_setting)
+    assert report("verify", serial, rewrite(serial, *REPLICATED), "--feeds", serial / "feeds.npz", *how)["ok"]
 
 
 def test_a_wrong_scale_shows_behind_a_clip_and_adam(model, tmp_path):

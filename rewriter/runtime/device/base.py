@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from meshpass.analysis.collectives import Rings, group_of
+from meshpass.errors import MeshpassError
 from meshpass.ir import Program
 from meshpass.runtime.backend import Array, failures, loaded, paddle, static_mode, widened
 from meshpass.runtime.peers import Peers
@@ -47,4 +48,8 @@ class Device(ABC):
         """`program` is what `load` returned. `doing` completes "Paddle could not"."""
         with self._communicating(doing), failures(doing), static_mode():
             values = self._executor.run(program, dict(feed or {}), list(fetch), scope=scope)
+            if empty := [name for name, value in zip(fetch, values) if value is None]:
+                raise MeshpassError(
+                    f"rank {self.peers.process.rank} holds no value of {empty[0]}. `state` gives all state"
+                )
             return {name: widened(np.array(value)) for name, value in zip(fetch, values)}

@@ -14,7 +14,8 @@ from meshpass.analysis.collectives import Exchange, Rings, exchange_of
 from meshpass.errors import MeshpassError
 from meshpass.ir import AttrKind, Op, Program, make_op
 from meshpass.ir.attrs import make_attr
-from meshpass.ir.numbers import NUMPY_TYPES, collective_results, rounded
+from meshpass.ir.numbers import NUMPY_TYPES, collective_results
+from meshpass.ir.variable import HALF
 from meshpass.runtime.backend import Array, core, paddle, widened
 from meshpass.runtime.connections import Message
 from meshpass.runtime.device.base import Device
@@ -32,7 +33,13 @@ class Cpu(Device):
         return emulate_half(program).map_ops(self._call_into_python)
 
     def stored(self, value: Array, dtype: int | None) -> Array:
-        return np.array(rounded(np.asarray(value, NUMPY_TYPES[dtype]), dtype), order="C")
+        """Rounded by Paddle's own cast, as training rounds. Else a resumed run would start from other half copies."""
+        wide = np.array(value, NUMPY_TYPES[dtype], order="C")
+        if dtype not in HALF:
+            return wide
+        tensor, types = core.LoDTensor(), core.VarDesc.VarType
+        tensor.set(wide, self.place)
+        return np.array(tensor._as_type(types(dtype))._as_type(types.FP32))
 
     def generators(self) -> list[Any]:
         return [core.default_cpu_generator()]
