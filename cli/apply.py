@@ -1,29 +1,24 @@
 """`meshpass apply`."""
 
+import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import click
 
-from meshpass.cli.shared import (
-    batch_option,
-    demand_stat_alone,
-    format_option,
-    full_option,
-    max_memory_option,
-    say,
-    startup_option,
-)
 from meshpass.errors import MeshpassError
 
+from .shared import batch_option, format_option, full_option, max_memory_option, require_stat_alone, say, startup_option
+
 if TYPE_CHECKING:
-    from meshpass.cli.render.progress import Progress
-    from meshpass.cli.render.report import Report
     from meshpass.costs import Costs
+    from meshpass.emit.lowered import Lowered
     from meshpass.ir.job import Job
-    from meshpass.lower.ranks import Lowered
     from meshpass.verify.result import Verdict
+
+    from .render.progress import Progress
+    from .render.report import Report
 
 
 @click.command(short_help="Run passes on a program, and write a job.")
@@ -40,7 +35,7 @@ if TYPE_CHECKING:
     "--target",
     type=click.Choice(["current", "legacy"], case_sensitive=False),
     default="current",
-    help="legacy spells collectives c_*, for Paddle before 2.6.",
+    help="legacy names collectives c_*, for Paddle before 2.6.",
 )
 @click.option("--diff", "show_diff", is_flag=True, help="Show the changes. This is the default without -o.")
 @full_option
@@ -86,23 +81,27 @@ class _Apply:
     output_format: str
 
     def run(self) -> None:
-        from meshpass import pipeline
-        from meshpass.cli.budget import cost_notes, over_budget
-        from meshpass.cli.render.progress import Progress
+        from meshpass.driver import rewrite
+        from meshpass.emit.lowered import Lowered
         from meshpass.files.load import load_job
         from meshpass.files.recipe import gather
-        from meshpass.files.save import demand_rank
-        from meshpass.lower.ranks import Lowered
+        from meshpass.files.save import require_rank
+
+        from .budget import cost_notes, over_budget
+        from .render.progress import Progress
+        from .stages import print_stages
 
         plan = gather(self.recipe, self.mesh, self.shards, self.specs)
-        self._demand_outputs()
-        with Progress(4 + len(plan.passes) + self.verify + bool(self.out)) as progress:
+        self._require_outputs()
+        with Progress() as progress:
             progress.stage("reading")
             before = load_job(self.program, self.startup)
-            job = pipeline.run(before, plan.passes, plan.mesh, plan.shards, progress.stage)
+            if os.environ.get("MESHPASS_STAGES") == "1":
+                print_stages(before)
+            job = rewrite(before, plan.passes, plan.mesh, plan.shards, progress.stage)
             progress.stage("lowering")
             lowered = Lowered(job, self.target)
-            demand_rank(lowered.ranks, self.rank)
+            require_rank(lowered.ranks, self.rank)
             progress.stage("measuring")
             costs, notes = self._costs(before, lowered), list(lowered.notes)
             failures = [*filter(None, [over_budget(costs[1], self.batch, self.max_memory)])]
@@ -117,8 +116,9 @@ class _Apply:
             notes += cost_notes(costs[1], self.batch) if with_costs else []
             report = self._report(before, lowered, costs, notes)
         self._show(report, with_costs, verdict, failures)
-        for title, seconds in progress.seconds if self.timing else ():
-            say("timing", f"{seconds:7.3f} s  {title}")
+        if self.timing:
+            for title, seconds in progress.seconds():
+                say("timing", f"{seconds:7.3f} s  {title}")
         self._conclude(failures, lowered.ranks)
         raise SystemExit(1 if failures else 0)
 
@@ -134,16 +134,16 @@ class _Apply:
             )
 
     def _show(self, report: "Report", with_costs: bool, verdict: "Verdict | None", failures: list[str]) -> None:
-        from meshpass.cli.render.report import print_report
-        from meshpass.cli.report_file import write_report
-        from meshpass.cli.verify import print_verdict, verdict_json
+        from .render.report import print_report
+        from .report_file import write_report
+        from .verify import print_verdict, verdict_json
 
         # A document is read away from stderr, so it holds the outcome itself.
         agrees = ["verified: the rewrite trains as the original does"] * bool(verdict and verdict.mismatch is None)
         notes = *(f"failed: {failure}" for failure in failures), *agrees, *report.notes
         document = replace(report, notes=notes, extra={"verify": verdict_json(verdict)} if verdict else {})
         if self.report is not None:
-            write_report(document, self.report)
+            write_report(document, self.report, self.force)
         listed = self.output_format != "terminal" or self.show_diff or self.full or not (self.out or self.report)
         print_report(document, self.output_format, ops=listed and not self.stat, tables=with_costs)
         for note in report.notes:
@@ -151,35 +151,37 @@ class _Apply:
         if verdict is not None and self.output_format == "terminal":
             print_verdict(verdict)
 
-    def _demand_outputs(self) -> None:
-        from meshpass.cli.report_file import demand_report
-        from meshpass.files.save import demand_writable
+    def _require_outputs(self) -> None:
+        from meshpass.files.save import require_writable
+
+        from .report_file import require_report
 
         listings = {"--diff": self.show_diff, "--full": self.full and self.report is None}
-        demand_stat_alone(self.stat, self.output_format, listings)
+        require_stat_alone(self.stat, self.output_format, listings)
         if self.check and self.out is None:
             raise MeshpassError("--check needs -o, the stored output to compare with")
         if self.out is not None and not self.check:
-            demand_writable(self.out, self.force)
+            require_writable(self.out, self.force)
         elif self.force and self.report is None:
             raise MeshpassError(f"--force has nothing to replace {'with --check' if self.check else 'without -o'}")
         if self.report is not None:
-            demand_report(self.report, self.force, self.out, [self.program, self.startup, self.recipe])
+            require_report(self.report, self.force, self.out, [self.program, self.startup, self.recipe])
 
     def _costs(self, before: "Job", lowered: "Lowered") -> "tuple[Costs, Costs]":
         from meshpass.costs import costs_of
-        from meshpass.lower.ranks import Lowered
+        from meshpass.emit.lowered import Lowered
 
         return costs_of(Lowered(before), self.batch or 1), costs_of(lowered, self.batch or 1, self.rank)
 
     def _report(self, before: "Job", lowered: "Lowered", costs: "tuple[Costs, Costs]", notes: list[str]) -> "Report":
-        from meshpass.cli.render.report import Report
         from meshpass.diffing import compare
+
+        from .render.report import Report
 
         rank, added = self.rank or 0, lowered.job.pipeline[len(before.pipeline) :]
         difference = compare(before.programs, lowered.programs(rank), lowered.explain_removed, derived=True)
         after = "its rewrite" if self.out is None else str(self.out)
-        return Report(self.program, after, difference, rank, lowered.manifest(), added, costs, tuple(notes), self.full)
+        return Report(self.program, after, difference, rank, lowered.manifest, added, costs, tuple(notes), self.full)
 
     def _conclude(self, failures: list[str], ranks: int) -> None:
         shown = f"rank {self.rank or 0} of {ranks}"

@@ -2,7 +2,7 @@
 
 from meshpass.costs import Costs
 from meshpass.errors import MeshpassError
-from meshpass.spellings import spell_size
+from meshpass.syntax import format_size
 
 
 def cost_notes(costs: Costs, batch: int | None) -> list[str]:
@@ -27,4 +27,4 @@ def over_budget(costs: Costs, batch: int | None, budget: int | None) -> str | No
     fullest = costs.fullest
     if fullest.peak_bytes <= budget:
         return None
-    return f"rank {fullest.rank} needs about {spell_size(fullest.peak_bytes)}, over the {spell_size(budget)} allowed"
+    return f"rank {fullest.rank} needs about {format_size(fullest.peak_bytes)}, over the {format_size(budget)} allowed"

@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from meshpass.cli.shared import format_option, print_json, say, startup_option
+from .shared import format_option, print_json, say, startup_option
 
 if TYPE_CHECKING:
-    from meshpass.check import Report
+    from meshpass.check import CheckResult
     from meshpass.check.finding import Finding
 
 _MOST_SHOWN = 50
@@ -24,14 +24,15 @@ def check(program: str, startup: str | None, rank: int | None, output_format: st
     Exits with 1 if there is an error.
     """
     from meshpass.check import check as find_faults
-    from meshpass.cli.render.progress import Progress
     from meshpass.diffing import printable
     from meshpass.files.load import Stored
-    from meshpass.files.save import demand_rank
+    from meshpass.files.save import require_rank
     from meshpass.ir import Program
 
+    from .render.progress import Progress
+
     stored = Stored(program, startup)
-    demand_rank(stored.ranks, rank)
+    require_rank(stored.ranks, rank)
     ranks = range(stored.ranks) if rank is None else [rank]
     with Progress() as progress:
 
@@ -39,9 +40,9 @@ def check(program: str, startup: str | None, rank: int | None, output_format: st
             progress.show(ranks.index(number), len(ranks), f"checking rank {number}")
             return stored.programs(number)
 
-        report = find_faults(programs_of, stored.mesh, stored.manifest(), ranks)
+        report = find_faults(programs_of, stored.mesh, stored.manifest, ranks)
     unknown = sorted(map(printable, report.unknown))
-    findings = sorted(report.findings.values(), key=lambda finding: finding.flaw.severity)
+    findings = sorted(report.findings.values(), key=lambda finding: finding.diagnostic.severity)
     if output_format == "json":
         entries = [*map(_entry, findings)]
         print_json(
@@ -61,22 +62,23 @@ def _entry(finding: "Finding") -> dict[str, Any]:
     from meshpass.analysis.source import source_line
     from meshpass.diffing import op_text, printable
 
-    flaw, op = finding.flaw, finding.flaw.op
+    diagnostic, op = finding.diagnostic, finding.diagnostic.op
     source = None if op is None else source_line(op)
     return {
-        "severity": flaw.severity,
-        "rule": flaw.rule,
+        "severity": diagnostic.severity,
+        "rule": diagnostic.rule,
         "ranks": finding.ranks,
         "program": finding.program,
         "op": None if op is None else op_text(op),
         "source": source and printable(source),
-        "message": printable(f"{'the program' if op is None else op.type} {flaw.message}"),
+        "message": printable(f"{'the program' if op is None else op.type} {diagnostic.message}"),
     }
 
 
-def _print(report: "Report", findings: "list[Finding]", ranks: int) -> None:
-    from meshpass.cli.render.lines import Page
-    from meshpass.diffing.text import counted, elided
+def _print(report: "CheckResult", findings: "list[Finding]", ranks: int) -> None:
+    from meshpass.diffing import counted, elided
+
+    from .render.lines import Page
 
     page = Page()
     for entry in map(_entry, findings[:_MOST_SHOWN]):

@@ -2,8 +2,9 @@
 
 import click
 
-from meshpass.cli.shared import batch_option, demand_stat_alone, format_option, full_option, say
 from meshpass.errors import MeshpassError
+
+from .shared import batch_option, format_option, full_option, require_stat_alone, say
 
 Globs = tuple[str, ...]
 _ROLES = click.Choice(["forward", "backward", "optimize", "schedule", "loss"], case_sensitive=False)
@@ -40,23 +41,24 @@ def diff(
       meshpass diff example:gpt job --pass amp --role backward
       meshpass diff job --rank 0 --rank 1
     """
-    from meshpass.cli.budget import cost_notes
-    from meshpass.cli.render.progress import Progress
-    from meshpass.cli.render.report import Report, print_report
-    from meshpass.cli.sides import Side, compare_sides, settings_that_differ
     from meshpass.costs import costs_of
     from meshpass.diffing.selection import Selection
+
+    from .budget import cost_notes
+    from .render.progress import Progress
+    from .render.report import Report, print_report
+    from .sides import Side, compare_sides, settings_that_differ
 
     if len(ranks) > 2 or (b is None and len(ranks) != 2):
         raise MeshpassError("give two programs with at most one --rank for each, or one job with --rank twice")
     if a == b == "-":
         raise MeshpassError("only one of the two programs can come from standard input")
-    demand_stat_alone(stat, output_format, {"--full": full})
+    require_stat_alone(stat, output_format, {"--full": full})
     old = Side(a)
     new = old if b is None else Side(b)
     selection = Selection(**filters)
     costs, tables = None, stat or batch is not None
-    with Progress(2) as progress:
+    with Progress() as progress:
         progress.stage("comparing")
         difference, (first, second), notes = compare_sides(old, new, ranks, selection)
         if tables or output_format in ("markdown", "html"):
@@ -68,13 +70,14 @@ def diff(
     if costs is not None:
         notes += cost_notes(max(reversed(costs), key=lambda side: bool(side.open_sizes)), batch)
         notes += ["the costs are of the whole programs, whatever the filters"] * bool(selection)
-    earlier, pipeline = (tuple(side.manifest().get("pipeline", ())) for side in (old, new))
+    earlier, pipeline = (side.manifest.pipeline for side in (old, new))
     added = pipeline[len(earlier) :] if pipeline[: len(earlier)] == earlier else ()
     names = (f"{a}, rank {first}", f"{b or a}, rank {second}") if len(ranks) == 2 else (a, b or a)
-    report = Report(*names, difference, second, new.manifest(), added, costs, tuple(notes), full)
+    report = Report(*names, difference, second, new.manifest, added, costs, tuple(notes), full)
     print_report(report, output_format, ops=not stat, tables=tables)
     if not (difference or settings):
         notes.append("no difference fits the filters" if selection else "there are no differences")
-    for note in notes if output_format == "terminal" else ():
-        say("note", note)
+    if output_format == "terminal":
+        for note in notes:
+            say("note", note)
     raise SystemExit(1 if exit_code and (difference or settings) else 0)

@@ -4,22 +4,23 @@ import atexit
 import gc
 import io
 import os
+import signal
 import sys
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 
-from meshpass.cli.apply import apply
-from meshpass.cli.check import check
-from meshpass.cli.diff import diff
-from meshpass.cli.passes import passes
-from meshpass.cli.shared import say
-from meshpass.cli.show import show
-from meshpass.cli.stats import stats
-from meshpass.cli.verify import verify
 from meshpass.errors import MeshpassError
 from meshpass.version import VERSION
+
+from .apply import apply
+from .check import check
+from .diff import diff
+from .passes import passes
+from .shared import say
+from .show import show
+from .stats import stats
+from .verify import verify
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
@@ -95,19 +96,28 @@ def _outliving_its_reader(stream: TextIO | None) -> TextIO:
     return io.TextIOWrapper(pipe, stream.encoding, "backslashreplace", line_buffering=stream.line_buffering)
 
 
+def _unwind(number: int, _: object) -> None:
+    """Lets clean-up run, and then ends the process by the same signal."""
+    signal.signal(number, signal.SIG_IGN)  # `timeout` sends two, and the second would cut the clean-up short
+    atexit.register(signal.raise_signal, number)
+    atexit.register(signal.signal, number, signal.SIG_DFL)  # the last one registered runs first
+    raise SystemExit(128 + number)
+
+
 def main() -> None:
     sys.stdout, sys.stderr = map(_outliving_its_reader, (sys.stdout, sys.stderr))
+    for number in signal.Signals:
+        if number.name in ("SIGTERM", "SIGHUP") and signal.getsignal(number) == signal.SIG_DFL:  # nohup ignores one
+            signal.signal(number, _unwind)
     if "_MESHPASS_COMPLETE" in os.environ:
-        from meshpass.cli.completion import add_completions
+        from .completion import add_completions
 
         add_completions(cli)
     gc.disable()  # programs are large graphs without cycles, which the collector would walk again and again
     try:
         cli(prog_name="meshpass")
     except SystemExit as ending:
-        # Its traceback still holds the programs. Freeing them one object at a time would take a twentieth of the run.
-        atexit._run_exitfuncs()
-        with suppress(OSError):
-            sys.stdout.flush()
-            sys.stderr.flush()
-        os._exit(int(ending.code or 0))
+        # Its traceback holds the programs and this frame. A frozen cycle spares Python freeing them one by one.
+        _cycle = ending
+        gc.freeze()
+        raise

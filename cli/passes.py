@@ -4,8 +4,9 @@ from typing import Any
 
 import click
 
-from meshpass.cli.shared import format_option, print_json, say
 from meshpass.errors import MeshpassError
+
+from .shared import format_option, print_json, say
 
 
 @click.command(short_help="List the passes, or explain one.")
@@ -60,6 +61,7 @@ def _described(name: str) -> dict[str, Any]:
 
 
 def _term(option: dict[str, Any]) -> str:
-    from meshpass.passes.options import spell
+    from meshpass.passes.options import format_value
 
-    return str(option["name"]) if option["default"] in (None, ()) else f"{option['name']}={spell(option['default'])}"
+    name, default = option["name"], option["default"]
+    return str(name) if default in (None, ()) else f"{name}={format_value(default)}"

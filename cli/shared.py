@@ -19,7 +19,7 @@ batch_option = click.option(
 
 
 def _size(text: str) -> int:
-    from meshpass.spellings import parse_size
+    from meshpass.syntax import parse_size
 
     try:
         return parse_size(text)
@@ -37,7 +37,7 @@ def format_option(*more: str) -> Callable[[Command], Command]:
     return click.option("--format", "output_format", type=choices, default="terminal", help="The form of the report.")
 
 
-def demand_stat_alone(stat: bool, output_format: str, listings: dict[str, bool]) -> None:
+def require_stat_alone(stat: bool, output_format: str, listings: dict[str, bool]) -> None:
     """`listings` says which of the flags that ask for ops were given."""
     for flag, given in (listings | {"--format html": output_format == "html"}).items():
         if stat and given:
@@ -46,7 +46,7 @@ def demand_stat_alone(stat: bool, output_format: str, listings: dict[str, bool])
 
 def say(kind: str, message: str) -> None:
     """A message on stderr. It may quote a user's file, so it is made printable."""
-    from meshpass.diffing.text import printable
+    from meshpass.diffing import printable
 
     sys.stdout.flush()  # so that the two streams keep their order in one log
     label = click.style(f"{kind}:", fg="red" if kind == "error" else "yellow", bold=True)

@@ -4,7 +4,7 @@ from meshpass.diffing import Diff, compare
 from meshpass.diffing.selection import Selection
 from meshpass.errors import MeshpassError
 from meshpass.files.load import Stored
-from meshpass.files.save import demand_rank
+from meshpass.files.save import require_rank
 from meshpass.ir import Program
 
 Pair = tuple[int, int]
@@ -52,17 +52,17 @@ def compare_sides(old: Side, new: Side, given: tuple[int, ...], selection: Selec
 def _pairs(old: Side, new: Side, given: tuple[int, ...]) -> list[Pair]:
     """A serial program stands beside every rank of a job."""
     if len(given) == 2:
-        demand_rank(old.ranks, given[0])
-        demand_rank(new.ranks, given[1])
+        require_rank(old.ranks, given[0])
+        require_rank(new.ranks, given[1])
         return [(given[0], given[1])]
     common = min((side.ranks for side in (old, new) if side.ranks > 1), default=1)
     for rank in given:
-        demand_rank(common, rank)
+        require_rank(common, rank)
     return [(rank if old.ranks > 1 else 0, rank if new.ranks > 1 else 0) for rank in given or range(common)]
 
 
 def settings_that_differ(old: Side, new: Side) -> list[str]:
     """What decides how two jobs run, beside their programs."""
-    was, now = old.manifest(), new.manifest()
-    keys = [key for key in ("mesh", "rings", "micro_steps", "loss", "state") if was.get(key) != now.get(key)]
-    return [f"the manifests differ in {', '.join(keys)}"] if was and now and keys else []
+    was, now = old.manifest, new.manifest
+    keys = [key for key in ("mesh", "rings", "micro_steps", "loss", "state") if getattr(was, key) != getattr(now, key)]
+    return [f"the manifests differ in {', '.join(keys)}"] if was.exists and now.exists and keys else []

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from meshpass.cli.shared import format_option, print_json, say, startup_option
 from meshpass.errors import MeshpassError
+
+from .shared import format_option, print_json, say, startup_option
 
 if TYPE_CHECKING:
     from meshpass.verify.result import Verdict
@@ -33,16 +34,7 @@ _TIMEOUT = 600
 )
 @format_option()
 def verify(
-    serial: str,
-    job: str,
-    startup: str | None,
-    feeds: Path | None,
-    updates: int,
-    batch: int | None,
-    seed: int,
-    launch: bool,
-    timeout: int | None,
-    output_format: str,
+    serial: str, job: str, startup: str | None, launch: bool, timeout: int | None, output_format: str, **options: Any
 ) -> None:
     """Train SERIAL and every rank of JOB for a few updates in numpy, and compare them.
 
@@ -50,29 +42,30 @@ def verify(
     With --launch, Paddle trains them instead, and the ranks are real processes.
     Exits with 1 at the first difference, and with 2 if it cannot tell.
     """
-    from meshpass.cli.render.progress import Progress
     from meshpass.files.load import Stored
     from meshpass.verify import Settings
     from meshpass.verify import verify as simulate
     from meshpass.verify.launched import verify_launched
 
+    from .render.progress import Progress
+
     if timeout is not None and not launch:
         raise MeshpassError("--timeout has no effect without --launch")
-    if feeds is not None and batch is not None:
+    given = {name: value for name, value in options.items() if value is not None}
+    if "feeds" in given and "batch" in given:
         raise MeshpassError("--batch has no effect with --feeds, which brings its own batches")
     original = Stored(serial, startup)
     if original.ranks > 1:
         raise MeshpassError(f"{serial} is a job of {original.ranks} ranks. The serial program comes first")
-    settings = Settings(updates, batch or Settings.batch, seed, feeds)
-    written = Stored(job)
+    settings, written = Settings(**given), Stored(job)
     with Progress() as progress:
         progress.stage("reading")
         if launch:
             verdict = verify_launched(original.programs(0), written, settings, timeout or _TIMEOUT, progress.show)
         else:
             verdict = simulate(original.programs(0), written, settings, progress.show)
-    made_from = (written.manifest().get("source") or {}).get("sha256")
-    if made_from and made_from != (original.manifest().get("source") or {}).get("sha256", original.sha256()):
+    made_from, recorded = (side.manifest.source and side.manifest.source.sha256 for side in (written, original))
+    if made_from and made_from != (recorded or original.sha256()):
         verdict.note(f"the job was not written from these files of {serial}. They may differ where no update shows it")
     if output_format == "json":
         print_json(verdict_json(verdict))
@@ -89,14 +82,8 @@ def verdict_json(verdict: "Verdict") -> dict[str, Any]:
     found, mismatch = verdict.mismatch, None
     if found is not None:
         op, line = (op_text(found.op), source_line(found.op)) if found.op else (None, None)
-        mismatch = {
-            "when": found.when,
-            "tensor": found.tensor,
-            "rank": found.rank,
-            "op": op,
-            "source": line,
-            "problem": found.problem,
-        }
+        where = {"when": found.when, "tensor": found.tensor, "rank": found.rank}
+        mismatch = {**where, "op": op, "source": line, "problem": found.problem}
     errors = {"loss": verdict.loss_error, "gradient": verdict.gradient_error, "state": verdict.state_error}
     return {
         "ok": found is None,
@@ -108,8 +95,9 @@ def verdict_json(verdict: "Verdict") -> dict[str, Any]:
 
 
 def print_verdict(verdict: "Verdict") -> None:
-    from meshpass.cli.render.lines import Page
     from meshpass.diffing import printable
+
+    from .render.lines import Page
 
     for note in verdict.notes:
         say("note", note)

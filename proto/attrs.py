@@ -4,175 +4,121 @@ import operator
 import struct
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
+
+from google.protobuf.message import DecodeError
 
 from meshpass.errors import MeshpassError
 from meshpass.ir.attrs import Attr, AttrKind
-from meshpass.proto import wire
-from meshpass.proto.wire import FIXED32, FIXED64, FRAMED, VARINT, Fields, WireError, framed_field, integer_field
 
-_NAME, _KIND = 1, 2
-_SINGLE, _DOUBLE = struct.Struct("<f"), struct.Struct("<d")
+from .schema import as_field, from_text, message_class, other_fields, require_fields, to_text
 
-
-class _Codec(NamedTuple):
-    wire_type: int
-    decode: Callable[[bytes], Any]
-    encode: Callable[[Any], bytes]
-    default: Any
+_OpAttr, _VariableAttr = message_class("OpAttr"), message_class("VariableAttr")
+_IN_OP, IN_VARIABLE = 4, 7
+# For each type of scalar, its Python type and its field. bool comes before int, of which it is a subclass.
+_SCALARS = {1: (bool, "b"), 2: (int, "i"), 3: (float, "r"), 4: (complex, "c")}
 
 
-def _integer_encoder(bits: int) -> Callable[[Any], bytes]:
-    def encode(value: Any) -> bytes:
-        number = operator.index(value)
-        if not -(1 << bits - 1) <= number < 1 << bits - 1:
-            raise OverflowError
-        return wire.varint(number)
-
-    return encode
-
-
-def _decode_complex(value: bytes) -> complex:
-    fields = Fields(value)
-    real, imaginary = (_FLOAT64.decode(fields.required(part, FIXED64, "half a complex number")) for part in (1, 2))
-    return complex(real, imaginary)
+def _decode_scalar(scalar: Any) -> Any:
+    if not scalar.ListFields():  # as with other kinds, a value that is absent has its default
+        return False
+    if scalar.type not in _SCALARS:
+        raise DecodeError(f"a scalar has the unknown type {scalar.type}")
+    python_type, field = _SCALARS[scalar.type]
+    if not scalar.IsInitialized():
+        raise DecodeError("half a complex number is missing")
+    return complex(scalar.c.r, scalar.c.i) if python_type is complex else getattr(scalar, field)
 
 
-def _encode_complex(value: complex) -> bytes:
-    return _Place(1, _FLOAT64).encode(value.real) + _Place(2, _FLOAT64).encode(value.imag)
-
-
-def _decode_scalar(value: bytes) -> Any:
-    fields = Fields(value)
-    kind = fields.integer(1)
-    if kind not in _SCALARS:
-        raise WireError(f"a scalar has the unknown type {kind}")
-    return _SCALARS[kind][1].decode(fields)
-
-
-def _encode_scalar(value: Any) -> bytes:
-    for kind, (python_type, place) in _SCALARS.items():
+def _encode_scalar(value: Any) -> dict[str, Any]:
+    for kind, (python_type, field) in _SCALARS.items():
         if isinstance(value, python_type):
-            return integer_field(1, kind) + place.encode(value)
+            return {"type": kind, field: {"r": value.real, "i": value.imag} if isinstance(value, complex) else value}
     raise TypeError
 
 
-_INT32 = _Codec(VARINT, wire.to_int32, _integer_encoder(32), 0)
-_INT64 = _Codec(VARINT, wire.to_int, _integer_encoder(64), 0)
-_BOOL = _Codec(VARINT, lambda value: wire.to_int(value) != 0, lambda value: b"\1" if value else b"\0", False)
-_FLOAT32 = _Codec(FIXED32, lambda value: _SINGLE.unpack(value)[0], _SINGLE.pack, 0.0)
-_FLOAT64 = _Codec(FIXED64, lambda value: _DOUBLE.unpack(value)[0], _DOUBLE.pack, 0.0)
-_TEXT = _Codec(FRAMED, wire.to_text, wire.from_text, "")
-_COMPLEX = _Codec(FRAMED, _decode_complex, _encode_complex, 0j)
-_SCALAR = _Codec(FRAMED, _decode_scalar, _encode_scalar, False)
+def _float32(value: Any) -> Any:
+    """Raises for a number that is too large, where the library would write infinity."""
+    return struct.unpack("<f", struct.pack("<f", value))[0]
 
 
-class _Place(NamedTuple):
-    """The field that holds a value."""
+# How an item is decoded, and how it is encoded.
+_Conversion = tuple[Callable[[Any], Any], Callable[[Any], Any]]
+_INT, _BOOL = (int, lambda value: int(operator.index(value))), (bool, bool)
+_FLOAT32, _FLOAT64 = (float, _float32), (float, lambda value: value)
+_TEXT, _SCALAR = (to_text, from_text), (_decode_scalar, _encode_scalar)
 
-    number: int
-    codec: _Codec
-    repeated: bool = False
-
-    def decode(self, fields: Fields) -> Any:
-        values = fields.values(self.number, self.codec.wire_type)
-        if self.repeated:
-            return tuple(map(self.codec.decode, values))
-        return self.codec.decode(values[-1]) if values else self.codec.default
-
-    def encode(self, value: Any) -> bytes:
-        if self.repeated != isinstance(value, tuple):
-            raise TypeError
-        if self.repeated and self.codec is _TEXT:  # long lists of few distinct texts, such as operands' mappings
-            fields = {item: framed_field(self.number, wire.from_text(item)) for item in set(value)}
-            return b"".join(map(fields.__getitem__, value))
-        wire_type, _, encode, _ = self.codec
-        items = value if self.repeated else (value,)
-        return b"".join([wire.plain_field(self.number, wire_type, encode(item)) for item in items])
-
-
-# bool comes before int, of which it is a subclass.
-_SCALARS: dict[int, tuple[type, _Place]] = {
-    1: (bool, _Place(2, _BOOL)),
-    2: (int, _Place(3, _INT64)),
-    3: (float, _Place(4, _FLOAT64)),
-    4: (complex, _Place(5, _COMPLEX)),
+# For each kind: the field that holds the value, how an item converts, and whether the value is a list.
+_Fields = dict[int, tuple[str, _Conversion, bool]]
+_OP_FIELDS: _Fields = {
+    AttrKind.INT: ("i", _INT, False),
+    AttrKind.FLOAT: ("f", _FLOAT32, False),
+    AttrKind.STRING: ("s", _TEXT, False),
+    AttrKind.INTS: ("ints", _INT, True),
+    AttrKind.FLOATS: ("floats", _FLOAT32, True),
+    AttrKind.STRINGS: ("strings", _TEXT, True),
+    AttrKind.BOOLEAN: ("b", _BOOL, False),
+    AttrKind.BOOLEANS: ("bools", _BOOL, True),
+    AttrKind.BLOCK: ("block_idx", _INT, False),
+    AttrKind.LONG: ("l", _INT, False),
+    AttrKind.BLOCKS: ("blocks_idx", _INT, True),
+    AttrKind.LONGS: ("longs", _INT, True),
+    AttrKind.FLOAT64S: ("float64s", _FLOAT64, True),
+    AttrKind.VAR: ("var_name", _TEXT, False),
+    AttrKind.VARS: ("vars_name", _TEXT, True),
+    AttrKind.FLOAT64: ("float64", _FLOAT64, False),
+    AttrKind.SCALAR: ("scalar", _SCALAR, False),
+    AttrKind.SCALARS: ("scalars", _SCALAR, True),
 }
-
-# An attribute's owner is told by the field of the owner that holds it, and so by the first byte of `raw`.
-ON_OP, ON_VAR = 4, 7
-OP_ATTR_TAG, VAR_ATTR_TAG = wire.make_tag(ON_OP, FRAMED), wire.make_tag(ON_VAR, FRAMED)
-_PLACES: dict[int, dict[int, _Place]] = {
-    ON_OP: {
-        AttrKind.INT: _Place(3, _INT32),
-        AttrKind.FLOAT: _Place(4, _FLOAT32),
-        AttrKind.STRING: _Place(5, _TEXT),
-        AttrKind.INTS: _Place(6, _INT32, True),
-        AttrKind.FLOATS: _Place(7, _FLOAT32, True),
-        AttrKind.STRINGS: _Place(8, _TEXT, True),
-        AttrKind.BOOLEAN: _Place(10, _BOOL),
-        AttrKind.BOOLEANS: _Place(11, _BOOL, True),
-        AttrKind.BLOCK: _Place(12, _INT32),
-        AttrKind.LONG: _Place(13, _INT64),
-        AttrKind.BLOCKS: _Place(14, _INT32, True),
-        AttrKind.LONGS: _Place(15, _INT64, True),
-        AttrKind.FLOAT64S: _Place(16, _FLOAT64, True),
-        AttrKind.VAR: _Place(17, _TEXT),
-        AttrKind.VARS: _Place(18, _TEXT, True),
-        AttrKind.FLOAT64: _Place(19, _FLOAT64),
-        AttrKind.SCALAR: _Place(20, _SCALAR),
-        AttrKind.SCALARS: _Place(21, _SCALAR, True),
-    },
-    ON_VAR: {
-        AttrKind.INT: _Place(3, _INT32),
-        AttrKind.STRING: _Place(4, _TEXT),
-        AttrKind.INTS: _Place(5, _INT32, True),
-    },
-}
+_VAR_FIELDS: _Fields = {kind: _OP_FIELDS[kind] for kind in (AttrKind.INT, AttrKind.STRING, AttrKind.INTS)}
 
 
 def kind_name(kind: int) -> str:
-    return AttrKind(kind).name if kind in _PLACES[ON_OP] else f"kind {kind}"
+    return AttrKind(kind).name if kind in _OP_FIELDS else f"kind {kind}"
 
 
-def decode_attr(raw: bytes, owner: int) -> Attr:
+def decode_op_attr(encoded: bytes) -> Attr:
+    return _decode(_OpAttr.FromString(encoded), _OP_FIELDS, as_field(_IN_OP, encoded))
+
+
+def decode_var_attr(encoded: bytes) -> Attr:
+    """One Attr may sit on both ops and variables, which encode it differently. Its `raw` is left to the ops."""
+    return _decode(_VariableAttr.FromString(encoded), _VAR_FIELDS, None)
+
+
+def _decode(message: Any, fields: _Fields, raw: bytes | None) -> Attr:
     """An attribute of a kind that is not known has the bytes of its other fields as its value."""
-    fields = Fields(wire.unframed(raw))
-    name = wire.to_text(fields.required(_NAME, FRAMED, "an attribute's name"))
-    kind = wire.to_int32(fields.required(_KIND, VARINT, "an attribute's type"))
-    place = _PLACES[owner].get(kind)
-    return Attr(name, kind, place.decode(fields) if place else fields.rest(), raw)
+    require_fields(message, "an attribute", "name", "type")
+    name, kind = to_text(message.name), message.type
+    if kind not in fields:
+        return Attr(name, kind, other_fields(message, "name", "type"), raw)
+    field, (decode, _), is_list = fields[kind]
+    value = getattr(message, field)
+    return Attr(name, kind, tuple(map(decode, value[:])) if is_list else decode(value), raw)
 
 
 def encode_op_attr(attr: Attr) -> bytes:
-    if attr.raw is None:
-        attr.raw = _encode(attr.name, attr.kind, attr.value, ON_OP)
-    return attr.raw if attr.raw[0] == OP_ATTR_TAG else _encode_shared(attr.name, attr.kind, attr.value, ON_OP)
+    """Encodes the attribute and keeps the bytes in `attr.raw`."""
+    attr.raw = as_field(_IN_OP, _encode(attr, _OpAttr, _OP_FIELDS, "an op"))
+    return attr.raw
 
 
-def encode_var_attr(attr: Attr) -> bytes:
-    """One Attr may sit on both ops and variables, which encode it differently. Its `raw` is left to the ops."""
-    if attr.raw is not None and attr.raw[0] == VAR_ATTR_TAG:
-        return attr.raw
-    return _encode_shared(attr.name, attr.kind, attr.value, ON_VAR)
+@lru_cache(maxsize=1 << 14)  # safe, since variables hold no floats: 0.0 equals -0.0, but their bytes differ
+def encode_var_attr(name: str, kind: int, value: Any) -> bytes:
+    return as_field(IN_VARIABLE, _encode(Attr(name, kind, value), _VariableAttr, _VAR_FIELDS, "a variable"))
 
 
-def _encode(name: str, kind: int, value: Any, owner: int) -> bytes:
-    place = _PLACES[owner].get(kind)
-    if place is None and not isinstance(value, bytes):
-        holder = "an op" if owner == ON_OP else "a variable"
-        raise MeshpassError(f"attribute {name!r} is {kind_name(kind)}, which Paddle cannot load on {holder}")
+def _encode(attr: Attr, make: Callable[..., Any], fields: _Fields, owner: str) -> bytes:
+    name, kind, value = attr.name, attr.kind, attr.value
+    if kind not in fields:
+        if not isinstance(value, bytes):
+            raise MeshpassError(f"attribute {name!r} is {kind_name(kind)}, which Paddle cannot load on {owner}")
+        return other_fields(make(name=from_text(name), type=kind)) + value
+    field, (_, encode), is_list = fields[kind]
     try:
-        encoded = place.encode(value) if place else value
-    except (AttributeError, OverflowError, TypeError, UnicodeError, struct.error):
+        if is_list != isinstance(value, tuple):
+            raise TypeError
+        converted = list(map(encode, value)) if is_list else encode(value)
+        return other_fields(make(name=from_text(name), type=kind, **{field: converted}))
+    except (AttributeError, OverflowError, TypeError, ValueError, struct.error):
         raise MeshpassError(f"attribute {name!r} is {kind_name(kind)} and cannot hold {value!r}") from None
-    return framed_field(owner, _head(name, kind) + encoded)
-
-
-@lru_cache(maxsize=4096)
-def _head(name: str, kind: int) -> bytes:
-    return framed_field(_NAME, wire.from_text(name)) + integer_field(_KIND, kind)
-
-
-# Only for what variables can hold: equal floats, such as 0.0 and -0.0, may differ in their bytes.
-_encode_shared = lru_cache(maxsize=4096)(_encode)

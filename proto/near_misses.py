@@ -1,10 +1,13 @@
 """Files that are taken for programs: what each is, and what to do. All are told by their first bytes."""
 
 import re
+from contextlib import suppress
 from itertools import islice
 
-from meshpass.proto.weights import starts_like_weights
-from meshpass.proto.wire import FRAMED, WireError, make_tag, spans
+from google.protobuf.message import DecodeError
+
+from .schema import message_class
+from .weights import starts_like_weights
 
 HEAD_BYTES = 2**16
 SCHEMA_OF_2017 = (
@@ -19,7 +22,8 @@ _ARCHIVES = {
 _PICKLE = "a pickle, such as the weights that paddle.save writes"
 _FRAMED_PICKLE = re.compile(rb"\x80[\x02-\x05]")
 _ENOUGH_OPCODES = 12
-_ONNX_GRAPH = bytes([make_tag(7, FRAMED)])
+_ONNX_GRAPH = re.compile(rb"\x3a")  # the tag of field 7
+_ENOUGH_TAGS = 64
 _TEXTS = {
     re.compile(rb'\s*\{.*"magic"\s*:\s*"pir"', re.DOTALL): (
         "a Paddle 3 JSON (PIR) program, and meshpass reads only ProgramDesc; export the model with Paddle 2.6"
@@ -76,7 +80,8 @@ def _is_onnx(head: bytes) -> bool:
     """A small version number, a few words about the producer, and then the graph."""
     if not re.match(rb"\x08[\x01-\x1f]", head):
         return False
-    try:
-        return any(head.startswith(_ONNX_GRAPH, end) for *_, end in islice(spans(head), 6))
-    except WireError:
-        return False
+    for tag in islice(_ONNX_GRAPH.finditer(head), _ENOUGH_TAGS):
+        with suppress(DecodeError):  # the byte is a tag only if whole fields precede it
+            message_class("Program").FromString(head[: tag.start()])
+            return True
+    return False

@@ -1,22 +1,21 @@
 """From a file's bytes to a program."""
 
-import codecs
+import json
 import re
 
+from google.protobuf.message import DecodeError
+
 from meshpass.errors import MeshpassError
+from meshpass.ir.identity import identify
 from meshpass.ir.program import Program
-from meshpass.proto.blocks import decode_program
-from meshpass.proto.near_misses import near_miss
-from meshpass.proto.validate import check_blocks
-from meshpass.proto.wire import WireError
+
+from .blocks import decode_program
+from .near_misses import near_miss
+from .schema import from_text
+from .validate import check_blocks
 
 # Every binary program has such a byte, in the tag of a block's index. The first byte tells nothing: it is a newline.
 _NOT_TEXT = re.compile(rb"[\x00-\x08]")
-_UTF16 = {
-    "utf-16": re.compile(rb"\xff\xfe|\xfe\xff"),
-    "utf-16-le": re.compile(rb"(?:[\t-~]\x00){4}"),
-    "utf-16-be": re.compile(rb"(?:\x00[\t-~]){4}"),
-}
 # Checked before the parser starts, which takes long to give up on a large file.
 _TEXT_START = re.compile(
     rb"(?:\s|#[^\r\n]*[\r\n]){0,4096}\s*(?:blocks|version|op_version_map|op_compatible_map)\s*[:{<]"
@@ -25,41 +24,39 @@ _TEXT_START = re.compile(
 
 def read_program(data: bytes) -> Program:
     """Reads a binary or a text ProgramDesc. An error's message is meant to follow "FILE: "."""
-    data = as_utf8(data)
-    if not data or data.isspace():
-        raise MeshpassError("the file is empty")
     try:
+        data = _in_utf8(data)
+        if not data or data.isspace():
+            raise MeshpassError("the file is empty")
         program = _decoded(data if _NOT_TEXT.search(data) else _text_to_binary(data))
     except MeshpassError as error:
         raise MeshpassError(near_miss(data) or str(error)) from None
     check_blocks(program.blocks)
-    return program
+    return identify(program)
 
 
 def _decoded(data: bytes) -> Program:
     try:
         program = decode_program(data)
-    except WireError as error:
+    except DecodeError as error:
         raise MeshpassError(f"not a Paddle program, or one that is cut off or damaged ({error})") from None
     if not program.blocks:
         raise MeshpassError("not a Paddle program (it has no blocks)")
     return program
 
 
-def as_utf8(data: bytes) -> bytes:
-    """Undoes what editors and shells do to text. Anything else comes back as it is."""
-    for encoding, start in _UTF16.items():
-        if start.match(data):
-            try:
-                return data.decode(encoding).encode().removeprefix(codecs.BOM_UTF8)
-            except UnicodeError:
-                return data
-    return data.removeprefix(codecs.BOM_UTF8)
+def _in_utf8(data: bytes) -> bytes:
+    """A binary program counts as UTF-8, and so stays as it is."""
+    encoding = json.detect_encoding(data)
+    try:
+        return data if encoding == "utf-8" else from_text(data.decode(encoding, "surrogateescape"))
+    except UnicodeError:
+        raise MeshpassError("not a Paddle program, or one that is cut off or damaged") from None
 
 
 def _text_to_binary(text: bytes) -> bytes:
+    from .text import to_binary  # the text parser is slow to import
+
     if not _TEXT_START.match(text):
         raise MeshpassError("not a Paddle program: it is text, but does not start with `blocks {`")
-    from meshpass.proto.text import to_binary
-
     return to_binary(text.replace(b"\r\n", b"\n").replace(b"\r", b"\n"))

@@ -1,13 +1,13 @@
-"""Between the text format and the binary one. The only module that needs the protobuf library."""
+"""Between the text format and the binary one."""
 
 import re
-from functools import cache
-from pathlib import Path
 
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
+from google.protobuf import text_format
 from google.protobuf.message import DecodeError, Message
 
 from meshpass.errors import MeshpassError
+
+from .schema import program_class
 
 _PADDLE3_NAMES = {
     "lod_tensor": "dense_tensor",
@@ -23,20 +23,11 @@ _COMPATIBILITY_TABLE = re.compile(r"^op_compatible_map \{\n(?: .*\n)*\}", re.MUL
 _LONGEST_DETAIL = 160
 
 
-@cache
-def program_class() -> type[Message]:
-    """The schema lives in a pool of its own, so that it cannot clash with Paddle's in one process."""
-    files = descriptor_pb2.FileDescriptorSet.FromString(Path(__file__).with_name("program.binpb").read_bytes())
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(files.file[0])
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("meshpass.wire.Program"))
-
-
 def to_binary(data: bytes) -> bytes:
     # As escapes, bytes that are not UTF-8 pass through the parser unharmed.
     text = _NOT_ASCII.sub(lambda match: b"\\%03o" % match[0][0], data).decode("ascii")
     text = _COMPATIBILITY_TABLE.sub(lambda match: "\n" * match[0].count("\n"), text)
-    message = program_class()()
+    message: Message = program_class()()
     try:
         text_format.Parse(_renamed(text, _PADDLE2_NAMES), message)
     except (text_format.ParseError, ValueError) as error:
@@ -47,9 +38,8 @@ def to_binary(data: bytes) -> bytes:
 
 
 def from_binary(data: bytes, paddle3: bool) -> bytes:
-    message = program_class()()
     try:
-        message.ParseFromString(data)
+        message = program_class().FromString(data)
     except DecodeError:
         raise MeshpassError("the program has a damaged field that text cannot hold; write it as binary") from None
     if missing := _first_missing(message):

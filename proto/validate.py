@@ -10,7 +10,8 @@ from meshpass.ir.attrs import Attr, AttrKind
 from meshpass.ir.op import BLOCK_ATTRS
 from meshpass.ir.program import Block
 from meshpass.ir.variable import Shape
-from meshpass.proto.attrs import kind_name
+
+from .attrs import kind_name
 
 MOST_BLOCKS = 10_000
 DEEPEST_BLOCK = 64
@@ -28,7 +29,10 @@ _KINDS: dict[str, tuple[AttrKind, ...]] = {
     names.REASON: (AttrKind.STRING,),
     names.CHANGES: (AttrKind.STRINGS,),
     names.RECOMPUTED: (AttrKind.BOOLEAN,),
-    names.GATE: (AttrKind.BOOLEAN,),
+    names.PREDICATED: (AttrKind.BOOLEAN,),
+    names.STANDS_FOR: (AttrKind.STRING,),
+    names.GRADIENT_OF: (AttrKind.STRING,),
+    names.PARTIAL_AXES: (AttrKind.INTS,),
     names.MASTER_OF: (AttrKind.STRING,),
     names.MICRO_STEPS: (AttrKind.INT,),
     names.MESH_SHAPE: (AttrKind.INTS,),

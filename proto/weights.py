@@ -5,13 +5,16 @@ import struct
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
+from google.protobuf.message import DecodeError
+
 from meshpass.errors import MeshpassError
 from meshpass.ir.variable import ITEM_BYTES, Shape, Var
-from meshpass.proto.wire import VARINT, Fields, WireError, integer_field, to_int32
+
+from .schema import message_class, require_fields
 
 CHUNK_BYTES = 2**22
 _START, _SIZE, _DESCRIPTION = struct.Struct("<IQ"), struct.Struct("<Q"), struct.Struct("<Ii")
-_DTYPE, _DIMS = 1, 2
+_Tensor = message_class("VariableType.Tensor")
 _MOST_LEVELS, _LONGEST_DESCRIPTION = 64, 4096
 
 
@@ -31,7 +34,7 @@ def records(stream: BinaryIO) -> Iterator[Record]:
     while at < size:
         try:
             record = _record(stream, at, size)
-        except (WireError, struct.error) as error:
+        except (DecodeError, struct.error) as error:
             raise MeshpassError(f"not Paddle's weights, or cut off or damaged at byte {at} ({error})") from None
         yield record
         at = record.end
@@ -41,20 +44,21 @@ def _record(stream: BinaryIO, start: int, size: int) -> Record:
     stream.seek(start)
     version, levels = _START.unpack(stream.read(_START.size))
     if version != 0 or levels > _MOST_LEVELS:
-        raise WireError("no tensor starts here")
+        raise DecodeError("no tensor starts here")
     for _ in range(levels):
         stream.seek(min(_SIZE.unpack(stream.read(_SIZE.size))[0], size), 1)
     description = stream.tell()
     version, length = _DESCRIPTION.unpack(stream.read(_DESCRIPTION.size))
     if version != 0 or not 0 < length <= _LONGEST_DESCRIPTION:
-        raise WireError("a tensor has no description")
-    fields = Fields(stream.read(length))
-    tensor = Var("", to_int32(fields.required(_DTYPE, VARINT, "a tensor's data type")), tuple(fields.integers(_DIMS)))
+        raise DecodeError("a tensor has no description")
+    message = _Tensor.FromString(stream.read(length))
+    require_fields(message, "a tensor", "data_type")
+    tensor = Var("", message.data_type, tuple(message.dims))
     if tensor.dtype is None or tensor.dtype not in ITEM_BYTES or min(tensor.shape, default=0) < 0:
-        raise WireError("a tensor has an unknown data type or a negative size")
+        raise DecodeError("a tensor has an unknown data type or a negative size")
     values = description + _DESCRIPTION.size + length
     if values + tensor.nbytes() > size:
-        raise WireError("a tensor runs past the end")
+        raise DecodeError("a tensor runs past the end")
     return Record(tensor.dtype, tensor.shape, start, description, values, values + tensor.nbytes())
 
 
@@ -69,7 +73,7 @@ def chunks(stream: BinaryIO, start: int, end: int) -> Iterator[bytes]:
 
 def description(dtype: int, shape: Shape) -> bytes:
     """What stands between a record's `description` and `values`."""
-    fields = integer_field(_DTYPE, dtype) + b"".join(integer_field(_DIMS, size) for size in shape)
+    fields: bytes = _Tensor(data_type=dtype, dims=shape).SerializeToString()
     return _DESCRIPTION.pack(0, len(fields)) + fields
 
 
@@ -77,6 +81,6 @@ def starts_like_weights(data: bytes) -> bool:
     stream = io.BytesIO(data)
     try:
         _record(stream, 0, 2**62)
-    except (WireError, struct.error):
+    except (DecodeError, struct.error):
         return False
     return True

@@ -3,14 +3,15 @@
 from collections.abc import Iterator
 
 from meshpass.ir.program import Program
-from meshpass.proto.blocks import encode_program
+
+from .blocks import encode_program
 
 _FIELDS_IN_PIECE = 512  # ops and variables: usually under a megabyte, which stays in the cache
 
 
 def write_program(program: Program) -> bytes:
-    """The binary format. Placements and mappings are not written: lowering turns them into attributes first."""
-    return b"".join(encode_program(program)) if program.raw is None else program.raw
+    """The binary format. Placements, layouts and identities are not written: `emit` turns them into attributes."""
+    return program.raw or b"".join(encode_program(program))
 
 
 def program_pieces(program: Program) -> Iterator[bytes]:
@@ -21,6 +22,6 @@ def program_pieces(program: Program) -> Iterator[bytes]:
 
 def write_text(program: Program, *, paddle3: bool = False) -> bytes:
     """The text format, without unknown fields. Paddle 3 renamed some fields, and each version reads only its own."""
-    from meshpass.proto.text import from_binary
+    from .text import from_binary  # the text parser is slow to import
 
     return from_binary(write_program(program), paddle3)

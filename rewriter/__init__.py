@@ -6,15 +6,15 @@ The names in `__all__` are public, as are those of `meshpass.runtime`. Every oth
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from meshpass.version import VERSION as __version__
+from .version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from meshpass.api import apply, diff, load, save
-    from meshpass.errors import MeshpassError
-    from meshpass.ir import make_op
-    from meshpass.ir.edit import Edit
-    from meshpass.ir.job import Job
-    from meshpass.passes.base import Pass, option
+    from .api import apply, diff, load, save
+    from .errors import MeshpassError
+    from .ir import make_op
+    from .ir.edit import Edit
+    from .ir.job import Job
+    from .passes.base import Pass, option
 
 __all__ = ["Edit", "Job", "MeshpassError", "Pass", "__version__", "apply", "diff", "load", "make_op", "option", "save"]
 

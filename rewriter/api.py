@@ -1,21 +1,21 @@
-"""The Python API. It takes the spellings of the command line."""
+"""The Python API. It takes arguments in the syntax of the command line."""
 
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from meshpass import pipeline
-from meshpass.diffing import compare
-from meshpass.errors import MeshpassError
-from meshpass.files.load import load_job
-from meshpass.files.save import demand_rank, save_job
-from meshpass.ir.job import Job
-from meshpass.lower.collectives import Target
-from meshpass.lower.ranks import Lowered
-from meshpass.passes.base import Pass
-from meshpass.registry import parse_pass
-from meshpass.spellings import parse_mesh, parse_shard
+from .diffing import compare
+from .driver import rewrite
+from .emit.lowered import Lowered
+from .errors import MeshpassError
+from .files.load import load_job
+from .files.save import require_rank, save_job
+from .ir.job import Job
+from .ir.manifest import Target
+from .passes.base import Pass
+from .registry import parse_pass
+from .syntax import parse_mesh, parse_shard
 
 
 def load(program: str | os.PathLike[str], *, startup: str | os.PathLike[str] | None = None) -> Job:
@@ -28,7 +28,7 @@ def apply(job: Job, passes: Sequence[str | Pass], *, mesh: str | None = None, sh
     if isinstance(passes, str) or isinstance(shard, str):
         raise MeshpassError("passes and shard are lists of texts, not one text")
     instances = [parse_pass(given) if isinstance(given, str) else given for given in passes]
-    return pipeline.run(job, instances, None if mesh is None else parse_mesh(mesh), [*map(parse_shard, shard)])
+    return rewrite(job, instances, None if mesh is None else parse_mesh(mesh), [*map(parse_shard, shard)])
 
 
 def save(
@@ -44,6 +44,6 @@ def save(
 def diff(before: Job, after: Job, *, rank: int = 0) -> dict[str, Any]:
     """What differs on one rank, as `meshpass diff --format json` gives it."""
     old, new = Lowered(before), Lowered(after)
-    demand_rank(max(old.ranks, new.ranks), rank)
+    require_rank(max(old.ranks, new.ranks), rank)
     first, second = (side.programs(rank if side.ranks > 1 else 0) for side in (old, new))
     return compare(first, second, new.explain_removed).to_json()

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from importlib import import_module
 from pkgutil import iter_modules
 
-from meshpass import passes
-from meshpass.errors import MeshpassError
-from meshpass.passes.base import Pass
-from meshpass.passes.options import build
-from meshpass.spellings import as_in_files, suggestion
+from . import passes
+from .errors import MeshpassError
+from .passes.base import Pass
+from .passes.options import build
+from .syntax import as_in_files, suggestion
 
 # The modules of `passes` that hold no pass, and that any pass may import.
 SHARED_BY_PASSES = frozenset({"base", "options", "pruning", "shards"})

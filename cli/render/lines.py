@@ -1,10 +1,15 @@
 """Writes styled lines of code to stdout. It uses plain escapes, since Rich takes seconds for 20,000 lines."""
 
+import io
 import os
 import shutil
 import sys
-import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TextIO
+
+import click
+from rich.cells import cell_len
 
 Piece = tuple[str, str]  # a style, and printable text
 
@@ -33,16 +38,11 @@ def encodable(text: str) -> str:
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
-def write_utf8(text: str) -> None:
-    """For formats that are UTF-8 whatever the locale."""
-    sys.stdout.flush()
-    sys.stdout.buffer.write(text.encode())
-
-
 class Page:
     """Stdout. In a pipe there is no colour, and lines stay whole unless COLUMNS is set."""
 
-    def __init__(self) -> None:
+    def __init__(self, buffer: TextIO | None = None) -> None:
+        self.stream = buffer or sys.stdout
         terminal = sys.stdout.isatty()
         self.colour = terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
         wraps = terminal or os.environ.get("COLUMNS")
@@ -75,15 +75,23 @@ class Page:
                 parts.append(f"\x1b[0;{code}m" if code else "\x1b[0m")
                 current = code
             parts.append(text)
-        sys.stdout.write("".join(parts) + ("\x1b[0m\n" if current else "\n"))
+        self.stream.write("".join(parts) + ("\x1b[0m\n" if current else "\n"))
+
+
+@contextmanager
+def paged() -> Iterator[Page]:
+    """A page that goes through the user's pager when the block ends."""
+    buffer = io.StringIO()
+    yield (page := Page(buffer))
+    os.environ.setdefault("LESS", "FRX")  # as git does: less shows colour, and quits if one screen is enough
+    if "MESHPASS_PAGER" in os.environ:
+        os.environ["PAGER"] = os.environ["MESHPASS_PAGER"] or "cat"
+    if text := buffer.getvalue():
+        click.echo_via_pager(text.removesuffix("\n"), color=page.colour)
 
 
 def _cells(pieces: Iterable[Piece]) -> int:
-    return _width("".join([text for _, text in pieces]))
-
-
-def _width(text: str) -> int:
-    return len(text) if text.isascii() else sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in text)
+    return cell_len("".join([text for _, text in pieces]))
 
 
 def _wrap(pieces: list[Piece], first: int, later: int) -> list[list[Piece]]:
@@ -106,7 +114,7 @@ def _wrap(pieces: list[Piece], first: int, later: int) -> list[list[Piece]]:
 
 def _row_end(text: str, start: int, room: int) -> int:
     end = min(start + room, len(text))
-    while end > start + 1 and _width(text[start:end]) > room:
+    while end > start + 1 and cell_len(text[start:end]) > room:
         end -= 1
     if end == len(text):
         return end

@@ -2,20 +2,16 @@
 
 from typing import Any
 
-from meshpass.cli.render.lines import Page
-from meshpass.diffing import op_text, printable, variable_text
-from meshpass.diffing.attributes import role_name
-from meshpass.diffing.op_text import op_pieces
+from meshpass.diffing import counted, facts, op_pieces, op_text, printable, role_name, variable_text
 from meshpass.diffing.outline import walk
-from meshpass.diffing.text import counted
-from meshpass.diffing.variable_text import mapping_text
 from meshpass.ir import Block, Op, Program, Role
+
+from .lines import Page
 
 _NO_MARK = ("plain", " ")
 
 
-def print_program(title: str, program: Program, variables: bool) -> None:
-    page = Page()
+def print_program(page: Page, title: str, program: Program, variables: bool) -> None:
     nodes = walk(program)
     declared = list(program.all_vars())
     sizes = (counted(len(nodes), "op"), counted(len(declared), "variable"), counted(len(program.blocks), "block"))
@@ -57,6 +53,6 @@ def program_json(program: Program) -> dict[str, Any]:
 def _note(op: Op, scopes: list[Block]) -> str:
     """The mapping of the op's result, and the pass that inserted the op."""
     result = op.output("Out") or op.output("Y") or op.output("Loss") or next(iter(op.writes), "")
-    mapping = next((mapping_text(scope.vars[result]) for scope in scopes if result in scope.vars), "")
+    mapping = next((facts(scope.vars[result]).mapping for scope in scopes if result in scope.vars), "")
     maker = printable(op.origin.pass_name) if op.origin else ""
     return f"{mapping} {maker}".strip()

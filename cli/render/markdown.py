@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterator
 
-from meshpass.cli.render.report import Report
-from meshpass.cli.render.rows import MARKS, Row, rows
-from meshpass.cli.render.tables import Table
-from meshpass.diffing import printable
-from meshpass.diffing.text import counted
+from meshpass.diffing import counted, printable
+
+from .report import Report
+from .rows import MARKS, DiffRow, rows
+from .tables import Table
 
 MOST_BYTES = 60_000  # GitHub takes 65,536 characters, and a workflow may add a few
 _LONGEST_TEXT = 400
@@ -44,19 +44,11 @@ def _listing(report: Report, room: int) -> list[str]:
     fence = "`" * max(3, _longest_run("\n".join(kept)) + 1)
     title = "Every change" if report.full else "The changes, with repeats folded"
     cut = [f"{len(every) - len(kept):,} more lines do not fit a comment. The HTML report has them.", ""]
-    return [
-        f"<details><summary>{title}</summary>",
-        "",
-        f"{fence}diff",
-        *kept,
-        fence,
-        "",
-        *cut * (kept != every),
-        "</details>",
-    ]
+    block = [f"{fence}diff", *kept, fence, ""]
+    return [f"<details><summary>{title}</summary>", "", *block, *(cut if kept != every else []), "</details>"]
 
 
-def _line(row: Row) -> str:
+def _line(row: DiffRow) -> str:
     code = "".join(text for _, text in row.pieces)
     if row.kind == "heading":
         return code

@@ -4,10 +4,15 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from meshpass.cli.render.tables import Table, cost_table, pass_table
+import click
+
 from meshpass.costs import Costs
-from meshpass.diffing import Diff, printable
-from meshpass.diffing.result import CHANGE_KINDS
+from meshpass.diffing import CHANGE_KINDS, Diff, printable
+from meshpass.ir.manifest import Manifest
+
+from .lines import Page, paged
+from .tables import Table, cost_table, pass_table
+from .terminal import print_diff, print_tables
 
 
 @dataclass(frozen=True)
@@ -18,8 +23,8 @@ class Report:
     after: str
     diff: Diff
     rank: int = 0  # of the second side
-    manifest: dict[str, Any] = field(default_factory=dict)  # of the second side, if it is a job
-    pipeline: tuple[str, ...] = ()  # the passes between the two sides, as -p spells them
+    manifest: Manifest = field(default_factory=Manifest)  # of the second side, if it is a job
+    pipeline: tuple[str, ...] = ()  # the passes between the two sides, as -p takes them
     costs: tuple[Costs, Costs] | None = None
     notes: tuple[str, ...] = ()
     full: bool = False  # show every change, folding none
@@ -45,11 +50,11 @@ class Report:
 def as_text(report: Report, output_format: str, ops: bool = True) -> str:
     """The report as json, markdown or html."""
     if output_format == "markdown":
-        from meshpass.cli.render.markdown import markdown
+        from .markdown import markdown
 
         return markdown(report, ops)
     if output_format == "html":
-        from meshpass.cli.render.html import html
+        from .html import html
 
         return html(report)
     return json.dumps(report.to_json(ops), indent=2) + "\n"
@@ -57,18 +62,14 @@ def as_text(report: Report, output_format: str, ops: bool = True) -> str:
 
 def print_report(report: Report, output_format: str, *, ops: bool, tables: bool) -> None:
     """On a terminal the tables come first, where a pager opens."""
-    from meshpass.cli.render.lines import Page, write_utf8
-    from meshpass.cli.render.pager import paged
-    from meshpass.cli.render.summary import print_tables
-    from meshpass.cli.render.terminal import print_diff
-
     if output_format != "terminal":
-        write_utf8(as_text(report, output_format, ops))
-        return
-    with paged():
-        if tables:
-            print_tables(*report.tables())
-        if tables and ops and report.diff:
-            Page().line()
-        if ops:
-            print_diff(report.diff, full=report.full)
+        click.echo(as_text(report, output_format, ops).encode(), nl=False)  # UTF-8, whatever the locale
+    elif ops:
+        with paged() as page:
+            if tables:
+                print_tables(page, *report.tables())
+            if tables and report.diff:
+                page.line()
+            print_diff(page, report.diff, full=report.full)
+    elif tables:
+        print_tables(Page(), *report.tables())

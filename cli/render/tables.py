@@ -5,11 +5,8 @@ from typing import NamedTuple
 
 from meshpass.costs import Costs
 from meshpass.costs.rank import RankCosts
-from meshpass.diffing import Diff, Tally, printable
-from meshpass.diffing.result import CHANGE_KINDS
-from meshpass.diffing.text import elided
-from meshpass.ir.mesh import BATCH_AXIS
-from meshpass.spellings import spell_size
+from meshpass.diffing import CHANGE_KINDS, Diff, Tally, elided, printable
+from meshpass.syntax import format_size
 
 _COMMONEST = 3
 MEMORY: dict[str, Callable[[RankCosts], int]] = {
@@ -41,9 +38,9 @@ def pass_table(diff: Diff, passes: Sequence[str]) -> Table:
 def cost_table(before: Costs, after: Costs) -> Table:
     """Each figure is that of the rank that has the most of it."""
 
-    def row(title: str, figure: Callable[[Costs], int], spell: Callable[[int], str] = spell_size) -> list[str]:
+    def row(title: str, figure: Callable[[Costs], int], format_as: Callable[[int], str] = format_size) -> list[str]:
         was, now = figure(before), figure(after)
-        return [title, spell(was), spell(now), f"{now / was - 1:+.0%}" if was and now != was else ""]
+        return [title, format_as(was), format_as(now), f"{now / was - 1:+.0%}" if was and now != was else ""]
 
     def most(figure: Callable[[RankCosts], int]) -> Callable[[Costs], int]:
         return lambda costs: max(map(figure, costs.ranks))
@@ -51,32 +48,27 @@ def cost_table(before: Costs, after: Costs) -> Table:
     rows = [
         row("ops", lambda costs: costs.by_type.total(), "{:,}".format),
         *(row(f"memory: {title}", most(figure)) for title, figure in MEMORY.items()),
-        row(
-            f"{period(after)}: batches, on all ranks",
-            lambda costs: costs.micro_steps * costs.mesh.sizes().get(BATCH_AXIS, 1),
-            str,
-        ),
-        row(f"{period(after)}: FLOPs", most(lambda rank: rank.flops), spell_count),
+        row(f"{period(after)}: batches, on all ranks", lambda costs: costs.micro_steps * costs.mesh.replicas.size, str),
+        row(f"{period(after)}: FLOPs", most(lambda rank: rank.flops), format_count),
         row(f"{period(after)}: sent", most(lambda rank: sum(ring.sent_bytes for ring in rank.rings.values()))),
     ]
     return Table([f"for a rank{batch_words(after)}", "before", "after", "change"], rows, range(1, 4))
 
 
 def memory_table(costs: Costs) -> Table:
-    rows = _by_rank(costs, lambda rank: [tuple(spell_size(figure(rank)) for figure in MEMORY.values())])
+    rows = _by_rank(costs, lambda rank: [tuple(format_size(figure(rank)) for figure in MEMORY.values())])
     return Table(["ranks", *MEMORY], rows, range(1, 1 + len(MEMORY)))
 
 
 def ring_table(costs: Costs) -> Table:
     def rings(rank: RankCosts) -> list[tuple[str, ...]]:
         return [
-            (printable(ring), f"{each.collectives:,}", spell_size(each.payload_bytes), spell_size(each.sent_bytes))
+            (printable(ring), f"{each.collectives:,}", format_size(each.payload_bytes), format_size(each.sent_bytes))
             for ring, each in sorted(rank.rings.items())
         ]
 
-    return Table(
-        ["ranks", "ring", f"collectives {period(costs)}", "payload", "sent"], _by_rank(costs, rings), range(1, 5)
-    )
+    header = ["ranks", "ring", f"collectives {period(costs)}", "payload", "sent"]
+    return Table(header, _by_rank(costs, rings), range(1, 5))
 
 
 def _by_rank(costs: Costs, rows_of: Callable[[RankCosts], list[tuple[str, ...]]]) -> list[list[str]]:
@@ -96,6 +88,6 @@ def batch_words(costs: Costs) -> str:
     return f", at batch {costs.batch:,}" if costs.open_sizes else ""
 
 
-def spell_count(count: int) -> str:
+def format_count(count: int) -> str:
     power = min((len(str(count)) - 1) // 3, 6)
     return f"{count / 1000**power:.2f} {' KMGTPE'[power]}" if power else str(count)

@@ -1,28 +1,31 @@
 """Which dimension of each temporary holds the batch."""
 
-from meshpass import ops as table
-from meshpass.analysis.step import forward_name
-from meshpass.ir import Op, Program, Role, Var
+from .. import ops as table
+from ..ir import Op, Program, Role, Var
+from ..ir.identity import gradients_in
+from ..ops import Trait
+from .dataflow import ORDERING
 
 
 def batch_dimensions(program: Program) -> dict[str, int]:
     """Feeds have it first. It follows the op table's factors from there, and a gradient has it where its value does."""
-    variables = program.vars
-    written = {name for op in program.ops if op.type not in table.FEEDS for name in op.writes}
+    variables, values = program.vars, gradients_in(program)
+    inputs = table.types_with(Trait.INPUT)
+    written = set[str]().union(*[op.writes for op in program.ops if op.type not in inputs])
     found = {name: 0 for name, var in variables.items() if var.shape and not var.persistable and name not in written}
     for op in program.ops:
-        if op.role & Role.OPTIMIZE or op.type == "nop":
+        if op.role & Role.OPTIMIZE or op.type in ORDERING:
             continue
         for name in op.writes:
-            if table.GRAD in name and (value := forward_name(name)) in found and name in variables:
-                found[name] = found[value]
+            if values.get(name) in found and name in variables:
+                found[name] = found[values[name]]
         if not table.is_gradient(op.type) and not found.keys().isdisjoint(op.reads):
             _follow(op, variables, found)
     return found
 
 
 def _follow(op: Op, variables: dict[str, Var], found: dict[str, int]) -> None:
-    factors = None if op.type == "cast" else table.factors(op, variables)
+    factors = None if table.has(op, Trait.CASTS) else table.factors(op, variables)
     slots = {} if factors is None else factors.slots
     carried = {
         dims[found[name]]

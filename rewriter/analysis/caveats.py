@@ -1,13 +1,12 @@
-"""Why a step on parts of a batch, averaged, may not equal the step on the whole batch."""
+"""Why a step on micro-batches, averaged, may not equal the step on the whole batch."""
 
-from meshpass import ops as table
-from meshpass.analysis.batch import batch_dimensions
-from meshpass.analysis.step import step_of
-from meshpass.ir import Op, Program
-
-_MEANS = frozenset({"mean", "reduce_mean"})
-_ADDITIVE = _MEANS | {"scale", "cast", "assign", "sum", "elementwise_add", "elementwise_sub", "reduce_sum"}
-_ADDITIVE |= {"reshape2", "squeeze2", "unsqueeze2", "stack", "concat", "all_reduce"}
+from .. import ops as table
+from ..ir import Op, Program
+from ..ir.program import once_per_program
+from ..ops import Trait
+from .batch import batch_dimensions
+from .liveness import live_ops
+from .step import step_of
 
 
 def batch_caveats(program: Program, *, averaged: bool = True) -> list[str]:
@@ -21,21 +20,24 @@ def batch_caveats(program: Program, *, averaged: bool = True) -> list[str]:
     mixer, total = _pooling(program)
     if mixer is not None:
         caveats.append(
-            f"the loss is not a plain mean over samples: {mixer} works on a figure of the whole batch, "
-            "which becomes that of one micro-batch"
+            f"the loss is not a plain mean over samples: {mixer} is non-linear in a reduction over the batch, "
+            "which becomes one over a micro-batch"
         )
     elif total is not None and averaged:
-        caveats.append(f"the loss is a sum over the batch, by {total}: an average over n parts is 1/n of that sum")
+        caveats.append(
+            f"the loss is a sum over the batch, by {total}: an average over n micro-batches is 1/n of that sum"
+        )
     return caveats
 
 
+@once_per_program
 def _pooling(program: Program) -> tuple[Op | None, Op | None]:
-    """An op that is not linear in a figure of the whole batch, and one that sums over the batch."""
+    """An op that is non-linear in a reduction over the batch, and one that sums over the batch."""
     step = step_of(program)
-    upstream = step.flow.upstream([step.loss] if step.loss else [], within=set(step.forward))
+    upstream = live_ops(program, step.forward, [step.loss] if step.loss else [])
     ops = [op for op in step.forward if op in upstream]
     pools = [op for op in ops if table.row(op.type).reduces]
-    if not pools or (pools == ops[-1:] and pools[0].type in _MEANS):
+    if not pools or (pools == ops[-1:] and table.has(pools[0], Trait.AVERAGES)):
         return None, None
     batch = batch_dimensions(program)
     pooled: set[str] = set()
@@ -43,14 +45,15 @@ def _pooling(program: Program) -> tuple[Op | None, Op | None]:
     for op in ops:
         if not pooled.isdisjoint(op.reads):
             varying = [name for name in op.reads if name in step.from_batch]
-            by_constant = op.type == "elementwise_mul" or (op.type == "elementwise_div" and varying[0] == op.input("X"))
-            if not pooled.issuperset(varying) or not (op.type in _ADDITIVE or (by_constant and len(varying) == 1)):
+            divides = table.has(op, Trait.DIVIDES) and varying[0] == op.input("X")
+            by_constant = len(varying) == 1 and (divides or table.has(op, Trait.MULTIPLIES))
+            if not (pooled.issuperset(varying) and (by_constant or table.has(op, Trait.LINEAR))):
                 return op, total
             pooled.update(op.writes)
         elif table.row(op.type).reduces and op.input("X") in batch and op.output("Out") not in batch:
-            if op.type == "reduce_sum":
+            if table.has(op, Trait.SUMS_ELEMENTS):
                 total = op
-            elif op.type not in _MEANS:
+            elif not table.has(op, Trait.AVERAGES):
                 return op, total
             pooled.update(op.writes)
     return None, total

@@ -1,19 +1,22 @@
 """Who reads and writes what. Programs are not SSA, so a value is a variable together with its writer."""
 
 from bisect import bisect_left
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 from functools import cached_property
 from itertools import filterfalse
 
-from meshpass.ir import Op, Program
-from meshpass.ir.program import once_per_program
+from .. import ops as table
+from ..ir import Op, Program
+from ..ir.program import once_per_program
+from ..ops import Trait
 
-Names = tuple[str, ...]
+Arguments = tuple[str, ...]
+ORDERING = table.types_with(Trait.ORDERING)
 
 
-def outer_effects(program: Program, op: Op) -> tuple[Names, Names]:
+def outer_effects(program: Program, op: Op) -> tuple[Arguments, Arguments]:
     """What an op reads and writes, with what its sub-blocks do to the variables outside them."""
-    if op.type == "nop":
+    if op.type in ORDERING:
         return (), ()  # it only orders other ops
     blocks = op.blocks
     if not blocks:
@@ -32,7 +35,7 @@ def outer_effects(program: Program, op: Op) -> tuple[Names, Names]:
     return tuple(reads), tuple(writes)
 
 
-def by_name(names_of: dict[Op, Names]) -> dict[str, list[Op]]:
+def by_name(names_of: dict[Op, Arguments]) -> dict[str, list[Op]]:
     found: dict[str, list[Op]] = {}
     for op, names in names_of.items():
         for name in names:
@@ -51,7 +54,7 @@ class Flow:
         self.position = dict(zip(self.ops, range(len(self.ops))))
         self.reads = {op: op.reads for op in self.ops}
         self.writes = {op: op.writes for op in self.ops}
-        for op in [op for op in self.ops if op.blocks or op.type == "nop"]:
+        for op in [op for op in self.ops if op.blocks or op.type in ORDERING]:
             self.reads[op], self.writes[op] = outer_effects(program, op)
         self._writers = by_name(self.writes)
 
@@ -75,17 +78,6 @@ class Flow:
             return writers[0] if self.position[writers[0]] < self.position[reader] else None
         earlier = bisect_left(writers, self.position[reader], key=self.position.__getitem__)
         return writers[earlier - 1] if earlier else None
-
-    def upstream(self, names: Iterable[str], within: Container[Op]) -> set[Op]:
-        """The ops on which the named variables may depend, by way of the ops `within` alone."""
-        found: set[Op] = set()
-        pending = list(names)
-        while pending:
-            for op in self._writers.get(pending.pop(), ()):
-                if op in within and op not in found:
-                    found.add(op)
-                    pending += self.reads[op]
-        return found
 
 
 flow_of = once_per_program(Flow)

@@ -1,8 +1,9 @@
 """What a program is fed, what is fetched from it, and which variables its ops name."""
 
-from meshpass import ops as table
-from meshpass.analysis.dataflow import flow_of
-from meshpass.ir import AttrKind, Op, Program, Role, Var, VarKind
+from .. import ops as table
+from ..ir import AttrKind, Op, Program, Role, Var, VarKind
+from ..ops import Trait
+from .dataflow import flow_of
 
 _NAMING = (AttrKind.VAR, AttrKind.VARS)
 _NAMING_FOR_BLOCKS = (*_NAMING, AttrKind.STRING, AttrKind.STRINGS)
@@ -10,7 +11,7 @@ _NAMING_FOR_BLOCKS = (*_NAMING, AttrKind.STRING, AttrKind.STRINGS)
 
 def feed_names(program: Program) -> list[str]:
     """In their order. Without feed ops, they are the variables that are marked as feeds."""
-    listed = _by_column([op for op in program.ops if op.type == "feed"], "Out")
+    listed = _by_column(table.having(program.ops, Trait.FEED), "Out")
     return listed or [name for name, var in program.vars.items() if var.is_feed]
 
 
@@ -22,12 +23,13 @@ def needed_inputs(program: Program) -> list[Var]:
         for name, var in program.vars.items()
         if not var.persistable and var.kind == VarKind.DENSE
         if any(not op.blocks or var.is_feed for op in flow.readers(name))
-        if all(op.type == "feed" for op in flow.writers(name)) and (var.is_feed or table.GRAD not in name)
+        if all(table.has(op, Trait.FEED) for op in flow.writers(name))
+        and (var.is_feed or var.identity.gradient_of is None)
     ]
 
 
 def fetch_names(program: Program) -> list[str]:
-    return _by_column([op for op in program.ops if op.type in table.FETCHES], "X")
+    return _by_column(table.having(program.ops, Trait.FETCH), "X")
 
 
 def _by_column(ops: list[Op], slot: str) -> list[str]:
@@ -42,5 +44,5 @@ def is_training(program: Program) -> bool:
 def named_in_attributes(op: Op) -> list[str]:
     """Variables that an op reads by way of attributes. One that runs a block may name them in plain strings too."""
     kinds = _NAMING_FOR_BLOCKS if op.blocks else _NAMING
-    values = (attr.value for attr in op.attrs.values() if attr.kind in kinds)
+    values = [attr.value for attr in op.attrs.values() if attr.kind in kinds]
     return [name for value in values for name in (value if isinstance(value, tuple) else (value,))]

@@ -1,14 +1,14 @@
-"""The layout rules. They know no op: an op runs as it is when each of its factors is cut along one axis or none."""
+"""The layout rules. They know no op: an op runs as it is when each of its factors is sharded along one axis or none."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
-from meshpass.ir import Mapping, Mesh, Var, VarKind
-from meshpass.ir.mesh import BATCH_AXIS
-from meshpass.ir.op import NO_VARIABLE, Slots
-from meshpass.ops import Dims, Factors
+from ..ir import Mapping, Mesh, Var, VarKind
+from ..ir.mesh import BATCH_AXIS
+from ..ir.op import NO_VARIABLE, Slots
+from ..ops import Dims, Factors
 
-Cuts = dict[int, str]  # for each factor that is cut, the mesh axis
+FactorSharding = dict[int, str]  # for each factor that is sharded, the mesh axis
 
 
 def whole(var: Var) -> Mapping:
@@ -51,27 +51,27 @@ def operands(slots: Slots, factors: Factors | None) -> Iterator[tuple[str, str, 
                 yield slot, name, dims
 
 
-def laid_out(var: Var, dims: Dims, cuts: Cuts) -> Mapping:
-    """The mapping in which an op with these cuts takes or gives an operand."""
-    if not dims or not cuts:
+def laid_out(var: Var, dims: Dims, sharding: FactorSharding) -> Mapping:
+    """The mapping in which an op with this sharding takes or gives an operand."""
+    if not dims or not sharding:
         return whole(var)
-    return tuple([None if factor is None else cuts.get(factor) for factor in dims])
+    return tuple([None if factor is None else sharding.get(factor) for factor in dims])
 
 
-def partial_axes(slot: str, dims: Dims, factors: Factors | None, cuts: Cuts) -> tuple[str, ...]:
+def partial_axes(slot: str, dims: Dims, factors: Factors | None, sharding: FactorSharding) -> tuple[str, ...]:
     """The axes over which an output is still to be summed."""
     if factors is None or slot not in factors.summed:
         return ()
-    return tuple(sorted(axis for factor, axis in cuts.items() if factor not in dims))
+    return tuple(sorted(axis for factor, axis in sharding.items() if factor not in dims))
 
 
-def agreeing_cuts(
+def agreed_sharding(
     votes: Iterable[tuple[Dims, Mapping]], factors: Factors | None, allows: Callable[[int, str], bool] | None = None
-) -> Cuts:
-    """The cuts that the votes ask for. Where two disagree, the earlier wins."""
-    cuts: Cuts = {}
+) -> FactorSharding:
+    """The sharding that the votes ask for. Where two disagree, the earlier wins."""
+    sharding: FactorSharding = {}
     if factors is None:
-        return cuts
+        return sharding
     # Factors that never meet, as in an op over a list of tensors, may use one axis. Summed ones all meet in the sum.
     together: defaultdict[int | None, set[int | None]] = defaultdict(set)
     for dims in (dims for listed in factors.slots.values() for dims in listed):
@@ -79,11 +79,11 @@ def agreeing_cuts(
             together[factor].update(dims)
     for dims, mapping in votes:
         for factor, axis in zip(dims, mapping):
-            if factor is None or axis is None or factor in cuts:
+            if factor is None or axis is None or factor in sharding:
                 continue
-            rivals = cuts if factors.summed else together[factor]
-            if all(cuts.get(rival) != axis for rival in rivals if rival is not None) and (
+            rivals = sharding if factors.summed else together[factor]
+            if all(sharding.get(rival) != axis for rival in rivals if rival is not None) and (
                 not allows or allows(factor, axis)
             ):
-                cuts[factor] = axis
-    return cuts
+                sharding[factor] = axis
+    return sharding

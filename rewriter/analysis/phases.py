@@ -1,12 +1,14 @@
 """Which part of a training step each op belongs to. `op_role` says most of it, and dataflow the rest."""
 
-from meshpass import ops as table
-from meshpass.analysis.dataflow import Flow
-from meshpass.ir import Op, Program, Role
-from meshpass.ir.attrs import PASS
+from .. import ops as table
+from ..ir import Op, Program, Role
+from ..ir.attrs import PASS
+from ..ir.identity import final_gradients
+from ..ops import Trait
+from .dataflow import Flow
+from .liveness import live_ops
 
 _UPDATE_SCOPES = ("/gradient_clip", "/regularization")
-_DATA_SOURCES = table.FEEDS | {"data"}
 
 
 class Phase:
@@ -24,7 +26,8 @@ PHASES = Phase.FORWARD, Phase.BACKWARD, Phase.SCHEDULE, Phase.UPDATE = Phase(), 
 def phases(program: Program, flow: Flow) -> tuple[dict[Op, Phase], set[str]]:
     """Each op's phase, and the variables outside the update that differ from batch to batch."""
     state = [name for name, var in program.vars.items() if var.persistable]
-    finished = {name + table.GRAD for name in state}
+    gradients = final_gradients(program)
+    finished = {gradients[name] for name in state if name in gradients}
     from_batch = flow.unwritten(program.vars).difference(state)
     updated: set[str] = set()
     found: dict[Op, Phase] = {}
@@ -38,13 +41,15 @@ def phases(program: Program, flow: Flow) -> tuple[dict[Op, Phase], set[str]]:
         elif (
             phase is Phase.BACKWARD
             or not from_batch.isdisjoint(reads)
-            or op.type in _DATA_SOURCES
+            or table.has(op, Trait.INPUT)
             or table.row(op.type).effect is table.Effect.RANDOM
         ):
             from_batch.update(writes)
         elif phase is Phase.FORWARD:
             batchless.append(op)
-    _find_unmarked_schedule(state, flow, found, {op for op in batchless if from_batch.isdisjoint(flow.writes[op])})
+    _find_unmarked_schedule(
+        program, state, flow, found, {op for op in batchless if from_batch.isdisjoint(flow.writes[op])}
+    )
     return found, from_batch
 
 
@@ -53,9 +58,9 @@ def _phase(op: Op, reads: tuple[str, ...], finished: set[str], updated: set[str]
     if role & Role.SCHEDULE:
         return Phase.SCHEDULE
     marked = Phase.BACKWARD if role & Role.BACKWARD else Phase.FORWARD
-    if PASS in op.attrs or op.type.endswith("_grad"):
+    if PASS in op.attrs or table.is_gradient(op.type):
         return marked
-    if op.place.gates:
+    if op.place.predicates:
         return Phase.UPDATE
     # Older versions and hand-written updates give other roles to ops that work on finished gradients.
     if not finished.isdisjoint(reads) and not (marked is Phase.BACKWARD and table.row(op.type).adds_up):
@@ -67,7 +72,9 @@ def _phase(op: Op, reads: tuple[str, ...], finished: set[str], updated: set[str]
     return marked
 
 
-def _find_unmarked_schedule(state: list[str], flow: Flow, found: dict[Op, Phase], steady: set[Op]) -> None:
+def _find_unmarked_schedule(
+    program: Program, state: list[str], flow: Flow, found: dict[Op, Phase], steady: set[Op]
+) -> None:
     """Forward ops that serve no batch, such as a hand-written learning rate or a step counter."""
     later = (Phase.SCHEDULE, Phase.UPDATE)
     made = {name for op in steady for name in flow.writes[op]}
@@ -75,7 +82,7 @@ def _find_unmarked_schedule(state: list[str], flow: Flow, found: dict[Op, Phase]
     if not wanted:
         return
     served = made.intersection(wanted)
-    candidates = flow.upstream([*served, *made.intersection(state)], within=steady)
+    candidates = live_ops(program, steady, [*served, *made.intersection(state)])
     while shared := {
         op
         for op in candidates

@@ -1,20 +1,19 @@
-"""From a few given mappings to one for every variable, and to the cuts with which each op runs."""
+"""From a few given mappings to one for every variable, and to the sharding with which each op runs."""
 
 from collections import defaultdict
 
-from meshpass import ops as table
-from meshpass.analysis.layouts import Cuts, agreeing_cuts, laid_out, operands, whole
-from meshpass.analysis.open_sizes import factors_of
-from meshpass.analysis.phases import Phase
-from meshpass.analysis.randomness import has_fixed_seed, shared_seed
-from meshpass.analysis.step import Step, forward_name
-from meshpass.ir import Mapping, Mesh, Op, Role
-from meshpass.ops import Dims, Factors
+from .. import ops as table
+from ..ir import Mapping, Mesh, Op, Role
+from ..ops import Dims, Factors, Trait
+from .layouts import FactorSharding, agreed_sharding, laid_out, operands, whole
+from .phases import Phase
+from .randomness import has_fixed_seed, shared_seed
+from .step import Step
 
 Operand = tuple[str, str, Dims]
 
 
-class Layout:
+class Propagation:
     """One sweep in program order.
 
     State and what is made of state alone stay open until an op needs them in some layout: that is how a bias
@@ -24,15 +23,15 @@ class Layout:
     def __init__(self, step: Step, mesh: Mesh, given: dict[str, Mapping]) -> None:
         self.step, self.vars, self._sizes = step, step.vars, mesh.sizes()
         self.mappings = dict(given)
-        self.cuts: dict[Op, Cuts] = {}
+        self.sharding: dict[Op, FactorSharding] = {}
         self.factors: dict[Op, Factors | None] = {}
         self._waiting: dict[str, Op] = {}  # open values, by the op that makes each
-        self._masks: dict[str, Cuts] = {}  # dropouts that share a seed must share their cuts
-        ops = [op for op in step.flow.ops if op.type != "nop"]
+        self._by_seed: dict[str, FactorSharding] = {}  # dropouts that share a seed must share their sharding
+        ops = [op for op in step.flow.ops if not table.has(op, Trait.ORDERING)]
         for op in ops:
             self._visit(op)
         for op in reversed(ops):
-            if op not in self.cuts:
+            if op not in self.sharding:
                 self._decide(op)
         for name, var in self.vars.items():
             self.mappings.setdefault(name, whole(var))
@@ -40,8 +39,8 @@ class Layout:
     def _visit(self, op: Op) -> None:
         self.factors[op] = self._factors(op)
         for name in op.writes:
-            value = forward_name(name)
-            if value != name and value in self.mappings and self._alike(name, value):
+            value = self.step.gradient_of.get(name, "")
+            if value in self.mappings and self._alike(name, value):
                 self.mappings.setdefault(name, self.mappings[value])
         if table.row(op.type).updates_parameter:
             self._follow_parameter(op)
@@ -55,14 +54,18 @@ class Layout:
     def _factors(self, op: Op) -> Factors | None:
         if op.role & Role.LOSS:
             return None
-        if op.type == "clip_by_norm" and self.step.phase[op] is Phase.UPDATE:  # lowering takes the norm across ranks
+        if (
+            table.has(op, Trait.CLIPS_BY_NORM) and self.step.phase[op] is Phase.UPDATE
+        ):  # the update stage takes the norm
             dims = (tuple(range(len(self.vars[op.reads[0]].shape))),)
             return Factors({"X": dims, "Out": dims})
-        # Draws for parts are not the parts of the whole draw, which matters where the file fixes the seed.
+        # Draws for shards are not the shards of the whole draw, which matters where the file fixes the seed.
         random = table.row(op.type).effect is table.Effect.RANDOM and not table.is_gradient(op.type)
-        if random and (op.type != "dropout" or (has_fixed_seed(op, self.step.flow) and not op.attr("is_test"))):
+        if random and (
+            not table.has(op, Trait.TAKES_SEED) or (has_fixed_seed(op, self.step.flow) and not op.attr("is_test"))
+        ):
             return None
-        return factors_of(op, self.vars)
+        return table.factors(op, self.vars)
 
     def _follow_parameter(self, op: Op) -> None:
         for index, (parameter, gradient) in enumerate(zip(op.inputs.get("Param", ()), op.inputs.get("Grad", ()))):
@@ -77,25 +80,25 @@ class Layout:
         pending = [op]
         while pending:
             op = pending.pop()
-            if op in self.cuts:
+            if op in self.sharding:
                 continue
             factors = self.factors[op]
             inputs, outputs = list(operands(op.inputs, factors)), list(operands(op.outputs, factors))
-            cuts = self.cuts[op] = {} if factors is None else self._choose(op, inputs, outputs)
+            sharding = self.sharding[op] = {} if factors is None else self._choose(op, inputs, outputs)
             for slot, name, dims in inputs + outputs:
                 # XShape holds no data, so it cannot be resharded: it is as its op made it.
-                if name in self.vars and (name not in self.mappings or (slot == "XShape" and name in op.writes)):
+                if name in self.vars and (name not in self.mappings or (slot in table.NO_DATA and name in op.writes)):
                     fed = name not in op.writes and name not in self._waiting and not self._is_state(name)
-                    self.mappings[name] = laid_out(self.vars[name], dims, {} if fed else cuts)
+                    self.mappings[name] = laid_out(self.vars[name], dims, {} if fed else sharding)
                     if name in self._waiting:
                         pending.append(self._waiting[name])
 
-    def _choose(self, op: Op, inputs: list[Operand], outputs: list[Operand]) -> Cuts:
+    def _choose(self, op: Op, inputs: list[Operand], outputs: list[Operand]) -> FactorSharding:
         seed = shared_seed(op)
-        if seed in self._masks:
-            return self._masks[seed]
+        if seed in self._by_seed:
+            return self._by_seed[seed]
         every = inputs + outputs
-        cuts: Cuts = {}
+        sharding: FactorSharding = {}
         if any(any(self.mappings.get(name, ())) for _, name, _ in every):
             sizes: defaultdict[int | None, list[int]] = defaultdict(list)
             for _, name, dims in every:
@@ -106,16 +109,16 @@ class Layout:
                 return all(size > 0 and size % self._sizes[axis] == 0 for size in sizes[factor])
 
             votes = ((dims, self.mappings.get(name, ())) for _, name, dims in self._voters(op, inputs, every))
-            cuts = agreeing_cuts(votes, self.factors[op], divides)
+            sharding = agreed_sharding(votes, self.factors[op], divides)
         if seed is not None:
-            self._masks[seed] = cuts
-        return cuts
+            self._by_seed[seed] = sharding
+        return sharding
 
     def _voters(self, op: Op, inputs: list[Operand], every: list[Operand]) -> list[Operand]:
         """A gradient op must undo what its forward op did. What is changed in place stays put, and so do weights."""
         written = set(op.writes)
         return (
-            [operand for operand in inputs if operand[0] == "XShape"]
+            [operand for operand in inputs if operand[0] in table.NO_DATA]
             or [operand for operand in inputs if operand[2] and operand[1] in written and operand[1] in self.mappings]
             or sorted(every, key=lambda operand: not self._is_state(operand[1]))
         )

@@ -1,13 +1,14 @@
 """Which ops draw numbers that the file does not fix."""
 
-from meshpass import ops as table
-from meshpass.analysis.dataflow import Flow
-from meshpass.ir import Op
+from .. import ops as table
+from ..ir import Op
+from ..ops import Trait
+from .dataflow import Flow
 
 
 def shared_seed(op: Op) -> str | None:
     """The variable from which a dropout takes its seed."""
-    return op.input("Seed") if op.type == "dropout" else None
+    return op.input("Seed") if table.has(op, Trait.TAKES_SEED) else None
 
 
 def has_fixed_seed(op: Op, flow: Flow | None = None) -> bool:
@@ -35,6 +36,7 @@ def drawn_values(flow: Flow) -> dict[str, None]:
     """What startup makes from such ops, in order. A seed that a pass draws is meant to differ between replicas."""
     drawn: dict[str, None] = {}
     for op in flow.ops:
-        if (may_differ(op) and not (op.type == "seed" and op.origin)) or not drawn.keys().isdisjoint(flow.reads[op]):
+        draws = may_differ(op) and not (table.has(op, Trait.DRAWS_SEED) and op.origin)
+        if draws or not drawn.keys().isdisjoint(flow.reads[op]):
             drawn.update(dict.fromkeys(flow.writes[op]))
     return drawn

@@ -3,7 +3,7 @@
 import re
 from functools import lru_cache
 
-from meshpass.ir import Op
+from ..ir import Op
 
 _FRAME = re.compile(r'\s*File "(.*)", line (\d+)')
 _LIBRARY = re.compile(

@@ -1,23 +1,23 @@
-"""The training step, recovered from a file. With `phases`, the only code that knows Paddle's naming habits."""
+"""The training step, recovered from a file."""
 
 from dataclasses import dataclass
 from functools import cached_property
 
-from meshpass import ops as table
-from meshpass.analysis.dataflow import by_name, flow_of
-from meshpass.analysis.phases import PHASES, Phase, phases
-from meshpass.errors import MeshpassError
-from meshpass.ir import DType, Op, Program, Role, Var
-from meshpass.ir.attrs import MASTER_OF
-from meshpass.ir.program import once_per_program
-from meshpass.ir.variable import HALF
-
-UNSCALE = "check_finite_and_unscale"
+from .. import ops as table
+from ..errors import MeshpassError
+from ..ir import DType, Op, Program, Role, Var
+from ..ir.attrs import MASTER_OF
+from ..ir.identity import gradients_in
+from ..ir.program import once_per_program
+from ..ir.variable import HALF
+from ..ops import Trait
+from .dataflow import by_name, flow_of
+from .phases import PHASES, Phase, phases
 
 
 @dataclass(frozen=True, eq=False)
 class Gradient:
-    """A parameter's gradient at the hand-over from the backward pass to the update.
+    """A parameter's gradient as the backward pass leaves it for the update.
 
     Whatever is before this point is linear in the batch, so replicas and micro-steps are summed here.
     """
@@ -32,11 +32,6 @@ class Gradient:
     state: tuple[str, ...]  # what the optimizer reads and writes for it: the master, moments and so on
 
 
-def forward_name(gradient: str) -> str:
-    """The variable of which this is the gradient, or a piece or a copy of the gradient."""
-    return gradient.partition(table.GRAD)[0]
-
-
 def role_pairs(op: Op) -> list[tuple[str, str]]:
     names = op.attr("op_role_var", ())
     return list(zip(names[::2], names[1::2]))
@@ -44,7 +39,7 @@ def role_pairs(op: Op) -> list[tuple[str, str]]:
 
 class Step:
     def __init__(self, program: Program) -> None:
-        self.vars = program.vars
+        self.vars, self.gradient_of = program.vars, gradients_in(program)
         self.flow = flow_of(program)
         self.phase, self.from_batch = phases(program, self.flow)
         by_phase: dict[Phase, list[Op]] = {phase: [] for phase in PHASES}
@@ -59,11 +54,12 @@ class Step:
         self.loss_ops = [op for op in self.forward if op.role & Role.LOSS and op.writes]
         self.seeds = [op for op in self.backward if op.role & Role.LOSS]  # they fill the loss's own gradient
 
-    @property
+    @cached_property
     def loss(self) -> str | None:
         """The unscaled loss."""
-        names = self.loss_ops[0].writes if self.loss_ops else [forward_name(n) for op in self.seeds for n in op.writes]
-        return next((name for name in names if name + table.GRAD in self.vars), names[0] if names else None)
+        seeded = [self.gradient_of.get(name, name) for op in self.seeds for name in op.writes]
+        names = self.loss_ops[0].writes if self.loss_ops else seeded
+        return next((name for name in names if name in self.gradient_of.values()), names[0] if names else None)
 
     @cached_property
     def gradients(self) -> list[Gradient]:
@@ -75,7 +71,7 @@ class Step:
     def clears(self) -> set[Op]:
         """The ops that empty the accumulators. They run on every rank, and after a skipped update too."""
         accumulators = {gradient.name for gradient in self.gradients if gradient.accumulated}
-        return {op for op in self.update if op.type == "fill_constant" and accumulators.issuperset(op.writes)}
+        return {op for op in table.having(self.update, Trait.FILLS) if accumulators.issuperset(op.writes)}
 
     def sized(self, gradient: Gradient) -> Var:
         """The gradient's variable, with the parameter's sizes where the file gives none."""
@@ -85,7 +81,7 @@ class Step:
 
     def is_widening(self, op: Op) -> bool:
         """Whether the op is a cast from half to fp32."""
-        if op.type != "cast" or len(op.reads) != 1 or not self.vars.keys() >= {*op.reads, *op.writes}:
+        if not table.has(op, Trait.CASTS) or len(op.reads) != 1 or not self.vars.keys() >= {*op.reads, *op.writes}:
             return False
         return self.vars[op.reads[0]].dtype in HALF and [self.vars[name].dtype for name in op.writes] == [DType.FLOAT32]
 
@@ -100,10 +96,10 @@ class Step:
         moved = {name for name, var in self.vars.items() if var.persistable} & self.from_batch
         return {
             name: op
-            for op in (self.forward if moved else ())
+            for op in self.forward
             for name in self.flow.writes[op]
             if name in moved
-            if op.type not in table.FETCHES and not (op.attr("is_test") or op.attr("use_global_stats"))
+            if not (table.has(op, Trait.FETCH) or table.is_frozen(op))
         }
 
     def _listed_gradients(self) -> list[Gradient]:
@@ -150,7 +146,7 @@ class Step:
     @cached_property
     def _unscales_in_place(self) -> set[Op]:
         """Such an op lists every gradient, so its lists are compared once, and not once for each."""
-        return {op for op in self.flow.ops if op.type == UNSCALE and op.inputs.get("X") == op.outputs.get("Out")}
+        return {op for op in table.having(self.flow.ops, Trait.UNSCALES) if op.inputs.get("X") == op.outputs.get("Out")}
 
     @cached_property
     def _update_readers(self) -> dict[str, list[Op]]:

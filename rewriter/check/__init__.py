@@ -2,97 +2,95 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
-from meshpass import ops as table
-from meshpass.analysis.collectives import exchange_of, group_of
-from meshpass.check.collectives import Call, calls_of, collective_flaws
-from meshpass.check.finding import Finding, Flaw
-from meshpass.check.gradients import Sum, gradient_flaws
-from meshpass.check.kernels import kernel_flaws
-from meshpass.check.layouts import Layouts
-from meshpass.check.manifest import manifest_flaws
-from meshpass.check.operands import operand_flaws
-from meshpass.check.structure import state_flaws, structure_flaws
-from meshpass.ir import Mesh, Op, Program
-from meshpass.ir.mesh import BATCH_AXIS
-from meshpass.lower.gates import unfold
+from .. import ops as table
+from ..emit.blocks import unfold
+from ..ir import BATCH_AXIS, Mesh, Op, Program
+from ..ir.manifest import Manifest, group_of
+from ..ops import exchange_of
+from .collectives import CollectiveCall, calls_of, first_divergence
+from .finding import Diagnostic, Finding
+from .gradients import Sum, gradient_diagnostics
+from .layouts import LayoutCheck
+from .manifest import manifest_diagnostics
+from .operands import operand_diagnostics
+from .structure import state_diagnostics, structure_diagnostics
 
 Programs = dict[str, Program]
 
 
 @dataclass
-class Report:
+class CheckResult:
     findings: dict[object, Finding] = field(default_factory=dict)
     ops: int = 0
     unknown: set[str] = field(default_factory=set)  # op types whose dtypes and shapes could not be checked
     notes: list[str] = field(default_factory=list)
 
-    def add(self, rank: int, program: str, flaw: Flaw) -> None:
-        key = program, flaw.rule, str(flaw.op), flaw.message
-        ranks = self.findings.setdefault(key, Finding(flaw, program, [])).ranks
+    def add(self, rank: int, program: str, diagnostic: Diagnostic) -> None:
+        key = program, diagnostic.rule, str(diagnostic.op), diagnostic.message
+        ranks = self.findings.setdefault(key, Finding(diagnostic, program, [])).ranks
         if rank not in ranks[-1:]:
             ranks.append(rank)
 
     def count(self, severity: str) -> int:
-        return sum(finding.flaw.severity == severity for finding in self.findings.values())
+        return sum(finding.diagnostic.severity == severity for finding in self.findings.values())
 
 
-def check(programs_of: Callable[[int], Programs], mesh: Mesh, manifest: dict[str, Any], ranks: Sequence[int]) -> Report:
+def check(programs_of: Callable[[int], Programs], mesh: Mesh, manifest: Manifest, ranks: Sequence[int]) -> CheckResult:
     """One rank is held at a time."""
-    report = Report()
-    calls: dict[str, list[list[Call]]] = {"startup": [], "main": []}
+    report = CheckResult()
+    calls: dict[str, list[list[CollectiveCall]]] = {"startup": [], "main": []}
     for rank in ranks:
         programs = programs_of(rank)
-        for title, flaw in _Rank(rank, mesh, manifest).flaws(programs):
-            report.add(rank, title, flaw)
+        for title, diagnostic in _Rank(rank, mesh, manifest).diagnostics(programs):
+            report.add(rank, title, diagnostic)
         for title, listed in calls.items():
             listed.append(list(calls_of(programs[title])) if title in programs else [])
         for op in (op for program in programs.values() for op in program.all_ops()):
             report.ops += 1
             if not table.is_known(op.type):
                 report.unknown.add(op.type)
-        if rank == ranks[0] and not ("startup" in programs and manifest.get("has_startup", True)):
+        if rank == ranks[0] and not ("startup" in programs and manifest.has_startup):
             report.notes.append("the model's startup is not here, so its initialisers were not checked")
     if len(ranks) == mesh.ranks > 1:
         for title, listed in calls.items():
-            for rank, flaw in collective_flaws(listed, manifest.get("rings", {})):
-                report.add(rank, title, flaw)
+            if divergence := first_divergence(listed, manifest.rings):
+                rank, op, message = divergence
+                report.add(rank, title, Diagnostic("collective", op, message))
     elif mesh.ranks > 1 or any(calls["main"]):
         report.notes.append("this is one rank of a job, so its collectives were not compared with the others'")
     return report
 
 
 class _Rank:
-    def __init__(self, rank: int, mesh: Mesh, manifest: dict[str, Any]) -> None:
+    def __init__(self, rank: int, mesh: Mesh, manifest: Manifest) -> None:
         self.rank, self.mesh, self.manifest = rank, mesh, manifest
 
-    def flaws(self, programs: Programs) -> Iterator[tuple[str, Flaw]]:
+    def diagnostics(self, programs: Programs) -> Iterator[tuple[str, Diagnostic]]:
         for title, program in programs.items():
-            found = (*structure_flaws(program), *operand_flaws(program), *kernel_flaws(program))
-            yield from ((title, flaw) for flaw in found)
+            for diagnostic in (*structure_diagnostics(program), *operand_diagnostics(program)):
+                yield title, diagnostic
         main, startup = programs["main"], programs.get("startup")
-        if startup is not None:
-            yield from (("main", flaw) for flaw in state_flaws(main, startup, self.manifest.get("has_startup", True)))
+        state = () if startup is None else state_diagnostics(main, startup, self.manifest.has_startup)
         flat = unfold(main)
-        listed = manifest_flaws(programs | {"main": flat}, self.rank, self.mesh, self.manifest)
-        yield from (("main", flaw) for flaw in (*self._distribution(flat), *listed))
+        listed = manifest_diagnostics(programs | {"main": flat}, self.rank, self.mesh, self.manifest)
+        yield from (("main", diagnostic) for diagnostic in (*state, *self._distribution(flat), *listed))
 
-    def _distribution(self, main: Program) -> Iterator[Flaw]:
+    def _distribution(self, main: Program) -> Iterator[Diagnostic]:
         is_job = self.mesh.ranks > 1
         split = is_job or any(op.origin is not None and "ring_id" in op.attrs for op in main.all_ops())
-        yield from Layouts(main, split).flaws(self._axes if is_job else None)
-        local = {name for name, entry in self.manifest.get("state", {}).items() if entry.get("per_replica")}
+        yield from LayoutCheck(main, split).diagnostics(self._axes if is_job else None)
+        local = {name for name, entry in self.manifest.state.items() if entry.per_replica}
         if is_job:
-            yield from gradient_flaws(main, self._sum, self.mesh.sizes().get(BATCH_AXIS, 1), local)
+            yield from gradient_diagnostics(main, self._sum, self.mesh.sizes().get(BATCH_AXIS, 1), local)
         else:  # the groups are not known, but one ring is the same as itself
-            yield from gradient_flaws(main, lambda op: Sum(op.attr("ring_id"), 1, True), None, local)
+            yield from gradient_diagnostics(main, lambda op: Sum(op.attr("ring_id"), 1, True), None, local)
 
     def _group(self, op: Op) -> Sequence[int]:
-        return group_of(self.manifest.get("rings", {}), op.attr("ring_id"), self.rank) or [self.rank]
+        return group_of(self.manifest.rings, op.attr("ring_id"), self.rank) or [self.rank]
 
     def _positions(self, op: Op, axis: str) -> frozenset[int]:
-        return frozenset(map(self.mesh.span(axis).position, self._group(op)))
+        return frozenset(map(self.mesh.group(axis).position, self._group(op)))
 
     def _axes(self, op: Op) -> frozenset[str]:
         return frozenset(axis for axis in self.mesh.axes if len(self._positions(op, axis)) > 1)

@@ -2,12 +2,12 @@
 
 from typing import Literal, NamedTuple
 
-from meshpass.ir import Op
+from ..ir import Op
 
 Rule = Literal["structure", "dtype", "kernel", "shape", "layout", "collective", "gradient", "state", "manifest"]
 
 
-class Flaw(NamedTuple):
+class Diagnostic(NamedTuple):
     """Something wrong in one program. The message completes a sentence whose subject is the op."""
 
     rule: Rule
@@ -17,8 +17,8 @@ class Flaw(NamedTuple):
 
 
 class Finding(NamedTuple):
-    """A flaw, and every rank that has it."""
+    """A diagnostic, and every rank that has it."""
 
-    flaw: Flaw
+    diagnostic: Diagnostic
     program: str
     ranks: list[int]

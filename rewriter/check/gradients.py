@@ -4,18 +4,14 @@ import math
 from collections.abc import Callable, Container, Hashable, Iterator
 from typing import NamedTuple
 
-from meshpass import ops as table
-from meshpass.analysis.collectives import exchange_of
-from meshpass.analysis.dataflow import flow_of
-from meshpass.analysis.phases import Phase, phases
-from meshpass.analysis.step import UNSCALE, forward_name
-from meshpass.check.finding import Flaw
-from meshpass.ir import Op, Program
-
-# Ops whose result is still the gradient in the slot X, or the sum of those there.
-_CARRIERS = frozenset(
-    {"assign", "cast", "clip", "clip_by_norm", "concat", "elementwise_add", "elementwise_mul", "scale", "split", "sum"}
-)
+from .. import ops as table
+from ..analysis.dataflow import flow_of
+from ..analysis.phases import Phase, phases
+from ..ir import Op, Program
+from ..ir.identity import gradients_in
+from ..ir.layout import Reduction
+from ..ops import Trait, exchange_of
+from .finding import Diagnostic
 
 
 class Sum(NamedTuple):
@@ -29,39 +25,39 @@ class Sum(NamedTuple):
 History = tuple[Sum, ...]
 
 
-def gradient_flaws(
+def gradient_diagnostics(
     program: Program, sum_of: Callable[[Op], Sum | None], replicas: int | None, local: Container[str]
-) -> Iterator[Flaw]:
-    """`program` has its gates unfolded. `replicas` is None where no manifest gives it. `local` is not to be summed."""
-    flow = flow_of(program)
+) -> Iterator[Diagnostic]:
+    """`program` is unfolded. `replicas` is None where no manifest gives it. `local` is not to be summed."""
+    flow, values = flow_of(program), gradients_in(program)
     phase, _ = phases(program, flow)
     carried: dict[str, set[History]] = {}
     views: dict[str, tuple[str, ...]] = {}
     uses: dict[str, tuple[Op, History]] = {}
     for op in flow.ops:
         exchange = exchange_of(op)
-        if op.type == "coalesce_tensor":
+        if table.has(op, Trait.FUSES):
             views[op.output("FusedOutput") or ""] = op.outputs.get("Output", ())
             _pass_on(carried, op.inputs.get("Input", ()), op.outputs.get("Output", ()))
-        elif op.type in (UNSCALE, "update_loss_scaling"):
+        elif table.has(op, Trait.UNSCALES) or table.has(op, Trait.MOVES_LOSS_SCALE):
             _pass_on(carried, op.inputs.get("X", ()), op.outputs.get("Out", ()))
         elif exchange is not None and op.reads and op.writes:
             targets = views.get(op.writes[0], op.writes)
             _pass_on(carried, views.get(op.reads[0], op.reads), targets)
-            added = sum_of(op) if exchange.how == "sum" else None
+            added = sum_of(op) if exchange.reduction is Reduction.SUM else None
             for name in targets:
                 if added is not None and name in carried:
                     if any(added.among == earlier.among for history in carried[name] for earlier in history):
-                        yield Flaw("gradient", op, f"sums {name} over the replicas a second time")
+                        yield Diagnostic("gradient", op, f"sums {name} over the replicas a second time")
                     else:
                         carried[name] = {(*history, added) for history in carried[name]}
-        elif op.type not in table.ORDERING:
+        elif not table.has(op, Trait.ORDERING):
             read = [name for name in flow.reads[op] if name in carried]
-            if phase[op] is Phase.UPDATE and (op.origin is None or op.type not in _CARRIERS):
+            if phase[op] is Phase.UPDATE and (op.origin is None or not _carries(op)):
                 for name in read:
-                    uses.setdefault(forward_name(name), (op, min(carried[name], key=len)))
+                    uses.setdefault(values.get(name, name), (op, min(carried[name], key=len)))
             histories = {history for name in read for history in carried[name]}
-            carries = op.type in _CARRIERS or (op.type == "slice" and op.origin is not None)
+            carries = _carries(op)
             if phase[op] is Phase.BACKWARD and (table.is_gradient(op.type) or not (carries and histories)):
                 histories, carries = {()}, op.origin is None or table.is_gradient(op.type)
             for name in flow.writes[op]:
@@ -72,7 +68,14 @@ def gradient_flaws(
     for name in carried:
         var = program.vars.get(name)
         if var is not None and var.persistable and var.inserted and (writers := flow.writers(name)):
-            yield Flaw("gradient", writers[0], f"adds gradients to {name}, which is not cleared after the update")
+            yield Diagnostic("gradient", writers[0], f"adds gradients to {name}, which is not cleared after the update")
+
+
+def _carries(op: Op) -> bool:
+    """Whether the op's result is still the gradient in its slot X, or the sum of those there."""
+    row = table.row(op.type)
+    keeps = {Trait.LINEAR, Trait.MULTIPLIES, Trait.CLAMPS, Trait.CLIPS_BY_NORM}
+    return not (table.is_gradient(op.type) or row.reduces or keeps.isdisjoint(row.traits))
 
 
 def _pass_on(carried: dict[str, set[History]], sources: tuple[str, ...], targets: tuple[str, ...]) -> None:
@@ -83,15 +86,15 @@ def _pass_on(carried: dict[str, set[History]], sources: tuple[str, ...], targets
             carried.pop(target, None)
 
 
-def _unsummed(uses: dict[str, tuple[Op, History]], replicas: int | None) -> Iterator[Flaw]:
+def _unsummed(uses: dict[str, tuple[Op, History]], replicas: int | None) -> Iterator[Diagnostic]:
     some_are_summed = any(history for _, history in uses.values())
     for name, (op, history) in uses.items():
         count, uses_it = math.prod(each.replicas for each in history), f"uses the gradient of {name}"
         if not all(each.received for each in history):
-            yield Flaw("gradient", op, f"{uses_it}, which was reduced to another rank")
+            yield Diagnostic("gradient", op, f"{uses_it}, which was reduced to another rank")
         elif replicas is None:
             if some_are_summed and not history:
-                yield Flaw("gradient", op, f"{uses_it}, which unlike others is never reduced", "warning")
+                yield Diagnostic("gradient", op, f"{uses_it}, which unlike others is never reduced", "warning")
         elif count != replicas:
             how = f"is summed over {count} replicas, not {replicas}" if history else "is never summed over dp"
-            yield Flaw("gradient", op, f"{uses_it}, which {how}")
+            yield Diagnostic("gradient", op, f"{uses_it}, which {how}")

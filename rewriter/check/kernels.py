@@ -1,23 +1,12 @@
 """Ops that a GPU cannot run in their dtype."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
-from meshpass import ops as table
-from meshpass.check.finding import Flaw
-from meshpass.check.operands import ANY_DTYPE
-from meshpass.ir import Op, Program, Var
-from meshpass.ir.variable import FLOATS, HALF, dtype_name
+from .. import ops as table
+from ..ir import FLOATS, HALF, Op, Var, dtype_name
 
 
-def kernel_flaws(program: Program) -> Iterator[Flaw]:
-    for block in program.blocks:
-        variables = program.visible(block.index)
-        for op in block.ops:
-            if op.attr("op_device") != "cpu" and (problem := _problem(op, variables)) is not None:
-                yield Flaw("kernel", op, problem, "warning")
-
-
-def _problem(op: Op, variables: Mapping[str, Var]) -> str | None:
+def kernel_problem(op: Op, variables: Mapping[str, Var]) -> str | None:
     kernels = table.row(op.type).gpu
     if (kernels.dtypes == FLOATS and not kernels.cudnn_only) or (dtype := _kernel_dtype(op, variables)) is None:
         return None
@@ -37,7 +26,7 @@ def _kernel_dtype(op: Op, variables: Mapping[str, Var]) -> int | None:
     floats = [
         variables[name].dtype
         for slot, names in (op.inputs if op.reads else op.outputs).items()
-        if slot not in ANY_DTYPE and slot.removesuffix(table.GRAD) not in full
+        if slot not in table.ANY_DTYPE and slot.removesuffix(table.GRAD) not in full
         for name in names
         if name in variables and variables[name].dtype in FLOATS
     ]

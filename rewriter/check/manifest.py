@@ -1,55 +1,54 @@
 """What the manifest says about a rank is true of its programs. A trainer believes it."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
-from meshpass.analysis.step import step_of
-from meshpass.check.finding import Flaw
-from meshpass.ir import Mesh, Program, VarKind
-from meshpass.ir.attrs import DIMS_MAPPING, MASTER_OF, MICRO_STEPS
-from meshpass.ir.mesh import BATCH_AXIS
+from ..analysis.step import step_of
+from ..ir import BATCH_AXIS, Mesh, Program, VarKind
+from ..ir.attrs import DIMS_MAPPING, MASTER_OF, MICRO_STEPS
+from ..ir.manifest import Manifest
+from .finding import Diagnostic
 
 
-def manifest_flaws(programs: dict[str, Program], rank: int, mesh: Mesh, manifest: dict[str, Any]) -> Iterator[Flaw]:
-    if manifest:
+def manifest_diagnostics(
+    programs: dict[str, Program], rank: int, mesh: Mesh, manifest: Manifest
+) -> Iterator[Diagnostic]:
+    if manifest.exists:
         for problem in (*_step_problems(programs["main"], manifest), *_state_problems(programs, rank, mesh, manifest)):
-            yield Flaw("manifest", None, problem)
+            yield Diagnostic("manifest", None, problem)
 
 
-def _step_problems(main: Program, manifest: dict[str, Any]) -> Iterator[str]:
+def _step_problems(main: Program, manifest: Manifest) -> Iterator[str]:
     period = max((var.attr(MICRO_STEPS, 1) for var in main.vars.values()), default=1)
-    if period != manifest["micro_steps"]:
-        yield f"has micro_steps={period}, but the manifest says {manifest['micro_steps']}"
-    listed = manifest["loss"]
+    if period != manifest.micro_steps:
+        yield f"has micro_steps={period}, but the manifest says {manifest.micro_steps}"
+    listed = manifest.loss
     if listed is not None and listed not in main.vars:
         yield f"lacks {listed}, which the manifest names as the loss"
     elif listed is None and (loss := step_of(main).loss) is not None:
         yield f"has the loss {loss}, but the manifest names none"
 
 
-def _state_problems(programs: dict[str, Program], rank: int, mesh: Mesh, manifest: dict[str, Any]) -> Iterator[str]:
-    state = manifest["state"]
-    variables = {
-        name: var for title in ("startup", "main") if title in programs for name, var in programs[title].vars.items()
-    }
+def _state_problems(programs: dict[str, Program], rank: int, mesh: Mesh, manifest: Manifest) -> Iterator[str]:
+    state = manifest.state
+    variables = (programs["startup"].vars if "startup" in programs else {}) | programs["main"].vars
     for name, var in variables.items():
         if not var.persistable or var.kind != VarKind.DENSE:
             continue
         if not var.inserted and name not in state:
             yield f"keeps {name}, for which the manifest has no state entry"
-        elif (half := var.attr(MASTER_OF)) in state and state[half]["variable"] != name:
-            yield f"keeps {half} most precisely in {name}, but the manifest names {state[half]['variable']}"
+        elif (half := var.attr(MASTER_OF)) in state and state[half].variable != name:
+            yield f"keeps {half} most precisely in {name}, but the manifest names {state[half].variable}"
     for name, entry in state.items():
-        if rank not in entry["ranks"]:
+        if rank not in entry.ranks:
             continue
-        held = variables.get(entry["variable"])
+        held = variables.get(entry.variable)
         if held is None or not held.persistable:
-            yield f"lacks {entry['variable']}, in which the manifest says that it keeps {name}"
-        elif _splits(mesh, held.attr(DIMS_MAPPING, ())) != _splits(mesh, entry["dims_mapping"]):
-            yield f"does not split {held.name} as {entry['dims_mapping']}, which is its dims_mapping in the manifest"
+            yield f"lacks {entry.variable}, in which the manifest says that it keeps {name}"
+        elif _splits(mesh, held.attr(DIMS_MAPPING, ())) != _splits(mesh, entry.dims_mapping):
+            yield f"does not split {held.name} as {entry.dims_mapping}, which is its dims_mapping in the manifest"
 
 
-def _splits(mesh: Mesh, mapping: tuple[int, ...]) -> dict[int, int]:
+def _splits(mesh: Mesh, mapping: Sequence[int]) -> dict[int, int]:
     """By dimension, the axis that really splits it."""
     real = {axis for axis, size in enumerate(mesh.shape) if size > 1 and mesh.axes[axis] != BATCH_AXIS}
     return {dim: axis for dim, axis in enumerate(mapping) if axis in real}

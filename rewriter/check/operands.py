@@ -2,34 +2,36 @@
 
 from collections.abc import Iterator
 
-from meshpass import ops as table
-from meshpass.check.finding import Flaw
-from meshpass.ir import DType, Op, Program, Var, VarKind
-from meshpass.ir.variable import FLOATS, HALF, dtype_name
-from meshpass.ops import Effect, Precision, shapes_agree
+from .. import ops as table
+from ..ir import FLOATS, HALF, DType, Op, Program, Var, VarKind, dtype_name
+from ..ops import Effect, Precision, Trait, shapes_agree
+from .finding import Diagnostic
+from .kernels import kernel_problem
 
 Variables = dict[str, Var]
 
-# Operands that carry no data, or a setting that is read in any dtype.
-ANY_DTYPE = frozenset({"XShape", "x_shape", "ReserveSpace", "ScaleTensor", "FactorTensor", "ValueTensor", "Min", "Max"})
 # Attributes that decide a dtype at run time, and the slot whose declaration must agree.
 _STATED = {"in_dtype": "X", "out_dtype": "Out", "dtype": "Out"}
 
 
-def operand_flaws(program: Program) -> Iterator[Flaw]:
+def operand_diagnostics(program: Program) -> Iterator[Diagnostic]:
     for block in program.blocks:
         variables = program.visible(block.index)
         for op in block.ops:
             if table.is_known(op.type) and not op.blocks:
                 if (problem := _stated_dtype(op, variables) or _mixed_dtypes(op, variables)) is not None:
-                    yield Flaw("dtype", op, problem)
+                    yield Diagnostic("dtype", op, problem)
                 if (problem := _shape_problem(op, variables)) is not None:
-                    yield Flaw("shape", op, problem)
+                    yield Diagnostic("shape", op, problem)
+            if op.attr("op_device") != "cpu" and (problem := kernel_problem(op, variables)) is not None:
+                yield Diagnostic("kernel", op, problem, "warning")
 
 
 def _stated_dtype(op: Op, variables: Variables) -> str | None:
-    for attr in () if table.is_gradient(op.type) else _STATED.keys() & op.attrs.keys():
-        slot = "FusedOutput" if op.type == "coalesce_tensor" else _STATED[attr]
+    if table.is_gradient(op.type):
+        return None
+    for attr in _STATED.keys() & op.attrs.keys():
+        slot = "FusedOutput" if table.has(op, Trait.FUSES) else _STATED[attr]
         var, stated = variables.get(op.input(slot) or op.output(slot) or ""), op.attr(attr)
         if var is None or not isinstance(stated, int) or stated < 0 or var.dtype in (None, stated):
             continue
@@ -45,20 +47,19 @@ def _mixed_dtypes(op: Op, variables: Variables) -> str | None:
         for slots in (op.inputs, op.outputs)
         for slot, names in slots.items()
         for name in names
-        if (var := variables.get(name)) is not None and var.dtype in FLOATS and slot not in ANY_DTYPE
+        if (var := variables.get(name)) is not None and var.dtype in FLOATS and slot not in table.ANY_DTYPE
     ]
     is_half = any(var.dtype in HALF for _, var in floats)
     if row.updates_parameter:
-        floats = (
-            [] if op.input("MasterParam") else [(s, var) for s, var in floats if s in ("Param", "Grad", "ParamOut")]
-        )
-    elif op.type == "coalesce_tensor" or row.collective:
+        same = () if op.input("MasterParam") else ("Param", "Grad", "ParamOut")
+        floats = [(slot, var) for slot, var in floats if slot in same]
+    elif table.has(op, Trait.FUSES) or row.collective:
         pass
-    elif row.precision is Precision.ANY or row.effect is Effect.STATEFUL or op.type == "cast":
+    elif row.precision is Precision.ANY or row.effect is Effect.STATEFUL:
         return None
     elif op.attr("out_dtype", -1) != -1 or op.attr("dtype", -1) != -1:
         floats = [(slot, var) for slot, var in floats if slot != "Out"]
-    elif op.type == "elementwise_add" and [var.dtype for slot, var in floats if slot == "X"] == [DType.FLOAT32]:
+    elif table.has(op, Trait.ADDS_HALF_TO_FLOAT) and [v.dtype for slot, v in floats if slot == "X"] == [DType.FLOAT32]:
         floats = [(slot, var) for slot, var in floats if slot != "Y" or var.dtype not in HALF]  # a kernel of its own
     if not is_half:  # Paddle misdeclares some results of float64 ops
         reads = set(op.reads)  # an unscale op lists every gradient

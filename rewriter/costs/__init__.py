@@ -4,15 +4,15 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from meshpass import ops as table
-from meshpass.costs.rank import Meter, RankCosts
-from meshpass.diffing.attributes import role_name
-from meshpass.diffing.text import printable
-from meshpass.files.load import Ranks
-from meshpass.ir import Mesh, Program, Role
-from meshpass.lower.gates import unfold
-from meshpass.lower.ranks import Lowered
-from meshpass.lower.spread import Spread
+from .. import ops as table
+from ..diffing import printable, role_name
+from ..emit.blocks import unfold
+from ..emit.lowered import Lowered
+from ..emit.spmd import SpmdProgram
+from ..files.load import Ranks
+from ..ir import Mesh, Program, Role
+from ..ops import Trait
+from .rank import Meter, RankCosts
 
 
 @dataclass(frozen=True)
@@ -52,12 +52,12 @@ class Costs:
 def costs_of(job: Ranks, batch: int, only: int | None = None) -> Costs:
     """Of every rank, or of one. Ranks on disk are held one at a time."""
     first, *others = range(job.mesh.ranks) if only is None else [only]
-    main, manifest = job.programs(first)["main"], job.manifest()
+    main, manifest = job.programs(first)["main"], job.manifest
 
     def meter_of(program: Program) -> Meter:
-        return Meter(Spread(unfold(program)), manifest, batch)
+        return Meter(SpmdProgram(unfold(program)), manifest, batch)
 
-    of_all = Meter(job.spread(), manifest, batch) if isinstance(job, Lowered) else None
+    of_all = Meter(job.spmd(), manifest, batch) if isinstance(job, Lowered) else None
     meter = of_all or meter_of(main)
     measured, uncosted = [meter.measure(first)], meter.uncosted
     for rank in others:
@@ -67,15 +67,12 @@ def costs_of(job: Ranks, batch: int, only: int | None = None) -> Costs:
     for role, count in Counter([op.role for op in main.all_ops()]).items():
         by_role[role_name(role & ~Role.LOSS)] += count
     by_type = Counter([op.type for op in main.all_ops()])
-    return Costs(
-        batch, _open_sizes(main), job.mesh, manifest.get("micro_steps", 1), by_type, by_role, measured, uncosted
-    )
+    return Costs(batch, _open_sizes(main), job.mesh, manifest.micro_steps, by_type, by_role, measured, uncosted)
 
 
 def _open_sizes(program: Program) -> int:
     sources = {name for name, var in program.vars.items() if -1 in var.shape}
-    for op in program.all_ops() if sources else ():
-        if op.type not in table.FEEDS:
-            sources.difference_update(op.writes)
-    read = sources.intersection(name for op in program.ops for name in op.reads) if sources else sources
+    inputs = table.types_with(Trait.INPUT)
+    sources.difference_update(*[op.writes for op in program.all_ops() if op.type not in inputs])
+    read = [name for op in program.ops if not sources.isdisjoint(op.reads) for name in op.reads if name in sources]
     return max((program.vars[name].shape.count(-1) for name in read), default=0)

@@ -7,12 +7,13 @@ from dataclasses import asdict, dataclass
 from itertools import compress, repeat
 from typing import Any
 
-from meshpass import ops as table
-from meshpass.analysis.collectives import exchange_of, group_of
-from meshpass.analysis.memory import Timeline, ops_in_order
-from meshpass.analysis.step import forward_name
-from meshpass.ir import Guard, Op, Role, Var
-from meshpass.lower.spread import Spread
+from .. import ops as table
+from ..analysis.dataflow import ORDERING
+from ..analysis.memory import Timeline, ops_in_order
+from ..emit.spmd import SpmdProgram
+from ..ir import Op, RankMask, Role
+from ..ir.manifest import Manifest, group_of
+from ..ops import Pattern, Trait, exchange_of
 
 CURVE_POINTS = 400
 
@@ -60,68 +61,70 @@ class _Held:
 class Meter:
     """Measures the ranks of one program. What they share is worked out once."""
 
-    def __init__(self, spread: Spread, manifest: dict[str, Any], batch: int) -> None:
-        self.spread, self.manifest, self.batch = spread, manifest, batch
-        self.timeline = line = Timeline(spread.program, batch)
-        self.flops: defaultdict[Guard | None, int] = defaultdict(int)
-        self.collectives: list[tuple[Op, Guard | None, int]] = []  # and how often each runs in an update
+    def __init__(self, spmd: SpmdProgram, manifest: Manifest, batch: int) -> None:
+        self.spmd, self.manifest, self.batch = spmd, manifest, batch
+        self.timeline = line = Timeline(spmd.program, batch)
+        self.flops: defaultdict[RankMask | None, int] = defaultdict(int)
+        self.collectives: list[tuple[Op, RankMask | None, int]] = []  # and how often each runs in an update
         self.uncosted: Counter[str] = Counter()
-        micro_steps = manifest.get("micro_steps", 1)
-        once = set(ops_in_order(spread.program, [op for op in spread.program.ops if op.place.gates]))
+        micro_steps = manifest.micro_steps
+        once = set(ops_in_order(spmd.program, [op for op in spmd.program.ops if op.place.predicates]))
         collectives = {op_type for op_type in {op.type for op in line.ops} if table.row(op_type).collective}
-        for op, guard in zip(line.ops, line.guards):
+        loops = table.types_with(Trait.LOOP)
+        for op, mask in zip(line.ops, line.masks):
             runs = 1 if op in once else micro_steps  # both branches of a condition count, and a loop's body once
             if op.type in collectives:
-                self.collectives.append((op, guard, runs))
-            elif (cost := table.flops(op, line.variables, batch)) is None or op.type in ("while", "recurrent"):
+                self.collectives.append((op, mask, runs))
+            elif (cost := table.flops(op, line.variables, batch)) is None or op.type in loops:
                 self.uncosted[op.type] += 1
             else:
-                self.flops[guard] += cost * runs
+                self.flops[mask] += cost * runs
 
-        trained = line.state.keys() | manifest.get("state", {}).keys()
-        buckets = {name for op in line.ops if "FusedOutput" in op.outputs for name in op.outputs["FusedOutput"]}
+        trained = line.state.keys() | manifest.state.keys()
+        buckets = table.fused_buffers(line.ops)
         self.gradients = frozenset(
-            name for name in line.temporaries if table.GRAD in name and forward_name(name) in trained
+            name for name in line.temporaries if line.variables[name].identity.gradient_of in trained
         )
         self.activations = frozenset(line.temporaries).difference(self.gradients, buckets)
         self.model, self.accumulators, self.optimizer = (
-            _Held({name: line.state[name] for name in names}, spread.optional) for names in _roles_of_state(line)
+            _Held({name: line.state[name] for name in names}, spmd.optional) for names in _roles_of_state(line)
         )
         self.is_backward = [bool(op.role & Role.BACKWARD) for op in line.ops]
-        parameters = _parameters([line.variables[name] for name in self.model.sizes])
-        self.elements = _Held({var.name: var.elements() for var in parameters}, spread.optional)
+        model = [line.variables[name] for name in self.model.sizes]
+        parameters = [var for var in model if var.is_parameter] or model  # files before Paddle 2 do not mark them
+        self.elements = _Held({var.name: var.elements() for var in parameters}, spmd.optional)
 
     def measure(self, rank: int) -> RankCosts:
-        line, guards = self.timeline, self.spread.guards(rank)
-        own = self.spread.own(guards)
+        line, masks = self.timeline, self.spmd.masks(rank)
+        own = self.spmd.own(masks)
         rings = defaultdict[str, Traffic](Traffic)
-        for op, guard, runs in self.collectives:
-            if guard in guards:
+        for op, mask, runs in self.collectives:
+            if mask in masks:
                 self._count(op, runs, rank, rings[str(op.attr("ring_id", 0))])
         model, accumulators, optimizer = self.model.of(own), self.accumulators.of(own), self.optimizer.of(own)
-        state, total = model + accumulators + optimizer, line.alive(guards) or [0]
+        state, total = model + accumulators + optimizer, line.alive(masks) or [0]
         stretch = -(-len(total) // CURVE_POINTS)
         return RankCosts(
             rank,
             self.elements.of(own),
             model,
-            accumulators + max(line.alive(guards, self.gradients), default=0),
+            accumulators + max(line.alive(masks, self.gradients), default=0),
             optimizer,
-            max(line.alive(guards, self.activations), default=0),
+            max(line.alive(masks, self.activations), default=0),
             state + max(total),
-            sum(self.flops[guard] for guard in guards),
+            sum(self.flops[mask] for mask in masks),
             dict(rings),
             array("d", [state + max(total[at : at + stretch]) for at in range(0, len(total), stretch)]),
-            _extent(list(compress(self.is_backward, line.runs(guards)))),
+            _extent(list(compress(self.is_backward, line.runs(masks)))),
         )
 
     def _count(self, op: Op, runs: int, rank: int, traffic: Traffic) -> None:
         variables = self.timeline.variables
         size = sum(variables[name].nbytes(self.batch) for name in op.reads or op.writes if name in variables)
-        group = group_of(self.manifest.get("rings", {}), op.attr("ring_id"), rank)
+        group = group_of(self.manifest.rings, op.attr("ring_id"), rank)
         exchange, sent = exchange_of(op), size
         if group is not None and exchange is not None:
-            passes = {"all_reduce": 2, "all_gather": len(group)}.get(exchange.kind, 1)
+            passes = {Pattern.ALL_REDUCE: 2, Pattern.ALL_GATHER: len(group)}.get(exchange.pattern, 1)
             sent = size * passes * (len(group) - 1) // len(group)
         traffic.collectives += runs
         traffic.payload_bytes += size * runs
@@ -134,7 +137,8 @@ def _extent(flags: list[bool]) -> tuple[float, float] | None:
 
 def _roles_of_state(line: Timeline) -> tuple[list[str], list[str], list[str]]:
     """The model's; the accumulators of gradients; and the state that only the update uses, or that a pass added."""
-    ops, later = [op for op in line.ops if not op.blocks and op.type != "nop"], Role.OPTIMIZE | Role.SCHEDULE
+    ops = [op for op in line.ops if not op.blocks and op.type not in ORDERING]
+    later = Role.OPTIMIZE | Role.SCHEDULE
     of_model = set[str]().union(*[op.reads for op in ops if not op.role & later])
     of_update = set[str]().union(*[op.reads for op in ops if op.role & later])
     state = [line.variables[name] for name in line.state]
@@ -142,15 +146,10 @@ def _roles_of_state(line: Timeline) -> tuple[list[str], list[str], list[str]]:
     model, accumulators, optimizer = roles = list[str](), list[str](), list[str]()
     for var in state:
         name = var.name
-        if table.GRAD in name:
+        if var.identity.gradient_of is not None:
             accumulators.append(name)
         elif var.inserted or (name not in of_model and (not var.is_parameter if by_mark else name in of_update)):
             optimizer.append(name)
         else:
             model.append(name)
     return roles
-
-
-def _parameters(model: list[Var]) -> list[Var]:
-    """Files before Paddle 2 do not mark them."""
-    return [var for var in model if var.is_parameter] or model

@@ -1,21 +1,8 @@
 """What differs between two programs, and ops and variables as text."""
 
-from meshpass.diffing.comparison import compare
-from meshpass.diffing.op_text import Edit, op_text
-from meshpass.diffing.result import Cause, Change, Diff, Kind, Tally, VariableChange
-from meshpass.diffing.text import printable
-from meshpass.diffing.variable_text import variable_text
-
-__all__ = [
-    "Cause",
-    "Change",
-    "Diff",
-    "Edit",
-    "Kind",
-    "Tally",
-    "VariableChange",
-    "compare",
-    "op_text",
-    "printable",
-    "variable_text",
-]
+from .attributes import role_name
+from .comparison import compare
+from .op_text import FieldChange, op_pieces, op_text
+from .result import CHANGE_KINDS, Cause, Change, Diff, Kind, Tally, VariableChange
+from .text import counted, elided, printable
+from .variable_text import facts, variable_text

@@ -8,9 +8,9 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple
 
-from meshpass.diffing.attributes import counts
-from meshpass.diffing.outline import Node, Outline
-from meshpass.ir import AttrKind, Op
+from ..ir import AttrKind, Op
+from .attributes import counts
+from .outline import Node, Outline
 
 Keys = dict[Node, Hashable]
 Pairs = list[tuple[Node, Node]]

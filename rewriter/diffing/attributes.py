@@ -4,10 +4,10 @@ import struct
 from functools import lru_cache
 from typing import Any
 
-from meshpass.diffing.text import elided
-from meshpass.ir import Attr, AttrKind, Op, Role
-from meshpass.ir.attrs import PREFIX
-from meshpass.ir.variable import ITEM_BYTES, dtype_name
+from ..ir import Attr, AttrKind, Op, Role
+from ..ir.attrs import PREFIX
+from ..ir.variable import ITEM_BYTES, dtype_name
+from .text import elided
 
 _BOOKKEEPING = frozenset({"op_callstack", "op_namescope", "op_role_var"})
 _BLOCK_KINDS = (AttrKind.BLOCK, AttrKind.BLOCKS)

@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 
-from meshpass.diffing.align import align
-from meshpass.diffing.edits import find_edits
-from meshpass.diffing.outline import Node, Outline
-from meshpass.diffing.result import Cause, Change, Diff, Kind
-from meshpass.diffing.variables import new_names, variable_changes
-from meshpass.ir import Op, Origin, Program
+from ..ir import Op, Origin, Program
+from .align import align
+from .edits import find_edits
+from .outline import Node, Outline
+from .result import Cause, Change, Diff, Kind
+from .variables import new_names, variable_changes
 
 PROGRAMS = ("main", "startup")
 
@@ -53,11 +53,7 @@ def _steady(new: Outline, partners: dict[Node, Node]) -> set[Node]:
         was = partners.get(node)
         if was and was.branch == node.branch and (was.owner and partners.get(was.owner, was)) is node.owner:
             stayed[node.block].append(node)
-    return {
-        nodes[index]
-        for nodes in stayed.values()
-        for index in _longest_rise([partners[node].position for node in nodes])
-    }
+    return {nodes[at] for nodes in stayed.values() for at in _longest_rise([partners[node].position for node in nodes])}
 
 
 def _longest_rise(values: list[int]) -> Iterator[int]:

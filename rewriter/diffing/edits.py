@@ -5,15 +5,14 @@ from itertools import compress, count
 from operator import ne
 from typing import Any
 
-from meshpass.diffing.attributes import counts
-from meshpass.diffing.op_text import Edit, Part
-from meshpass.ir import Op
-from meshpass.ir.op import Slots
+from ..ir import Op, Slots
+from .attributes import counts
+from .op_text import FieldChange, Part
 
 
-def find_edits(before: Op, after: Op, names: Mapping[str, str]) -> tuple[Edit, ...]:
+def find_edits(before: Op, after: Op, names: Mapping[str, str]) -> tuple[FieldChange, ...]:
     """`names` gives the new name of each old variable."""
-    edits = [Edit("type")] if before.type != after.type else []
+    edits = [FieldChange("type")] if before.type != after.type else []
     if before.outputs is not after.outputs or tuple(map(names.get, before.writes)) != after.writes:
         edits += _slot_edits("output", before.outputs, after.outputs, names)
     if before.inputs is not after.inputs or tuple(map(names.get, before.reads)) != after.reads:
@@ -26,19 +25,19 @@ def find_edits(before: Op, after: Op, names: Mapping[str, str]) -> tuple[Edit, .
             continue
         was, now = old.get(name), new.get(name)
         if was is None or now is None:
-            edits.append(Edit("attribute", name))
+            edits.append(FieldChange("attribute", name))
         elif not _same_value(was.value, now.value, names):
             lists = isinstance(was.value, Sequence) and isinstance(now.value, Sequence)
-            edits.append(Edit("attribute", name, _first_difference(was.value, now.value) if lists else 0))
+            edits.append(FieldChange("attribute", name, _first_difference(was.value, now.value) if lists else 0))
     return tuple(edits)
 
 
-def _slot_edits(part: Part, before: Slots, after: Slots, names: Mapping[str, str]) -> list[Edit]:
-    edits: list[Edit] = []
+def _slot_edits(part: Part, before: Slots, after: Slots, names: Mapping[str, str]) -> list[FieldChange]:
+    edits: list[FieldChange] = []
     for slot in before if before.keys() == after.keys() else before | after:
         expected, found = tuple(map(names.get, before.get(slot, ()))), after.get(slot, ())
         if expected != found:
-            edits.append(Edit(part, slot, _first_difference(expected, found)))
+            edits.append(FieldChange(part, slot, _first_difference(expected, found)))
     return edits
 
 

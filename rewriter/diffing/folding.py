@@ -5,12 +5,11 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from functools import lru_cache
 
-from meshpass.diffing.attributes import counts
-from meshpass.diffing.result import Change, VariableChange
-from meshpass.diffing.variable_text import facts
-from meshpass.ir import Op, Role
-from meshpass.ir.attrs import PASS
-from meshpass.ir.op import Slots
+from ..ir import Op, Role, Slots
+from ..ir.attrs import PASS
+from .attributes import counts
+from .result import Change, VariableChange
+from .variable_text import facts
 
 _NUMBER = re.compile(r"\d+")
 _PER_TENSOR = frozenset({"seed", "root", "root_id"})  # attributes that differ from layer to layer, as names do

@@ -1,18 +1,19 @@
 """An op as a line of code: `out = matmul_v2(X=a, Y=w)`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
-from meshpass.diffing.attributes import value_text, worth_showing
-from meshpass.diffing.text import elided, printable
-from meshpass.ir import Op
+from ..ir import Op
+from .attributes import value_text, worth_showing
+from .text import elided, printable
 
 Part = Literal["type", "input", "output", "attribute"]
 Piece = tuple[Literal["plain", "type", "old", "new"], str]
 ABSENT = "none"
+_COMMA: Piece = ("plain", ", ")
 
 
-class Edit(NamedTuple):
+class FieldChange(NamedTuple):
     """A part of an op that differs."""
 
     part: Part
@@ -24,7 +25,7 @@ def op_text(op: Op) -> str:
     return "".join([text for _, text in op_pieces(op)])
 
 
-def op_pieces(op: Op, before: Op | None = None, edits: Sequence[Edit] = ()) -> list[Piece]:
+def op_pieces(op: Op, before: Op | None = None, edits: Sequence[FieldChange] = ()) -> list[Piece]:
     """The line in pieces to style. What the edits name reads `old -> new`."""
     outputs: dict[str, list[Piece]] = {
         slot: [("plain", elided(names))] for slot, names in op.outputs.items() if names and slot != "XShape"
@@ -45,7 +46,7 @@ def op_pieces(op: Op, before: Op | None = None, edits: Sequence[Edit] = ()) -> l
         else:
             (inputs if edit.part == "input" else attrs)[edit.name] = [("plain", f"{edit.name}="), *arrow]
 
-    pieces = _listed(list(outputs.values()))
+    pieces = _listed(outputs.values())
     if pieces:
         pieces.append(("plain", " = "))
     arguments = _listed([*inputs.values(), *(attrs[name] for name in sorted(attrs))])
@@ -57,7 +58,7 @@ def arrow_pieces(old: str, new: str) -> list[Piece]:
     return [("old", old or ABSENT), ("plain", " -> "), ("new", new or ABSENT)]
 
 
-def _edited_text(op: Op, edit: Edit) -> str:
+def _edited_text(op: Op, edit: FieldChange) -> str:
     if edit.part == "type":
         return op.type
     if edit.part == "attribute":
@@ -70,10 +71,5 @@ def _arguments(names: Sequence[str], first: int = 0) -> str:
     return names[0] if len(names) == 1 else f"[{elided(names, first=first)}]"
 
 
-def _listed(items: list[list[Piece]]) -> list[Piece]:
-    pieces: list[Piece] = []
-    for item in items:
-        if pieces:
-            pieces.append(("plain", ", "))
-        pieces += item
-    return pieces
+def _listed(items: Iterable[list[Piece]]) -> list[Piece]:
+    return [piece for item in items for piece in (_COMMA, *item)][1:]

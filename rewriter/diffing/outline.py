@@ -4,8 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 
-from meshpass.ir import Op, Program
-from meshpass.ir.attrs import PASS
+from ..ir import Op, Program
+from ..ir.attrs import PASS
 
 Port = tuple[str, int]  # an input slot, and a position in it
 

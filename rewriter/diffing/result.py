@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
-from meshpass.diffing.attributes import role_name
-from meshpass.diffing.op_text import Edit, op_text
-from meshpass.diffing.text import printable
-from meshpass.diffing.variable_text import variable_text
-from meshpass.ir import Op, Origin, Var
+from ..ir import Op, Origin, Var
+from .attributes import role_name
+from .op_text import FieldChange, op_text
+from .text import printable
+from .variable_text import variable_text
 
 Kind = Literal["inserted", "removed", "changed", "moved", "same", "hidden"]  # hidden: by a filter
 CHANGE_KINDS: tuple[Kind, ...] = ("inserted", "removed", "changed", "moved")
@@ -33,7 +33,7 @@ class Change(NamedTuple):
     depth: int  # how many ops enclose it
     op: Op
     before: Op | None = None  # for an op that both programs have
-    edits: tuple[Edit, ...] = ()
+    edits: tuple[FieldChange, ...] = ()
     causes: tuple[Cause, ...] = ()
 
     @property
@@ -100,9 +100,8 @@ class Diff:
     def by_pass(self) -> dict[str | None, Tally]:
         """An op counts for each pass that touched it. Under None is what no pass answers for."""
         tallies: dict[str | None, Tally] = defaultdict(Tally)
-        for (causes, op_type), count in Counter(
-            [(c.causes, c.op.type) for c in self.ops if c.kind in CHANGE_KINDS]
-        ).items():
+        alike = Counter([(c.causes, c.op.type) for c in self.ops if c.kind in CHANGE_KINDS])
+        for (causes, op_type), count in alike.items():
             for kind, name in dict.fromkeys((kind, origin and origin.pass_name) for kind, origin in causes):
                 tallies[name].kinds[kind] += count
                 if kind == "inserted":

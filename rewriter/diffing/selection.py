@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from meshpass.diffing.attributes import role_name
-from meshpass.diffing.result import Change, Diff, VariableChange
-from meshpass.ir.attrs import PASS
+from ..ir.attrs import PASS
+from .attributes import role_name
+from .result import Change, Diff, VariableChange
 
 Globs = tuple[str, ...]
 
@@ -52,12 +52,8 @@ def _traits(change: Change) -> tuple[Iterable[str], ...]:
     op, before = change.op, change.before or change.op
     makers = [origin.pass_name for origin in (*change.origins, *filter(None, [op.origin]), *op.changes)]
     passes = makers if change.kind == "same" else [origin.pass_name for origin in change.origins]
-    return (
-        passes,
-        (op.type, before.type),
-        role_name(op.role).split("+"),
-        op.reads + op.writes + before.reads + before.writes,
-    )
+    names = op.reads + op.writes + before.reads + before.writes
+    return passes, (op.type, before.type), role_name(op.role).split("+"), names
 
 
 def _fits(globs: Globs, words: Iterable[str]) -> bool:

@@ -3,10 +3,9 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from meshpass.diffing.text import printable
-from meshpass.ir import Mapping, Shape, Var, VarKind
-from meshpass.ir.attrs import DIMS_MAPPING, MESH_AXES, MESH_SHAPE
-from meshpass.ir.variable import dtype_name
+from ..ir import Mapping, Shape, Var, VarKind, dtype_name
+from ..ir.attrs import DIMS_MAPPING, MESH_AXES, MESH_SHAPE
+from .text import printable
 
 _KIND_NAMES = {kind.value: kind.name.lower() for kind in VarKind}
 
@@ -17,13 +16,13 @@ class Facts(NamedTuple):
     kind: str
     dtype: str
     shape: str
-    mapping: str
+    mapping: str  # the mesh axis that splits each dimension
     mesh: str
     persistable: str
 
 
 def facts(var: Var) -> Facts:
-    layout = _layout(var.mapping, var.attr(DIMS_MAPPING), var.attr(MESH_AXES), var.attr(MESH_SHAPE))
+    layout = _layout(var.layout.dims or None, var.attr(DIMS_MAPPING), var.attr(MESH_AXES), var.attr(MESH_SHAPE))
     return _facts(var.kind, var.dtype, var.shape, var.persistable, layout)
 
 
@@ -31,11 +30,6 @@ def variable_text(var: Var) -> str:
     known = facts(var)
     words = (known.kind, known.dtype + known.shape, known.mapping, known.persistable)
     return f"{printable(var.name)}: {' '.join(filter(None, words))}"
-
-
-def mapping_text(var: Var) -> str:
-    """The mesh axis that splits each dimension, or nothing for a variable that is not annotated."""
-    return facts(var).mapping
 
 
 @lru_cache(maxsize=1024)
@@ -53,7 +47,7 @@ def _facts(kind: int, dtype: int | None, shape: Shape, persistable: bool, layout
 def _layout(mapping: Mapping | None, positions: object, joined_axes: object, sizes: object) -> tuple[str, str]:
     """The mapping and the mesh. The attributes come from a file, so they may be of any kind."""
     axes = joined_axes.split(",") if isinstance(joined_axes, str) and joined_axes else []
-    if mapping is None and isinstance(positions, tuple):
+    if isinstance(positions, tuple):
         names = {-1: "-", **dict(enumerate(axes))}
         mapping = tuple(names.get(position, str(position)) for position in positions)
     splits = "" if mapping is None else "{" + ", ".join(axis or "-" for axis in mapping) + "}"

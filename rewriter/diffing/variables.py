@@ -3,12 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from meshpass.diffing.align import Alignment
-from meshpass.diffing.outline import Outline
-from meshpass.diffing.result import VariableChange
-from meshpass.diffing.variable_text import Facts, facts
-from meshpass.ir import Var
-from meshpass.ir.op import NO_VARIABLE
+from ..ir import NO_VARIABLE, Var
+from .align import Alignment
+from .outline import Outline
+from .result import VariableChange
+from .variable_text import Facts, facts
 
 
 def new_names(old: Outline, new: Outline, alignment: Alignment) -> dict[str, str]:
@@ -77,4 +76,4 @@ def _edits(before: Var, after: Var) -> tuple[str, ...]:
 
 
 def _stored(var: Var) -> tuple[object, ...]:
-    return var.kind, var.dtype, var.shape, var.persistable, var.mapping, var.attrs
+    return var.kind, var.dtype, var.shape, var.persistable, var.layout, var.attrs

@@ -1,4 +1,4 @@
-"""Put output in place in one step, so that a failure or a kill leaves what was there before."""
+"""Write output into a hidden folder and rename it into place, so that a failure loses nothing."""
 
 import errno
 import os
@@ -6,37 +6,42 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from stat import S_ISDIR
+from typing import BinaryIO, NamedTuple
 
-from meshpass.errors import MeshpassError
-from meshpass.files.signals import uninterrupted, unwinding
+from ..errors import MeshpassError
+
+Snapshot = dict[Path, tuple[int, int] | None]  # the size and modification time of each file, and None for a folder
 
 
 @contextmanager
 def staged(target: Path) -> Iterator[Path]:
-    """A path at which to make a file or a folder. It becomes `target` if the block ends without an error."""
+    """A path at which to make a file or a folder. It becomes `target` if the block ends without an error.
+
+    The caller decides beforehand whether `target` may be replaced. If it then changes, it is kept, with a refusal.
+    """
     with staged_together([target]) as (draft,):
         yield draft
 
 
 @contextmanager
 def staged_together(targets: Sequence[Path]) -> Iterator[list[Path]]:
-    """The same for files that belong together. Only a SIGKILL between two renames can part them."""
+    """The same for files that belong together: all take their places, or none does."""
+    drafts: list[_Draft] = []
     try:
-        with unwinding(), ExitStack() as cleanup:
-            finals = [*map(_final, targets)]
-            with uninterrupted():
-                scratches = [cleanup.enter_context(_scratch(final.parent)) for final in finals]
-            yield (drafts := [scratch / "new" for scratch in scratches])
-            for draft in drafts:
-                _sync_folders(draft)
-            with uninterrupted():
-                for scratch, final in zip(scratches, finals):
-                    _replace(scratch, final)
+        for target in targets:
+            drafts.append(_draft(target))
+        yield [draft.new for draft in drafts]
+        _commit(drafts)
     except OSError as error:
         raise MeshpassError(f"cannot write {targets[-1]}: {error.strerror or error}") from error
+    finally:
+        if kept := [str(draft.old) for draft in drafts if os.path.lexists(draft.old) and drafts[-1].new.exists()]:
+            raise MeshpassError(f"{targets[-1]} was neither replaced nor restored. It is now in {', '.join(kept)}")
+        for draft in drafts:
+            shutil.rmtree(draft.new.parent, ignore_errors=True)
 
 
 @contextmanager
@@ -62,78 +67,56 @@ def _sync(descriptor: int) -> None:
 
 def _sync_folders(draft: Path) -> None:
     """A file's name is on the disk only once its folder is."""
-    for folder, _, _ in os.walk(draft) if sys.platform == "linux" else ():
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            _sync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
-def _final(target: Path) -> Path:
-    """A link to a folder is followed. A link to a file is replaced: the file may be another model's weights."""
-    return Path(os.path.realpath(target.parent), target.name) if target.is_file() else Path(os.path.realpath(target))
-
-
-@contextmanager
-def _scratch(parent: Path) -> Iterator[Path]:
-    """A hidden folder, locked while in use, so that a later write can tell one that a kill left behind."""
-    parent.mkdir(parents=True, exist_ok=True)
-    # A lock may not be seen from another machine, so each clears only its own.
-    prefix = ".meshpass-" if sys.platform == "win32" else f".meshpass-{os.uname().nodename}-"
-    with suppress(OSError):
-        for left in [path for path in parent.iterdir() if path.name.startswith(prefix)]:
-            with suppress(OSError), _locked(left) as mine:
-                if mine and os.listdir(left) in ([], ["new"]):  # `old` may be the only copy of an earlier output
-                    shutil.rmtree(left)
-    while True:
-        scratch = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
-        with _locked(scratch, wait=True):
-            if not scratch.is_dir():  # another write cleared it before it was locked
-                continue
+    if sys.platform == "linux":
+        for folder, _, _ in os.walk(draft):
+            descriptor = os.open(folder, os.O_RDONLY)
             try:
-                yield scratch
+                _sync(descriptor)
             finally:
-                with uninterrupted():
-                    shutil.rmtree(scratch, ignore_errors=True)
-            return
+                os.close(descriptor)
 
 
-@contextmanager
-def _locked(folder: Path, *, wait: bool = False) -> Iterator[bool]:
-    """Whether the lock was had. The system lets go of it when the process dies."""
-    with ExitStack() as cleanup:
-        held = False
-        if sys.platform != "win32":
-            import fcntl
-
-            with suppress(OSError):
-                descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-                cleanup.callback(os.close, descriptor)
-                fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-                held = True
-        yield held
+class _Draft(NamedTuple):
+    target: Path
+    before: Snapshot  # of the target, when the write began
+    new: Path
+    old: Path  # where the target is set aside
 
 
-def _replace(scratch: Path, target: Path) -> None:
-    new, old = scratch / "new", scratch / "old"
-    if not (new.is_dir() and target.is_dir()):
-        new.replace(target)
-    elif not _exchange(new, target):
-        try:
-            target.rename(old)
-            new.rename(target)
-        finally:
-            if not target.exists():
-                old.rename(target)
+def _draft(target: Path) -> _Draft:
+    # A link to a folder is followed. A link to a file is replaced: the file may be another model's weights.
+    target = Path(os.path.realpath(target.parent), target.name) if target.is_file() else Path(os.path.realpath(target))
+    before = _snapshot(target)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    hidden = Path(tempfile.mkdtemp(prefix=".meshpass-", dir=target.parent))
+    return _Draft(target, before, hidden / "new", hidden / "old")
 
 
-def _exchange(first: Path, second: Path) -> bool:
-    """Swap two folders in one system call, where the system has one."""
-    if sys.platform != "linux":
-        return False
-    import ctypes
+def _commit(drafts: list[_Draft]) -> None:
+    for draft in drafts:
+        _sync_folders(draft.new)
+    try:
+        for target, before, new, old in drafts:
+            # One rename replaces a lone file. All else is set aside first, where nothing more is added to it.
+            moves = bool(before) and (new.is_dir() or len(drafts) > 1)
+            if moves:
+                target.rename(old)
+            if _snapshot(old if moves else target) != before:
+                raise MeshpassError(f"something else wrote to {target} meanwhile, so it was left as it is")
+        for draft in drafts:
+            draft.new.replace(draft.target)
+    finally:
+        # The disk tells how far the renames came, since an interrupt can arrive between any two statements.
+        if drafts[-1].new.exists():
+            for target, _, new, old in drafts:
+                if not new.exists():
+                    target.rename(new)
+                if os.path.lexists(old) and not os.path.lexists(target):
+                    old.rename(target)
 
-    current_folder, exchange = -100, 2  # AT_FDCWD, RENAME_EXCHANGE
-    call = getattr(ctypes.CDLL(None), "renameat2", None)
-    return call is not None and call(current_folder, bytes(first), current_folder, bytes(second), exchange) == 0
+
+def _snapshot(root: Path) -> Snapshot:
+    if not os.path.lexists(root):
+        return {}
+    stats = {path.relative_to(root): path.lstat() for path in (root, *root.rglob("*"))}
+    return {path: None if S_ISDIR(stat.st_mode) else (stat.st_size, stat.st_mtime_ns) for path, stat in stats.items()}

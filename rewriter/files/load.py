@@ -4,17 +4,20 @@ import hashlib
 import os
 import shlex
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
-from meshpass.errors import MeshpassError
-from meshpass.files.locate import STDIN, Located, locate, name_of, read_bytes
-from meshpass.files.manifest import read_manifest
-from meshpass.files.pairing import demand_pair
-from meshpass.files.weights import SavedWeights
-from meshpass.ir import Mesh, Program
-from meshpass.ir.job import Job, Shard, Source
 from meshpass.proto import read_program
-from meshpass.spellings import checked_mesh, parse_shard
+
+from ..errors import MeshpassError
+from ..ir import Mesh, Program
+from ..ir.job import Job
+from ..ir.manifest import Manifest, Source
+from ..ir.plan import Plan
+from ..syntax import parse_shard
+from .locate import STDIN, Located, locate, name_of, read_bytes
+from .manifest import read_manifest
+from .pairing import require_pair
+from .weights import SavedWeights
 
 _ONE_STDIN = "only one of the program and its startup can come from standard input"
 
@@ -22,17 +25,17 @@ _ONE_STDIN = "only one of the program and its startup can come from standard inp
 def load_job(program: str, startup: str | None = None) -> Job:
     """A program to rewrite: a serial one, or a job of one rank."""
     located = locate(program)
-    manifest = read_manifest(located.manifest) if located.manifest else {}
-    if located.main is None or manifest.get("mesh"):
+    manifest = read_manifest(located.manifest) if located.manifest else Manifest()
+    if located.main is None or manifest.mesh.axes:
         raise MeshpassError(_several_ranks(program, manifest))
     if program == startup == STDIN:
         raise MeshpassError(_ONE_STDIN)
     startup_path = located.startup if startup is None else Path(startup)
-    if startup is not None and located.startup and not manifest.get("has_startup", True):
+    if startup is not None and located.startup and not manifest.has_startup:
         raise MeshpassError(
             f"{program} has a startup for its new state. Give --startup with the serial program instead"
         )
-    _demand_inside(located)
+    _require_inside(located)
     digest = hashlib.sha256()
     programs = []
     for path in filter(None, (located.main, startup_path)):
@@ -40,17 +43,16 @@ def load_job(program: str, startup: str | None = None) -> Job:
         digest.update(data)
         programs.append(parse(data, path))
     if startup_path is not None:
-        demand_pair(programs[0], programs[1], located.main, startup_path)
-    recorded = manifest.get("source")
-    shards: tuple[Shard, ...] = tuple(map(parse_shard, manifest.get("shard", ())))
+        require_pair(programs[0], programs[1], located.main, startup_path)
+    rules = tuple(map(parse_shard, manifest.shard))
     return Job(
         programs[0],
         programs[1] if startup_path else Program.empty(),
-        has_startup=startup_path is not None and manifest.get("has_startup", True),
-        source=Source(*map(recorded.get, Source._fields)) if recorded else Source(program, startup, digest.hexdigest()),
+        has_startup=startup_path is not None and manifest.has_startup,
+        source=manifest.source or Source(program, startup, digest.hexdigest()),
         weights=SavedWeights(located.main, programs[0]),
-        pipeline=tuple(manifest.get("pipeline", ())),
-        shards=shards,
+        pipeline=manifest.pipeline,
+        plan=Plan(shard_rules=rules, loss_scaling=manifest.loss_scaling, sums_micro_steps=manifest.sums_micro_steps),
     )
 
 
@@ -59,7 +61,8 @@ class Ranks(Protocol):
 
     mesh: Mesh
 
-    def manifest(self) -> dict[str, Any]: ...
+    @property
+    def manifest(self) -> Manifest: ...
 
     def programs(self, rank: int) -> dict[str, Program]: ...
 
@@ -74,15 +77,8 @@ class Stored:
         self._located = locate(program)
         self._startup = startup
         self._last_read: list[bytes] = []
-        self._manifest = read_manifest(self._located.manifest) if self._located.manifest else {}
-        self.mesh = Mesh(tuple(self._manifest.get("mesh", ())), tuple(self._manifest.get("mesh", {}).values()))
-
-    @property
-    def ranks(self) -> int:
-        return self.mesh.ranks
-
-    def manifest(self) -> dict[str, Any]:
-        return self._manifest
+        self.manifest = read_manifest(self._located.manifest) if self._located.manifest else Manifest()
+        self.mesh, self.ranks = self.manifest.mesh, self.manifest.mesh.ranks
 
     def programs(self, rank: int) -> dict[str, Program]:
         located = self._located
@@ -95,13 +91,13 @@ class Stored:
             located = located._replace(main=folder / "main.pdmodel", startup=folder / "startup.pdmodel")
         if located.main is None:
             raise MeshpassError(f"{self._name} has a manifest but no main.pdmodel")
-        _demand_inside(located)
+        _require_inside(located)
         paths = {"main": located.main, "startup": Path(self._startup) if self._startup else located.startup}
         found = {title: (read_bytes(path), path) for title, path in paths.items() if path is not None}
         self._last_read = [data for data, _ in found.values()]
         programs = {title: parse(*entry) for title, entry in found.items()}
         if self._startup:  # what is wrong within one folder is for `check` and `verify` to find
-            demand_pair(programs["main"], programs["startup"], located.main, found["startup"][1])
+            require_pair(programs["main"], programs["startup"], located.main, found["startup"][1])
         return programs
 
     def sha256(self) -> str:
@@ -116,7 +112,7 @@ def parse(data: bytes, path: Path) -> Program:
         raise MeshpassError(f"{name_of(path)}: {error}") from error
 
 
-def _demand_inside(located: Located) -> None:
+def _require_inside(located: Located) -> None:
     """A job may come from someone else, so it names no file but its own."""
     if located.manifest is None:
         return
@@ -128,17 +124,17 @@ def _demand_inside(located: Located) -> None:
             raise MeshpassError(f"{path} is not a file. Write the job again")
 
 
-def _several_ranks(program: str, manifest: dict[str, Any]) -> str:
-    mesh = checked_mesh(manifest.get("mesh", {}).items())
+def _several_ranks(program: str, manifest: Manifest) -> str:
+    mesh = manifest.mesh
     if mesh.ranks == 1:
         return f"{program} has a manifest but no main.pdmodel"
-    source = manifest.get("source") or {}
-    words = ["meshpass", "apply", source.get("program", "PROGRAM")]
-    words += ["--startup", source["startup"]] if source.get("startup") else []
+    source = manifest.source or Source("PROGRAM", None, None)
+    words = ["meshpass", "apply", source.program]
+    words += ["--startup", source.startup] if source.startup else []
     words += ["--mesh", str(mesh)]
-    words += [word for shard in manifest.get("shard", ()) for word in ("--shard", shard)]
-    words += [word for spec in manifest.get("pipeline", ()) for word in ("-p", spec)]
-    words += ["--target", "legacy"] if manifest.get("target") == "legacy" else []
+    words += [word for shard in manifest.shard for word in ("--shard", shard)]
+    words += [word for spec in manifest.pipeline for word in ("-p", spec)]
+    words += ["--target", "legacy"] if manifest.target == "legacy" else []
     return (
         f"{program} is a job of {mesh.ranks} ranks, which cannot be rewritten further. "
         f"Add your passes to the command that makes it:\n{shlex.join(words)}"

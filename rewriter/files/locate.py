@@ -5,10 +5,11 @@ import sys
 from contextlib import nullcontext
 from importlib import import_module
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
-from meshpass.errors import MeshpassError
 from meshpass.proto.near_misses import HEAD_BYTES, near_miss
+
+from ..errors import MeshpassError
 
 MANIFEST = "meshpass.json"
 STDIN = "-"
@@ -52,28 +53,18 @@ def read_bytes(path: Path, limit: int = LARGEST_FILE) -> bytes:
         raise MeshpassError(f"cannot read {name}: it is closed")
     try:
         with nullcontext(sys.stdin.buffer) if str(path) == STDIN else path.open("rb") as stream:
-            pieces, size = _pieces(stream, 0 if str(path) == STDIN else os.fstat(stream.fileno()).st_size, limit)
+            size = 0 if str(path) == STDIN else os.fstat(stream.fileno()).st_size  # 0 for a pipe too
+            data = stream.read(HEAD_BYTES if size > limit else -1 if size else limit + 1)
     except OSError as error:
         raise MeshpassError(f"cannot read {name}: {error.strerror}") from error
-    if size > limit:
-        known = near_miss(pieces[0]) if limit == LARGEST_FILE else None
+    if max(size, len(data)) > limit:
+        known = near_miss(data) if limit == LARGEST_FILE else None
         raise MeshpassError(f"{name}: {known or f'it is larger than the limit of {limit // 2**20} MiB'}")
-    return b"".join(pieces)
+    return data
 
 
 def name_of(path: Path) -> str:
     return "standard input" if str(path) == STDIN else str(path)
-
-
-def _pieces(stream: BinaryIO, expected: int, limit: int) -> tuple[list[bytes], int]:
-    """What was read, and the size. Reading stops once the size is known to be past the limit."""
-    if expected > limit:
-        return [stream.read(HEAD_BYTES)], expected
-    pieces, size = [], 0
-    while size <= limit and (piece := stream.read(max(expected - size, 2**20))):
-        pieces.append(piece)
-        size += len(piece)
-    return pieces, size
 
 
 def _is_pir(path: Path) -> bool:

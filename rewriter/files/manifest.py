@@ -1,17 +1,23 @@
-"""Read a job's manifest, and refuse one that the rest of meshpass could not rely on."""
+"""meshpass.json: write it, read it, and refuse one that the rest of meshpass could not rely on."""
 
 import json
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
-from meshpass.errors import MeshpassError
-from meshpass.files.locate import read_bytes
-from meshpass.ir import Mesh
-from meshpass.lower.manifest import FORMAT
 from meshpass.proto.near_misses import lookalike
-from meshpass.spellings import checked_mesh
+
+from ..errors import MeshpassError
+from ..ir import Mesh
+from ..ir.manifest import FORMAT, Manifest, Source, StateEntry
+from ..ir.plan import LossScaling
+from ..passes.amp import Amp
+from ..passes.gradient_merge import GradientMerge
+from ..registry import parse_pass
+from ..syntax import checked_mesh
+from ..version import VERSION
+from .locate import read_bytes
 
 
 def parse_manifest(path: Path) -> dict[str, Any]:
@@ -26,12 +32,10 @@ def parse_manifest(path: Path) -> dict[str, Any]:
     return manifest
 
 
-def read_manifest(path: Path) -> dict[str, Any]:
+def read_manifest(path: Path) -> Manifest:
     manifest = parse_manifest(path)
-    if manifest["format"] > FORMAT:
-        raise MeshpassError(
-            f"{path} has format {manifest['format']}, and this meshpass reads {FORMAT}. Upgrade meshpass"
-        )
+    if (version := manifest["format"]) > FORMAT:
+        raise MeshpassError(f"{path} has format {version}, and this meshpass reads {FORMAT}. Upgrade meshpass")
     for key, fits in _KEYS.items():
         if key in manifest and not fits(manifest[key]):
             raise MeshpassError(f"{path} is damaged: {key} has the wrong form. Write the job again")
@@ -41,7 +45,68 @@ def read_manifest(path: Path) -> dict[str, Any]:
         raise MeshpassError(f"{path}: {error}") from error
     if problem := next(_contradictions(manifest, mesh), None):
         raise MeshpassError(f"{path} is damaged: {problem}. Write the job again")
-    return manifest | {"mesh": mesh.sizes()}
+    try:
+        return _typed(_with_later_keys(manifest), mesh)
+    except MeshpassError as error:
+        raise MeshpassError(f"{path} is damaged: {error}. Write the job again") from error
+
+
+def manifest_text(manifest: Manifest) -> str:
+    """JSON with one line for each ring and tensor."""
+    encode = json.JSONEncoder(check_circular=False).encode
+
+    def formatted(key: str, value: Any) -> str:
+        if key not in ("rings", "state") or not value:
+            return encode(value)
+        return "{\n" + ",\n".join([f"    {encode(name)}: {encode(entry)}" for name, entry in value.items()]) + "\n  }"
+
+    lines = [f'  "{key}": {formatted(key, value)}' for key, value in _plain(manifest).items()]
+    return "{\n" + ",\n".join(lines) + "\n}\n"
+
+
+def _plain(manifest: Manifest) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        "meshpass": VERSION,
+        **{key: getattr(manifest, key) for key in _KEYS},
+        "source": manifest.source and manifest.source._asdict(),
+        "mesh": manifest.mesh.sizes(),
+        "rings": {str(ring): groups for ring, groups in manifest.rings.items()},
+        "loss_scaling": manifest.loss_scaling and manifest.loss_scaling._asdict(),
+        "state": {
+            name: {k: v for k, v in zip(entry._fields, entry) if v is not False}
+            for name, entry in manifest.state.items()
+        },
+    }
+
+
+def _typed(given: dict[str, Any], mesh: Mesh) -> Manifest:
+    source, scaling = given.get("source"), given["loss_scaling"]
+    fields: dict[str, Any] = {
+        key: tuple(given[key]) if isinstance(given[key], list) else given[key] for key in _KEYS if key in given
+    }
+    fields["mesh"] = mesh
+    fields["source"] = source and Source(*map(source.get, Source._fields))
+    fields["rings"] = {int(ring): groups for ring, groups in given["rings"].items()}
+    fields["loss_scaling"] = scaling and LossScaling(*map(scaling.get, LossScaling._fields))
+    fields["state"] = {
+        name: StateEntry(entry["variable"], entry["dims_mapping"], entry["ranks"], bool(entry.get("per_replica")))
+        for name, entry in given["state"].items()
+    }
+    return Manifest(exists=True, **fields)
+
+
+def _with_later_keys(given: dict[str, Any]) -> dict[str, Any]:
+    """The first release said these only in the options of its passes."""
+    if "loss_scaling" in given:
+        return given
+    specs = [spec for spec in given.get("pipeline", ()) if spec.partition(":")[0] in (Amp.name, GradientMerge.name)]
+    passes = list(map(parse_pass, specs))
+    amp = next((each for each in passes if isinstance(each, Amp) and each.dtype == "float16" and given["loss"]), None)
+    return given | {
+        "loss_scaling": amp and {name: getattr(amp, name) for name in LossScaling._fields},
+        "sums_micro_steps": any(isinstance(each, GradientMerge) and not each.avg for each in passes),
+    }
 
 
 def _contradictions(manifest: dict[str, Any], mesh: Mesh) -> Iterator[str]:
@@ -62,43 +127,40 @@ def _contradictions(manifest: dict[str, Any], mesh: Mesh) -> Iterator[str]:
         axes = [axis for axis in entry["dims_mapping"] if axis != -1]
         if len(set(axes)) < len(axes) or not all(0 <= axis < len(mesh.axes) for axis in axes):
             yield f"the dims_mapping of {name} must name axes of the mesh, and none twice"
-        spans = [cut for cut in mesh.cuts(axes) if cut]
-        parts = {tuple(span.position(rank) for span in spans) for rank in entry["ranks"]} if spans else {()}
-        if len(parts) < math.prod(span.size for span in spans):
-            yield f"the ranks listed for {name} do not hold all its parts"
+        sharding = list(filter(None, mesh.dim_groups(axes)))
+        shards = {tuple(group.position(rank) for group in sharding) for rank in entry["ranks"]} if sharding else {()}
+        if len(shards) < math.prod(group.size for group in sharding):
+            yield f"the ranks listed for {name} do not hold all its shards"
 
 
 def _list_of(kind: type, value: object) -> bool:
     return isinstance(value, list) and all(type(item) is kind for item in value)
 
 
-def _is_state(entry: object) -> bool:
-    return (
-        isinstance(entry, dict)
-        and isinstance(entry.get("variable"), str)
-        and all(_list_of(int, entry.get(key)) for key in ("dims_mapping", "ranks"))
-    )
+def _has(value: object, kinds: dict[str, Any]) -> bool:
+    return isinstance(value, dict) and all(isinstance(value.get(key), kind) for key, kind in kinds.items())
 
 
+def _is_state(entry: Any) -> bool:
+    return _has(entry, {"variable": str}) and all(_list_of(int, entry.get(key)) for key in ("dims_mapping", "ranks"))
+
+
+_SCALING = {key: kind | int for key, kind in get_type_hints(LossScaling).items()}
+# In the order in which they are written.
 _KEYS: dict[str, Any] = {
-    "mesh": lambda value: isinstance(value, dict),
+    "source": lambda value: value is None or _has(value, {"program": str, "startup": str | None, "sha256": str | None}),
     "pipeline": lambda value: _list_of(str, value),
     "shard": lambda value: _list_of(str, value),
     "target": lambda value: isinstance(value, str),
     "has_startup": lambda value: isinstance(value, bool),
-    "micro_steps": lambda value: type(value) is int and 0 < value < 2**31,
-    "loss": lambda value: isinstance(value, str | None),
-    "source": lambda value: (
-        value is None
-        or (
-            isinstance(value, dict)
-            and isinstance(value.get("program"), str)
-            and all(isinstance(value.get(key), str | None) for key in ("startup", "sha256"))
-        )
-    ),
+    "mesh": lambda value: isinstance(value, dict),
     "rings": lambda value: (
         isinstance(value, dict)
         and all(_list_of(list, groups) and all(_list_of(int, group) for group in groups) for groups in value.values())
     ),
+    "micro_steps": lambda value: type(value) is int and 0 < value < 2**31,
+    "sums_micro_steps": lambda value: isinstance(value, bool),
+    "loss": lambda value: isinstance(value, str | None),
+    "loss_scaling": lambda value: value is None or _has(value, _SCALING),
     "state": lambda value: isinstance(value, dict) and all(map(_is_state, value.values())),
 }

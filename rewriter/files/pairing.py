@@ -2,16 +2,17 @@
 
 from pathlib import Path
 
-from meshpass import ops as table
-from meshpass.errors import MeshpassError
-from meshpass.ir import Program, VarKind
+from .. import ops as table
+from ..errors import MeshpassError
+from ..ir import Program, VarKind
+from ..ops import Trait
 
 
 def _sizes(shape: tuple[int, ...]) -> list[int]:
     return [size for size in shape if size != 1]  # a scalar is [] or [1], by Paddle's version
 
 
-def demand_pair(main: Program, startup: Program, main_path: Path, startup_path: Path) -> None:
+def require_pair(main: Program, startup: Program, main_path: Path, startup_path: Path) -> None:
     state = {name: var for name, var in main.vars.items() if var.persistable and var.kind == VarKind.DENSE}
     written = [startup.vars[name] for op in startup.ops for name in op.writes if name in state and name in startup.vars]
     made = {name for op in startup.ops for name in op.writes}
@@ -20,7 +21,7 @@ def demand_pair(main: Program, startup: Program, main_path: Path, startup_path: 
     problem = None
     if any(table.is_gradient(op.type) for op in startup.ops):
         problem = "it has a backward pass, so it is a main program"
-    elif any(op.type in table.FETCHES for op in startup.ops):
+    elif any(table.has(op, Trait.FETCH) for op in startup.ops):
         problem = "it fetches results, so it is a main program"
     elif state and startup.ops and not written:
         problem = "it initialises none of its state"

@@ -1,5 +1,6 @@
 """Recipes: the arguments of `apply`, in TOML."""
 
+import json
 import re
 import sys
 from collections.abc import Sequence
@@ -7,20 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from meshpass.errors import MeshpassError
-from meshpass.files.locate import read_bytes
-from meshpass.ir import Mesh
-from meshpass.ir.job import Shard
-from meshpass.passes.base import Pass
-from meshpass.passes.options import build
-from meshpass.proto.read import as_utf8
-from meshpass.registry import parse_pass, pass_class
-from meshpass.spellings import checked_mesh, parse_mesh, parse_shard, suggestion
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
+from ..errors import MeshpassError
+from ..ir import Mesh
+from ..ir.plan import ShardRule
+from ..passes.base import Pass
+from ..passes.options import build
+from ..registry import parse_pass, pass_class
+from ..syntax import checked_mesh, parse_mesh, parse_shard, suggestion
+from .locate import read_bytes
 
 _KEYS = ("mesh", "shard", "passes")
 LARGEST_RECIPE = 2**20
@@ -31,7 +26,7 @@ _STRING_OR_ODD_SPACE = re.compile(r"""("(?:[^"\\\n]|\\.)*"?|'[^'\n]*'?)|[\xa0\u3
 @dataclass(frozen=True)
 class Recipe:
     mesh: Mesh | None
-    shards: tuple[Shard, ...]
+    shards: tuple[ShardRule, ...]
     passes: tuple[Pass, ...]
 
 
@@ -46,9 +41,14 @@ def gather(path: Path | None, mesh: str | None, shards: Sequence[str], specs: Se
 
 
 def read_recipe(path: Path) -> Recipe:
-    data = as_utf8(read_bytes(path, LARGEST_RECIPE))
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+
+    data = read_bytes(path, LARGEST_RECIPE)
     try:
-        text = re.sub(r"\r\n?", "\n", data.decode())
+        text = re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data)))
         table = tomllib.loads(_STRING_OR_ODD_SPACE.sub(lambda match: match[1] or " ", text))
     except UnicodeError as error:
         raise MeshpassError(f"{path} is not a TOML recipe: it is not UTF-8 or UTF-16 text. Save it as UTF-8") from error
@@ -73,7 +73,7 @@ def _mesh(value: object) -> Mesh | None:
     return checked_mesh(value.items()) if isinstance(value, dict) else parse_mesh(str(value))
 
 
-def _shards(value: object) -> tuple[Shard, ...]:
+def _shards(value: object) -> tuple[ShardRule, ...]:
     if not isinstance(value, dict) or not all(isinstance(spec, str) for spec in value.values()):
         raise MeshpassError('shard must be a table of quoted globs, as in "*.up.w" = "-,mp"')
     return tuple(parse_shard(f"{pattern}={spec}") for pattern, spec in value.items())

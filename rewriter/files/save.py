@@ -1,20 +1,19 @@
 """Write a job folder, or one program."""
 
-import json
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
-from meshpass.errors import MeshpassError
-from meshpass.files.atomic import durable, staged, staged_together
-from meshpass.files.locate import MANIFEST
-from meshpass.files.manifest import parse_manifest
-from meshpass.files.weights import SUFFIX
-from meshpass.ir import Program
-from meshpass.lower.lift import demand_whole
-from meshpass.lower.ranks import Lowered
 from meshpass.proto import program_pieces, read_program, write_program, write_text
+
+from ..emit.lift import require_whole
+from ..emit.lowered import Lowered
+from ..errors import MeshpassError
+from ..ir import Program
+from .atomic import durable, staged, staged_together
+from .locate import MANIFEST
+from .manifest import manifest_text, parse_manifest
+from .weights import SUFFIX
 
 _WRITERS = {".pdmodel": write_program, ".pbtxt": write_text}
 _JOB_ENTRY = re.compile(r"meshpass\.json|main\.pdiparams(\.info)?|rank\d+|(rank\d+/)?(main|startup)\.pdmodel")
@@ -24,18 +23,18 @@ Content = Iterable[bytes]
 
 def save_job(lowered: Lowered, out: Path, *, force: bool = False, rank: int | None = None) -> list[str]:
     """Returns what the user should know about the output."""
-    demand_rank(lowered.ranks, rank)
-    demand_writable(out, force)
+    require_rank(lowered.ranks, rank)
     job, weights = lowered.job, _weights(lowered, out)
+    if not _is_one_file(out):
+        require_whole(job)
+    require_writable(out, force)  # last, since `staged` protects only what appears after this
     if _is_one_file(out):
         _save_files(dict(output_files(lowered, out, rank)), force)
         notes = [f"the weights that match are in {out.with_suffix(SUFFIX)}"] if weights else []
         if any(op.origin or op.changes for op in lowered.programs(rank or 0)["startup"].ops):
-            notes += [
-                f"{out} holds the main program alone. It needs the rewritten startup too: write a folder to get both"
-            ]
+            advice = "It needs the rewritten startup too: write a folder to get both"
+            notes.append(f"{out} holds the main program alone. {advice}")
     else:
-        demand_whole(job)
         if not weights and (earlier := out / f"main{SUFFIX}").exists():
             raise MeshpassError(f"{out} also holds {earlier}, which would be lost. Move it, or choose another name")
         with staged(out) as folder:
@@ -59,7 +58,7 @@ def output_files(lowered: Lowered, out: Path, only: int | None) -> Iterator[tupl
         folder = out / f"rank{rank}" if lowered.ranks > 1 else out
         for title, program in lowered.programs(rank).items():
             yield folder / f"{title}.pdmodel", program_pieces(program)
-    yield out / MANIFEST, [_manifest_text(lowered.manifest()).encode()]
+    yield out / MANIFEST, [manifest_text(lowered.manifest).encode()]
 
 
 def _weights(lowered: Lowered, out: Path) -> dict[str, Iterator[bytes]]:
@@ -75,23 +74,19 @@ class AsWritten:
 
     def __init__(self, lowered: Lowered) -> None:
         self._lowered = lowered
-        self.mesh = lowered.mesh
-
-    def manifest(self) -> dict[str, Any]:
-        return self._lowered.manifest()
+        self.mesh, self.manifest = lowered.mesh, lowered.manifest
 
     def programs(self, rank: int) -> dict[str, Program]:
         return {title: read_program(write_program(program)) for title, program in self._lowered.programs(rank).items()}
 
 
-def demand_rank(ranks: int, rank: int | None) -> None:
+def require_rank(ranks: int, rank: int | None) -> None:
     if rank is not None and not 0 <= rank < ranks:
-        raise MeshpassError(
-            f"there is no rank {rank}: " + (f"ranks run from 0 to {ranks - 1}" if ranks > 1 else "there is only rank 0")
-        )
+        known = f"ranks run from 0 to {ranks - 1}" if ranks > 1 else "there is only rank 0"
+        raise MeshpassError(f"there is no rank {rank}: {known}")
 
 
-def demand_writable(out: Path, force: bool) -> None:
+def require_writable(out: Path, force: bool) -> None:
     """Only an earlier output of the same kind is ever replaced, and nothing that the user put in it."""
     try:
         if not out.exists() or (out.is_dir() and not _is_one_file(out) and not any(out.iterdir())):
@@ -101,16 +96,19 @@ def demand_writable(out: Path, force: bool) -> None:
                 raise MeshpassError(f"{out} exists and is not a file. Choose another name")
         elif not _is_job(out):
             raise MeshpassError(f"{out} exists and is not a job folder, so it is never replaced. Choose another name")
-        else:
-            for path in sorted(out.rglob("*")):
-                if not _JOB_ENTRY.fullmatch(path.relative_to(out).as_posix()):
-                    raise MeshpassError(
-                        f"{out} also holds {path}, which would be lost. Move it, or choose another name"
-                    )
+        elif lost := [path for path in out.rglob("*") if not _JOB_ENTRY.fullmatch(path.relative_to(out).as_posix())]:
+            raise MeshpassError(f"{out} also holds {min(lost)}, which would be lost. Move it, or choose another name")
     except OSError as error:
         raise MeshpassError(f"cannot write {out}: {error.strerror}") from error
     if not force:
         raise MeshpassError(f"{out} exists. Add --force to replace it")
+
+
+def require_replaceable(file: Path, force: bool) -> None:
+    if file.is_dir():
+        raise MeshpassError(f"{file} is a folder. Choose another name")
+    if file.exists() and not force:
+        raise MeshpassError(f"{file} exists. Add --force to replace it")
 
 
 def _is_job(folder: Path) -> bool:
@@ -127,8 +125,7 @@ def _is_one_file(out: Path) -> bool:
 def _save_files(files: dict[Path, Content], force: bool) -> None:
     """All are written in full before any takes its place."""
     for path in files:
-        if path.is_dir() or (path.exists() and not force):
-            raise MeshpassError(f"{path} exists. {'Choose another name' if force else 'Add --force to replace it'}")
+        require_replaceable(path, force)
     with staged_together(list(files)) as drafts:
         for draft, content in zip(drafts, files.values()):
             _write(draft, content)
@@ -138,15 +135,3 @@ def _write(path: Path, content: Content) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with durable(path) as stream:
         stream.writelines(content)
-
-
-def _manifest_text(manifest: dict[str, Any]) -> str:
-    """JSON with one line for each ring and tensor."""
-    encode = json.JSONEncoder(check_circular=False).encode
-
-    def spelled(key: str, value: Any) -> str:
-        if key not in ("rings", "state") or not value:
-            return encode(value)
-        return "{\n" + ",\n".join([f"    {encode(name)}: {encode(entry)}" for name, entry in value.items()]) + "\n  }"
-
-    return "{\n" + ",\n".join(f'  "{key}": {spelled(key, value)}' for key, value in manifest.items()) + "\n}\n"

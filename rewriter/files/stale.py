@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from meshpass.files.locate import MANIFEST, read_bytes
-from meshpass.files.save import Content, output_files
-from meshpass.lower.ranks import Lowered
+from ..emit.lowered import Lowered
+from .locate import MANIFEST, read_bytes
+from .save import Content, output_files
 
 
 def stale_files(lowered: Lowered, out: Path, rank: int | None) -> list[str]:

@@ -6,15 +6,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
 
-from meshpass.analysis.interface import is_training
-from meshpass.diffing.text import elided
-from meshpass.errors import MeshpassError
-from meshpass.files.locate import read_bytes
-from meshpass.ir import DType, Program, Var, VarKind
-from meshpass.ir.variable import HALF, dtype_name
-from meshpass.ops import shapes_agree
 from meshpass.proto.near_misses import lookalike
 from meshpass.proto.weights import Record, chunks, description, records
+
+from ..analysis.interface import is_training
+from ..diffing import elided
+from ..errors import MeshpassError
+from ..ir import HALF, DType, Program, Var, VarKind, dtype_name
+from ..ops import shapes_agree
+from .locate import read_bytes
 
 SUFFIX = ".pdiparams"
 _NAMES_SUFFIX = ".pdiparams.info"
@@ -137,7 +137,7 @@ class SavedWeights:
 def _in_half(chunk: bytes, dtype: int) -> bytes:
     import numpy as np
 
-    from meshpass.ir.numbers import rounded
+    from ..ir.numbers import rounded
 
     values = rounded(np.frombuffer(chunk, "<f4"), dtype)
     return (values.astype("<f2") if dtype == DType.FLOAT16 else (values.view(np.uint32) >> 16).astype("<u2")).tobytes()

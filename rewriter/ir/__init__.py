@@ -1,26 +1,8 @@
 """Programs as plain Python values, free of protobuf. Nothing here is changed after it is made."""
 
-from meshpass.ir.attrs import Attr, AttrKind
-from meshpass.ir.mesh import Guard, Mesh, Span
-from meshpass.ir.op import Op, Origin, Role, make_op
-from meshpass.ir.program import Block, Program
-from meshpass.ir.variable import DType, Mapping, Shape, Var, VarKind
-
-__all__ = [
-    "Attr",
-    "AttrKind",
-    "Block",
-    "DType",
-    "Guard",
-    "Mapping",
-    "Mesh",
-    "Op",
-    "Origin",
-    "Program",
-    "Role",
-    "Shape",
-    "Span",
-    "Var",
-    "VarKind",
-    "make_op",
-]
+from .attrs import Attr, AttrKind
+from .layout import Layout, Mapping
+from .mesh import BATCH_AXIS, Mesh, ProcessGroup, RankMask
+from .op import NO_VARIABLE, Op, Origin, Role, Slots, make_op
+from .program import Block, Program
+from .variable import FLOATS, HALF, DType, Shape, Var, VarKind, dtype_name

@@ -10,12 +10,15 @@ PASS = PREFIX + "pass"
 REASON = PREFIX + "reason"
 CHANGES = PREFIX + "changes"
 RECOMPUTED = PREFIX + "recomputed"
-GATE = PREFIX + "gate"
+PREDICATED = PREFIX + "gate"  # on a conditional block that meshpass made
+STANDS_FOR = PREFIX + "stands_for"
+GRADIENT_OF = PREFIX + "gradient_of"
 MASTER_OF = PREFIX + "master_of"
 MICRO_STEPS = PREFIX + "micro_steps"
 MESH_SHAPE = PREFIX + "mesh_shape"
 MESH_AXES = PREFIX + "mesh_axes"
 DIMS_MAPPING = PREFIX + "dims_mapping"
+PARTIAL_AXES = PREFIX + "partial_axes"
 OPERAND_MAPPINGS = PREFIX + "operand_mappings"
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from meshpass.ir.attrs import AttrKind
-from meshpass.ir.op import BLOCK_ATTRS, Op
-from meshpass.ir.program import Block
+from .attrs import AttrKind
+from .op import BLOCK_ATTRS, Op
+from .program import Block
 
 
 def in_use(blocks: Sequence[Block]) -> list[Block]:

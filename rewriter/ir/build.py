@@ -1,14 +1,16 @@
-"""The ops that passes insert most."""
+"""The ops that passes insert. Outside the op table and the kernels, only this module spells op types."""
 
 from collections.abc import Sequence
+from functools import partial
 
-from meshpass.ir.attrs import AttrKind, make_attr
-from meshpass.ir.mesh import Guard, Span
-from meshpass.ir.op import Op, Placement, Role, make_op
-from meshpass.ir.variable import DType, Var
+from .attrs import AttrKind, make_attr
+from .layout import Reduction
+from .mesh import ProcessGroup, RankMask
+from .op import Op, Placement, Role, make_op
+from .variable import DType, Var, VarKind
 
-SUM, MAX = 0, 1  # Paddle's reduce_type
 SEED = Var("", DType.INT32, (1,))
+HOLDERS: dict[int, str] = {VarKind.FEED_MINIBATCH: "feed", VarKind.FETCH_LIST: "fetch"}  # the names that Paddle expects
 
 
 def fill(var: Var, value: float, role: int, *, on_cpu: bool = False) -> Op:
@@ -40,12 +42,92 @@ def scale(name: str, factor: float, role: int) -> Op:
     return make_op("scale", {"X": name}, {"Out": name}, role, scale=factor, bias=0.0, bias_after_scale=True)
 
 
-def unary(op_type: str, source: str | Sequence[str], target: str, role: int) -> Op:
+def _unary(op_type: str, source: str | Sequence[str], target: str, role: int) -> Op:
     return make_op(op_type, {"X": source}, {"Out": target}, role)
 
 
-def binary(op_type: str, left: str, right: str, target: str, role: int) -> Op:
+def _binary(op_type: str, left: str, right: str, target: str, role: int) -> Op:
     return make_op(op_type, {"X": left, "Y": right}, {"Out": target}, role, axis=-1)
+
+
+def _logical(op_type: str, left: str, right: str, target: str, role: int) -> Op:
+    return make_op(op_type, {"X": left, "Y": right}, {"Out": target}, role)
+
+
+assign, add_n, sqrt, squared_norm, is_finite, logical_not = (
+    partial(_unary, op_type) for op_type in ("assign", "sum", "sqrt", "squared_l2_norm", "isfinite_v2", "logical_not")
+)
+add, multiply, divide, maximum, remainder = (
+    partial(_binary, f"elementwise_{name}") for name in ("add", "mul", "div", "max", "mod")
+)
+equal, logical_or = partial(_binary, "equal"), partial(_logical, "logical_or")
+
+
+def multiply_gradient(left: str, right: str, incoming: str, target: str) -> Op:
+    """The gradient of `multiply` by its left operand."""
+    inputs = {"X": left, "Y": right, "Out@GRAD": incoming}
+    return make_op("elementwise_mul_grad", inputs, {"X@GRAD": target}, Role.BACKWARD, axis=-1)
+
+
+def increment(name: str, role: int) -> Op:
+    """On the host, so that a GPU need not be waited for."""
+    return make_op("increment", {"X": name}, {"Out": name}, role, step=1.0, op_device="cpu")
+
+
+def split(source: str, targets: Sequence[str], role: int) -> Op:
+    return make_op("split", {"X": source}, {"Out": targets}, role, axis=0, num=len(targets), sections=())
+
+
+def concat(sources: Sequence[str], target: str, dim: int, role: int) -> Op:
+    return make_op("concat", {"X": sources}, {"Out": target}, role, axis=dim)
+
+
+def own_slice(source: str, target: Var, dim: int, group: ProcessGroup, role: int) -> Op:
+    """Each rank of the group takes the slice at its own position."""
+    size = target.shape[dim]
+    bounds = tuple((make_attr("starts", (i * size,)), make_attr("ends", ((i + 1) * size,))) for i in range(group.size))
+    starts, ends = bounds[0]
+    settings = {"axes": (dim,), "starts": starts, "ends": ends, "infer_flags": (1,), "decrease_axis": ()}
+    return make_op("slice", {"Input": source}, {"Out": target.name}, role, **settings).placed(varies=(group, bounds))
+
+
+def coalesce(names: Sequence[str], buffer: Var, alignment: int, role: int) -> Op:
+    settings = {"dtype": buffer.dtype, "copy_data": True, "use_align": True, "align_size": alignment}
+    return make_op("coalesce_tensor", {"Input": names}, {"FusedOutput": buffer.name, "Output": names}, role, **settings)
+
+
+def unscale(names: Sequence[str], scale: str, found: str) -> Op:
+    outputs = {"Out": names, "FoundInfinite": found}
+    return make_op("check_finite_and_unscale", {"X": names, "Scale": scale}, outputs, Role.OPTIMIZE)
+
+
+def update_loss_scaling(zeroed: str, found: str, scale: str, good: str, bad: str, **settings: float) -> Op:
+    inputs = {"X": zeroed, "FoundInfinite": found, "PrevLossScaling": scale, "InGoodSteps": good, "InBadSteps": bad}
+    outputs = {"Out": zeroed, "LossScaling": scale, "OutGoodSteps": good, "OutBadSteps": bad}
+    return make_op("update_loss_scaling", inputs, outputs, Role.OPTIMIZE, **settings)
+
+
+def conditional_block(condition: str, block: int, reads: Sequence[str], writes: Sequence[str], scope: str) -> Op:
+    inputs, outputs = {"Cond": condition, "Input": reads}, {"Out": writes, "Scope": scope}
+    sub_block = make_attr("sub_block", block, AttrKind.BLOCK)
+    return make_op("conditional_block", inputs, outputs, Role.OPTIMIZE, sub_block=sub_block, is_scalar_condition=True)
+
+
+def feed(holder: str, name: str, column: int) -> Op:
+    return make_op("feed", {"X": holder}, {"Out": name}, Role.FORWARD, col=column)
+
+
+def fetch(holder: str, name: str, column: int) -> Op:
+    return make_op("fetch", {"X": name}, {"Out": holder}, Role.FORWARD, col=column)
+
+
+def call_python(like: Op, callback: int) -> Op:
+    """In the place of a collective. It keeps the ring_id, since the executor runs the ops that have one in order."""
+    unskipped = make_attr("backward_skip_vars", (), AttrKind.STRINGS)
+    settings = {"forward_callable_id": callback, "backward_callable_id": -1, "backward_skip_vars": unskipped}
+    return make_op(
+        "py_func", {"X": like.reads}, {"Out": like.writes}, like.role, ring_id=like.attr("ring_id"), **settings
+    )
 
 
 def draw_seed(target: str, *, on_cpu: bool) -> Op:
@@ -65,27 +147,27 @@ def hold_back(held: Sequence[str], until: Sequence[str], role: int) -> Op:
     return make_op("nop", {"X": until}, {"Out": held}, role)
 
 
-def all_reduce(source: str, target: str, ring: Span, role: int, how: int = SUM) -> Op:
+def all_reduce(source: str, target: str, ring: ProcessGroup, role: int, how: Reduction = Reduction.SUM) -> Op:
     return _collective("all_reduce", source, target, ring, role, reduce_type=how)
 
 
-def reduce(name: str, owner: Guard, role: int) -> Op:
-    return _collective("reduce", name, name, owner.span, role, reduce_type=SUM, root_id=owner.position)
+def reduce(name: str, owner: RankMask, role: int) -> Op:
+    return _collective("reduce", name, name, owner.group, role, reduce_type=Reduction.SUM, root_id=owner.position)
 
 
-def broadcast(name: str, owner: Guard, role: int) -> Op:
-    return _collective("broadcast", name, name, owner.span, role, root=owner.position)
+def broadcast(name: str, owner: RankMask, role: int) -> Op:
+    return _collective("broadcast", name, name, owner.group, role, root=owner.position)
 
 
-def all_gather(source: str, target: str, ring: Span, role: int) -> Op:
+def all_gather(source: str, target: str, ring: ProcessGroup, role: int) -> Op:
     return _collective("all_gather", source, target, ring, role, nranks=ring.size)
 
 
-def guarded(ops: Sequence[Op], guard: Guard | None) -> list[Op]:
-    return [op if guard is None else op.placed(guard=guard) for op in ops]
+def masked(ops: Sequence[Op], mask: RankMask | None) -> list[Op]:
+    return [op if mask is None else op.placed(mask=mask) for op in ops]
 
 
-def _collective(op_type: str, source: str, target: str, ring: Span, role: int, **attrs: int) -> Op:
+def _collective(op_type: str, source: str, target: str, ring: ProcessGroup, role: int, **attrs: int) -> Op:
     op = make_op(op_type, {"x": source}, {"out": target}, role, **attrs)
     op.place = Placement(ring=ring)
     return op

@@ -8,15 +8,15 @@ from itertools import chain
 from operator import attrgetter
 from typing import Any
 
-from meshpass.ir.attrs import CHANGES, PASS, REASON, Attr, make_attr
-from meshpass.ir.blocks import in_use, renumbered
-from meshpass.ir.build import fill
-from meshpass.ir.job import Job
-from meshpass.ir.op import Op, Origin, Role, placement
-from meshpass.ir.program import Block, Program
-from meshpass.ir.variable import Var
+from .attrs import CHANGES, PASS, REASON, Attr, make_attr
+from .blocks import in_use, renumbered
+from .build import fill
+from .job import Job
+from .op import Op, Origin, Role, placement
+from .program import Block, Program
+from .variable import Identity, Var
 
-Gates = tuple[str, ...]
+Predicates = tuple[str, ...]
 
 
 @lru_cache(maxsize=1024)
@@ -32,14 +32,14 @@ def _changes(earlier: tuple[str, ...], pass_name: str, reason: str) -> dict[str,
 class Names:
     """The one authority for fresh names. It knows every block of both programs."""
 
-    def __init__(self, *programs: Program) -> None:
-        self._tops = [program.vars for program in programs]  # too large to copy for each pass
-        self._taken = set[str]().union(*(block.vars for program in programs for block in program.blocks[1:]))
+    def __init__(self, main: Program, startup: Program) -> None:
+        self._main, self._startup = main.vars, startup.vars  # too large to copy for each pass
+        self._taken = set[str]().union(*(block.vars for block in main.blocks[1:] + startup.blocks[1:]))
         self._tried: dict[str, int] = {}
 
     def fresh(self, hint: str) -> str:
         name = hint
-        while name in self._taken or any(name in top for top in self._tops):
+        while name in self._taken or name in self._main or name in self._startup:
             self._tried[hint] = self._tried.get(hint, 0) + 1
             name = f"{hint}.{self._tried[hint]}"
         self._taken.add(name)
@@ -49,7 +49,7 @@ class Names:
 class ProgramEdit:
     """Edits of one program. Anchors are its ops as they were before the batch.
 
-    An op inserted beside an anchor runs under the anchor's conditions, unless `gates` says otherwise.
+    An op inserted beside an anchor runs under the anchor's conditions, unless `predicates` says otherwise.
     """
 
     def __init__(self, program: Program, pass_name: str, names: Names) -> None:
@@ -70,15 +70,17 @@ class ProgramEdit:
         """The top block's variables, with this batch's declarations."""
         return self._vars[0]
 
-    def before(self, anchor: Op, ops: Iterable[Op], reason: str, gates: Gates | None = None) -> None:
-        self._before[anchor] += self._signed(ops, reason, anchor.place.gates if gates is None else gates)
+    def before(self, anchor: Op, ops: Iterable[Op], reason: str, predicates: Predicates | None = None) -> None:
+        self._before[anchor] += self._signed(ops, reason, anchor.place.predicates if predicates is None else predicates)
 
     def after(
-        self, anchor: Op, ops: Iterable[Op], reason: str, gates: Gates | None = None, *, first: bool = False
+        self, anchor: Op, ops: Iterable[Op], reason: str, predicates: Predicates | None = None, *, first: bool = False
     ) -> None:
         """With `first`, ahead of what this batch has already put after the anchor."""
         at = 0 if first else len(self._after[anchor])
-        self._after[anchor][at:at] = self._signed(ops, reason, anchor.place.gates if gates is None else gates)
+        self._after[anchor][at:at] = self._signed(
+            ops, reason, anchor.place.predicates if predicates is None else predicates
+        )
 
     def append(self, ops: Iterable[Op], reason: str) -> None:
         self._appended += self._signed(ops, reason, ())
@@ -114,7 +116,7 @@ class ProgramEdit:
         self._declared |= bool(names)
 
     def temporary(self, hint: str, like: Var, block: int = 0, **changes: Any) -> Var:
-        """Declare a variable with a fresh name, and the dtype, shape and mapping of `like` but for `changes`."""
+        """Declare a variable with a fresh name, and the type, identity and layout of `like` but for `changes`."""
         var = Var(
             self._names.fresh(hint),
             like.dtype,
@@ -122,20 +124,24 @@ class ProgramEdit:
             kind=like.kind,
             lod_level=like.lod_level,
             attrs={PASS: _marks(self.pass_name, "")[PASS]},
-            mapping=like.mapping,
+            identity=Identity(like.identity.stands_for, like.identity.gradient_of),
+            layout=like.layout,
         )
         for name, value in changes.items():
             setattr(var, name, value)
         self.declare(var, block)
         return var
 
-    def _signed(self, ops: Iterable[Op], reason: str, gates: Gates) -> list[Op]:
+    def _signed(self, ops: Iterable[Op], reason: str, predicates: Predicates) -> list[Op]:
         marks = _marks(self.pass_name, reason)
         signed = []
         for op in ops:
             new = op.marked(marks)
             new.attrs.pop(CHANGES, None)
-            new.source, new.place = None, op.place if op.place.gates == gates else placement(op.place, gates=gates)
+            new.source, new.place = (
+                None,
+                op.place if op.place.predicates == predicates else placement(op.place, predicates=predicates),
+            )
             signed.append(new)
         return signed
 
@@ -191,10 +197,10 @@ class Edit:
     def __init__(self, job: Job, pass_name: str) -> None:
         names = Names(job.main, job.startup)
         self.job = job
+        self.plan = job.plan  # a pass replaces it with what it has decided
         self.main = ProgramEdit(job.main, pass_name, names)
         self.startup = ProgramEdit(job.startup, pass_name, names)
         self._notes: list[str] = []
-        self._facts: dict[str, Any] = {}
 
     def note(self, text: str) -> None:
         """Tell the user something about this rewrite."""
@@ -203,10 +209,6 @@ class Edit:
     def on_behalf_of(self, pass_name: str) -> None:
         """Sign the edits from here on with another pass's name."""
         self.main.pass_name = self.startup.pass_name = pass_name
-
-    def record(self, **facts: Any) -> None:
-        """Set fields of the job."""
-        self._facts.update(facts)
 
     def state(self, hint: str, like: Var, value: float, reason: str, *, on_cpu: bool = False, **changes: Any) -> Var:
         """Declare a persistable variable in both programs, and have startup fill it with `value`."""
@@ -223,5 +225,6 @@ class Edit:
             startup=self.startup.apply(),
             notes=tuple(dict.fromkeys([*self.job.notes, *self._notes])),
             removed=self.job.removed | removed,
-            **self._facts,
+            plan=self.plan,
+            edited=self.job.edited or bool(self.main),
         )

@@ -1,21 +1,14 @@
 """A main program with its startup, as one program for the whole mesh."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
-from meshpass.ir.mesh import Mesh
-from meshpass.ir.op import Op, Origin
-from meshpass.ir.program import Program
-from meshpass.ir.variable import Mapping
-
-
-class Source(NamedTuple):
-    """The files that a job was first read from, as the user named them."""
-
-    program: str
-    startup: str | None
-    sha256: str
+from .manifest import Source
+from .mesh import Mesh
+from .op import Op, Origin
+from .plan import Plan
+from .program import Program
 
 
 class Weights(Protocol):
@@ -31,36 +24,6 @@ class Weights(Protocol):
         """What the user must know about weights that do not go with the rewrite."""
 
 
-class Shard(NamedTuple):
-    """One `--shard GLOB=SPEC`."""
-
-    pattern: str
-    mapping: Mapping
-
-    def __str__(self) -> str:
-        return f"{self.pattern}={','.join(axis or '-' for axis in self.mapping)}"
-
-
-@dataclass(frozen=True)
-class Replicas:
-    """Every gradient is one replica's share, and is averaged over `dp` on its way to the update."""
-
-    pass_name: str
-    bucket_bytes: int
-    rings: int = 1
-    local: frozenset[str] = frozenset()  # parameters of which each replica holds a piece of its own
-
-
-@dataclass(frozen=True)
-class Ownership:
-    """Each parameter is updated by one rank in every `degree` replicas."""
-
-    pass_name: str
-    stage: int
-    degree: int
-    bucket_bytes: int | None
-
-
 @dataclass(frozen=True, eq=False)
 class Job:
     """What `load` and `apply` return. Only `main`, `startup` and `notes` are for passes outside this package."""
@@ -71,17 +34,15 @@ class Job:
     has_startup: bool = True  # False: the user gave none, and `startup` holds only what passes added
     source: Source | None = None
     weights: Weights | None = None
-    mesh: Mesh = field(default_factory=Mesh)
-    shards: tuple[Shard, ...] = ()
-    annotated: bool = False  # every variable and op gets its mapping, not only the inserted ones
-    split: dict[str, str] = field(default_factory=dict)  # the axes that it is split over, and by which pass
-    replicas: Replicas | None = None
-    ownership: Ownership | None = None
-    pipeline: tuple[str, ...] = ()  # the passes so far, as `-p` would spell them
+    plan: Plan = field(default_factory=Plan)
+    pipeline: tuple[str, ...] = ()  # the passes so far, as `-p` takes them
     removed: dict[Op, Origin] = field(default_factory=dict)
     lifted: bool = False  # False: the programs are still exactly as they were read
-    # For a pass with a memory budget: the fullest rank's peak at a batch size, once the passes after it have run.
-    peak_bytes: "Callable[[Job, int], int] | None" = None
+    edited: bool = False  # a pass has changed the main program
+
+    @property
+    def mesh(self) -> Mesh:
+        return self.plan.mesh
 
     @property
     def programs(self) -> dict[str, Program]:

@@ -8,39 +8,44 @@ from typing import NamedTuple
 BATCH_AXIS = "dp"
 
 
-class Span(NamedTuple):
-    """Groups of `size` ranks that lie `stride` apart: a mesh axis, or a part of one."""
+class ProcessGroup(NamedTuple):
+    """For each rank, a group of `size` ranks that lie `stride` apart: a mesh axis, or a part of one."""
 
     name: str
     stride: int
     size: int
-    lane: int = 0  # tells apart several rings over the same groups
+    channel: int = 0  # tells apart several rings over the same groups
+
+    @property
+    def axis(self) -> str:
+        """A part of an axis is named as in "dp (inner)"."""
+        return self.name.partition(" ")[0]
 
     def position(self, rank: int) -> int:
         return rank // self.stride % self.size
 
-    def part(self, rank: int, length: int) -> slice:
-        """The rank's part of a dimension that the span splits."""
+    def shard(self, rank: int, length: int) -> slice:
+        """The rank's shard of a dimension that is sharded over the group."""
         position = self.position(rank)
         return slice(position * length // self.size, (position + 1) * length // self.size)
 
-    def groups(self, ranks: int) -> list[list[int]]:
+    def members(self, ranks: int) -> list[list[int]]:
         firsts = (rank for rank in range(ranks) if self.position(rank) == 0)
         return [[first + i * self.stride for i in range(self.size)] for first in firsts]
 
 
-class Guard(NamedTuple):
-    """The ranks at one position of a span, or with `others`, the ranks at every other position."""
+class RankMask(NamedTuple):
+    """The ranks at one position of a process group, or with `others`, the ranks at every other position."""
 
-    span: Span
+    group: ProcessGroup
     position: int
     others: bool = False
 
     def admits(self, rank: int) -> bool:
-        return (self.span.position(rank) == self.position) != self.others
+        return (self.group.position(rank) == self.position) != self.others
 
 
-Guards = frozenset[Guard | None]  # those that admit one rank. None admits all
+RankMasks = frozenset[RankMask | None]  # those that admit one rank. None admits all
 
 
 @dataclass(frozen=True)
@@ -54,18 +59,18 @@ class Mesh:
     def ranks(self) -> int:
         return math.prod(self.shape)
 
-    def span(self, axis: str) -> Span:
+    def group(self, axis: str) -> ProcessGroup:
         index = self.axes.index(axis)
-        return Span(axis, math.prod(self.shape[index + 1 :]), self.shape[index])
+        return ProcessGroup(axis, math.prod(self.shape[index + 1 :]), self.shape[index])
 
-    def cuts(self, dims_mapping: Iterable[int]) -> list[Span | None]:
-        """The span that splits each dimension, from the positions of axes, where -1 is none."""
-        return [self.span(self.axes[axis]) if axis >= 0 else None for axis in dims_mapping]
+    def dim_groups(self, dims_mapping: Iterable[int]) -> list[ProcessGroup | None]:
+        """The process group that shards each dimension, from the positions of axes, where -1 is none."""
+        return [self.group(self.axes[axis]) if axis >= 0 else None for axis in dims_mapping]
 
     @property
-    def replicas(self) -> Span:
+    def replicas(self) -> ProcessGroup:
         """The axis that splits the batch. Without one, all ranks are one replica."""
-        return self.span(BATCH_AXIS) if BATCH_AXIS in self.axes else Span(BATCH_AXIS, 1, 1)
+        return self.group(BATCH_AXIS) if BATCH_AXIS in self.axes else ProcessGroup(BATCH_AXIS, 1, 1)
 
     def sizes(self) -> dict[str, int]:
         return dict(zip(self.axes, self.shape))

@@ -5,10 +5,9 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from meshpass.ir.attrs import CHANGES, PASS, REASON, Attr, AttrKind, make_attr
-from meshpass.ir.mesh import Guard, Span
+from .attrs import CHANGES, PASS, REASON, Attr, AttrKind, make_attr
+from .mesh import ProcessGroup, RankMask
 
-Bytes = bytes | memoryview
 Slots = dict[str, tuple[str, ...]]
 NO_VARIABLE = "@EMPTY@"  # Paddle's placeholder in a list of gradients
 
@@ -31,12 +30,12 @@ class Origin(NamedTuple):
 
 
 class Placement(NamedTuple):
-    """When and where an op runs. Lowering turns all of it into plain ops, blocks and attributes."""
+    """When and where an op runs. Emitting turns all of it into plain ops, blocks and attributes."""
 
-    gates: tuple[str, ...] = ()  # boolean variables, outermost first, that must all hold
-    guard: Guard | None = None  # the ranks that run it
-    ring: Span | None = None  # a collective's groups
-    varies: tuple[Span, tuple[tuple[Attr, ...], ...]] | None = None  # attributes for each position in a span
+    predicates: tuple[str, ...] = ()  # boolean variables, outermost first, that must all hold
+    mask: RankMask | None = None  # the ranks that run it
+    ring: ProcessGroup | None = None  # a collective's groups
+    varies: tuple[ProcessGroup, tuple[tuple[Attr, ...], ...]] | None = None  # attributes for each position in a group
 
 
 EVERYWHERE = Placement()
@@ -49,7 +48,7 @@ class Op:
     outputs: Slots
     attrs: dict[str, Attr]
     extra: bytes = b""  # the fields that the IR leaves out, as read
-    raw: Bytes | None = field(default=None, repr=False)  # this very op's bytes, as read or cached
+    raw: bytes | memoryview | None = field(default=None, repr=False)  # this very op's bytes, as read or cached
     place: Placement = EVERYWHERE
     source: "Op | None" = field(default=None, repr=False)  # the op of which this is an edited copy
     reads: tuple[str, ...] = field(init=False, repr=False)
@@ -64,7 +63,7 @@ class Op:
     def _read_attrs(self) -> None:
         role = self.attrs.get("op_role")
         self.role = role.value if role is not None and type(role.value) is int else Role.FORWARD
-        self.blocks = () if BLOCK_ATTRS.isdisjoint(self.attrs) else _blocks(self.attrs)
+        self.blocks = () if self.attrs.keys().isdisjoint(BLOCK_ATTRS) else _blocks(self.attrs)
 
     def attr(self, name: str, default: Any = None) -> Any:
         found = self.attrs.get(name)

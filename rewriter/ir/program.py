@@ -6,8 +6,8 @@ from itertools import chain
 from typing import TypeVar
 from weakref import WeakKeyDictionary
 
-from meshpass.ir.op import Op
-from meshpass.ir.variable import Var
+from .op import Op
+from .variable import Var
 
 T = TypeVar("T")
 
@@ -26,7 +26,7 @@ class Block:
 class Program:
     blocks: tuple[Block, ...]
     extra: bytes = b""  # the version, the op version map and unknown fields, as read
-    raw: bytes | None = field(default=None, repr=False)  # the file, while nothing has changed
+    raw: bytes | None = field(default=None, repr=False)  # the file that it was read from. No edited copy has it
 
     @staticmethod
     def empty() -> "Program":

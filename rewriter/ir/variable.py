@@ -4,12 +4,30 @@ import math
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
-from meshpass.ir.attrs import PASS, Attr, make_attr
+from .attrs import PASS, Attr, make_attr
+from .layout import REPLICATED, Layout, Mapping
 
 Shape = tuple[int, ...]  # -1 is a size that is known only at run time
-Mapping = tuple[str | None, ...]  # for each dimension, the mesh axis that splits it
+
+
+class Unknown(NamedTuple):
+    """A size that only a run gives: the broadcast of the named ones. Two with equal names are equal at every run."""
+
+    names: frozenset[str]
+
+
+SymbolicShape = tuple[int | Unknown, ...]
+
+
+class Identity(NamedTuple):
+    stands_for: str | None = None  # the serial program's variable that it is, or is a copy or a shard of
+    gradient_of: str | None = None  # the variable whose gradient it is, or is a summand or a copy of
+    is_final_gradient: bool = False  # the serial program's own variable for the whole of that gradient
+
+
+NO_IDENTITY = Identity()
 
 
 class DType(IntEnum):
@@ -71,9 +89,11 @@ class Var:
     is_parameter: bool = False
     is_feed: bool = False  # Paddle's need_check_feed
     attrs: dict[str, Attr] = field(default_factory=dict)
-    mapping: Mapping | None = None  # None: not annotated. Becomes attributes when the job is lowered
     stored: bytes | None = field(default=None, repr=False)  # as read: the source of fields that the IR leaves out
     raw: bytes | None = field(default=None, repr=False)  # this very variable's bytes, as read or cached
+    # These two become attributes when the job is emitted.
+    identity: Identity = NO_IDENTITY
+    layout: Layout = REPLICATED  # as its writer leaves it. A collective may then change that in place
 
     def attr(self, name: str, default: Any = None) -> Any:
         found = self.attrs.get(name)
@@ -82,6 +102,10 @@ class Var:
     @property
     def inserted(self) -> bool:
         return PASS in self.attrs
+
+    @property
+    def mapping(self) -> Mapping:
+        return self.layout.dims or (None,) * len(self.shape)
 
     def elements(self, batch: int = 1) -> int:
         return elements(self.shape, batch)
@@ -100,12 +124,18 @@ class Var:
             self.is_parameter,
             self.is_feed,
             self.attrs,
-            self.mapping,
             self.stored,
+            None,
+            self.identity,
+            self.layout,
         )
         for name, value in changes.items():
             setattr(copy, name, value)
         return copy
+
+    def laid_out(self, layout: Layout) -> "Var":
+        """The same variable, bytes and all, in another layout."""
+        return self.replace(layout=layout, raw=self.raw)
 
     def with_attrs(self, values: dict[str, Any]) -> "Var":
         return self.replace(attrs=self.attrs | {name: make_attr(name, value) for name, value in values.items()})

@@ -2,9 +2,10 @@
 
 from functools import partial
 
-from meshpass.ops.fusion import offsets
-from meshpass.ops.row import Duty, Effect, Operands, Precision, UnsureError
-from meshpass.ops.rules import FOLLOW, Shapes, like, no_flops, pure
+from .fusion import offsets
+from .row import Effect, Operands, Precision, UnsureError
+from .rules import FOLLOW, Shapes, like, moving
+from .traits import Trait
 
 
 def _same_as_input(o: Operands) -> Shapes:
@@ -14,10 +15,8 @@ def _same_as_input(o: Operands) -> Shapes:
 
 def _gathered(o: Operands) -> Shapes:
     ranks = o.static("nranks")
-    return {
-        slot: [(max(shape[0] * ranks, -1), *shape[1:]) for shape in shapes]
-        for slot, shapes in _same_as_input(o).items()
-    }
+    each = _same_as_input(o).items()
+    return {slot: [(max(shape[0] * ranks, -1), *shape[1:]) for shape in shapes] for slot, shapes in each}
 
 
 def _either(o: Operands) -> Shapes:
@@ -36,26 +35,31 @@ def _fused(o: Operands) -> Shapes:
     return {"FusedOutput": [(offsets(o.op, [part.elements() for part in parts])[-1],)]}
 
 
-_acting = partial(pure, effect=Effect.STATEFUL, flops=no_flops)
-_collective = partial(pure, precision=FOLLOW, collective=True, flops=no_flops)
+_acting = partial(moving, effect=Effect.STATEFUL)
+_collective = partial(moving, precision=FOLLOW, collective=True)
 
 ROWS = {
-    "conditional_block conditional_block_infer recurrent select_output while": _acting(),
-    "select_input": _acting(shapes=_either),
+    "conditional_block": _acting(traits={Trait.BRANCH, Trait.INLINE_BLOCK}),
+    "while": _acting(traits={Trait.LOOP, Trait.INLINE_BLOCK}),
+    "recurrent": _acting(traits={Trait.LOOP}),
+    "conditional_block_infer select_output": _acting(),
+    "select_input": _acting(shapes=_either, traits={Trait.SELECTS}),
     "lod_array_length read_from_array tensor_array_to_tensor write_to_array": _acting(),
-    "feed read": _acting(duty=Duty.FEED),
-    "fetch fetch_v2": _acting(duty=Duty.FETCH),
+    "feed": _acting(traits={Trait.INPUT, Trait.FEED}),
+    "read": _acting(traits={Trait.INPUT}),
+    "fetch fetch_v2": _acting(traits={Trait.FETCH}),
     "assert load load_combine print py_func save save_combine": _acting(),
-    "coalesce_tensor": _acting(shapes=_fused),
+    "coalesce_tensor": _acting(shapes=_fused, traits={Trait.FUSES}),
     "memcpy share_buffer share_data": _acting(),
     "increment": _acting(shapes=like("X")),
     "c_sync_calc_stream c_sync_comm_stream c_wait_comm c_wait_compute nop": _acting(
-        precision=Precision.ANY, duty=Duty.ORDER
+        precision=Precision.ANY, traits={Trait.ORDERING}
     ),
     # Paddle asks no buffer for X either, but Out is X, so its value lives on.
     "depend": _acting(precision=Precision.ANY, shape_only="Dep"),
-    "c_comm_init c_comm_init_all c_gen_nccl_id gen_nccl_id": _acting(),
-    "all_reduce c_allreduce_max c_allreduce_min c_allreduce_prod c_allreduce_sum mp_allreduce_sum": _collective(
+    "c_comm_init c_comm_init_all c_gen_nccl_id gen_nccl_id": _acting(traits={Trait.RING_SETUP}),
+    "all_reduce": _collective(shapes=_same_as_input, traits={Trait.LINEAR}),
+    "c_allreduce_max c_allreduce_min c_allreduce_prod c_allreduce_sum mp_allreduce_sum": _collective(
         shapes=_same_as_input
     ),
     "all_gather c_allgather": _collective(shapes=_gathered),

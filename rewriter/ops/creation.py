@@ -3,9 +3,11 @@
 from functools import partial
 from typing import Any
 
-from meshpass.ir import Shape
-from meshpass.ops.row import Effect, Factors, Operands, Precision
-from meshpass.ops.rules import Shapes, alike, like, no_flops, own_dims, pure, relate, replaced
+from ..ir import Shape
+from .row import Effect, Factors, Operands, Precision
+from .rules import Shapes, alike, like, moving, pure, relate
+from .sizes import own_dims, replaced
+from .traits import Trait
 
 
 def _given_shape(o: Operands) -> Shape:
@@ -18,7 +20,7 @@ def _given_shapes(o: Operands) -> Shapes:
 
 
 def _uniform(o: Operands) -> Factors:
-    """Every part of a tensor with one value is such a tensor."""
+    """Every shard of a tensor with one value is such a tensor."""
     return relate(o, Out=own_dims(_given_shape(o)))
 
 
@@ -28,11 +30,8 @@ def _local_shape(o: Operands) -> dict[str, Any]:
 
 def _batch_like(o: Operands) -> Factors:
     source, target = o.static("input_dim_idx", 0), o.static("output_dim_idx", 0)
-    return relate(
-        o,
-        Input=tuple(0 if i == source else None for i in range(len(o.shape("Input")))),
-        Out=tuple(0 if i == target else None for i in range(len(_given_shape(o)))),
-    )
+    given = tuple(0 if i == source else None for i in range(len(o.shape("Input"))))
+    return relate(o, Input=given, Out=tuple(0 if i == target else None for i in range(len(_given_shape(o)))))
 
 
 def _batch_like_shapes(o: Operands) -> Shapes:
@@ -44,25 +43,27 @@ def _mask_shapes(o: Operands) -> Shapes:
     return {"Y": [(*o.shape("X"), -1 if o.has("MaxLenTensor") else o.static("maxlen", -1))]}
 
 
-_making = partial(pure, flops=no_flops)
+_constant = partial(moving, traits={Trait.CONSTANT})
 _drawing = partial(pure, effect=Effect.RANDOM)
 
 ROWS = {
-    "fill_constant": _making(_uniform, _given_shapes, local_attrs=_local_shape, constants="value"),
-    "empty": _making(_uniform, _given_shapes, local_attrs=_local_shape),
-    "fill_any_like": _making(alike("X Out"), like("X"), constants="value"),
-    "fill_zeros_like": _making(alike("X Out"), like("X")),
-    "fill_constant_batch_size_like": _making(_batch_like, _batch_like_shapes, constants="value", shape_only="Input"),
-    "assign_value": _making(shapes=_given_shapes),
-    "eye linspace range": _making(),
-    "sequence_mask": _making(shapes=_mask_shapes),
-    "shape": _making(shapes=lambda o: {"Out": [(len(o.shape("Input")),)]}, precision=Precision.ANY),
-    "size": _making(shapes=lambda o: {"Out": [()]}, precision=Precision.ANY, shape_only="Input"),
+    "fill_constant": moving(
+        _uniform, _given_shapes, local_attrs=_local_shape, constants="value", traits={Trait.CONSTANT, Trait.FILLS}
+    ),
+    "empty": moving(_uniform, _given_shapes, local_attrs=_local_shape),
+    "fill_any_like": _constant(alike("X Out"), like("X"), constants="value"),
+    "fill_zeros_like": _constant(alike("X Out"), like("X")),
+    "fill_constant_batch_size_like": _constant(_batch_like, _batch_like_shapes, constants="value", shape_only="Input"),
+    "assign_value": _constant(shapes=_given_shapes, constants="fp32_values values"),
+    "eye linspace range": moving(),
+    "sequence_mask": moving(shapes=_mask_shapes),
+    "shape": moving(shapes=lambda o: {"Out": [(len(o.shape("Input")),)]}, precision=Precision.ANY),
+    "size": moving(shapes=lambda o: {"Out": [()]}, precision=Precision.ANY, shape_only="Input"),
     # A smaller draw is no slice of a larger one, so these have no factors.
     "gaussian_random randint truncated_gaussian_random uniform_random": _drawing(
         shapes=_given_shapes, local_attrs=_local_shape
     ),
     "bernoulli dropout_nd exponential gumbel_softmax poisson": _drawing(shapes=like("X")),
     "multinomial randperm": _drawing(),
-    "seed": _drawing(shapes=lambda o: {"Out": [(1,)]}),
+    "seed": _drawing(shapes=lambda o: {"Out": [(1,)]}, traits={Trait.DRAWS_SEED}),
 }

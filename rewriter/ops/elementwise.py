@@ -1,20 +1,12 @@
 """Ops that work on each element alone."""
 
-from meshpass.ir import Shape
-from meshpass.ops.row import Dims, Effect, Factors, Operands, Precision, UnsureError
-from meshpass.ops.rules import (
-    FOLLOW,
-    Shapes,
-    alike,
-    broadcast,
-    like,
-    no_flops,
-    own_dims,
-    pure,
-    relate,
-    same_shape,
-    trailing_dims,
-)
+from functools import partial
+
+from ..ir import Shape
+from .row import Dims, Effect, Factors, Operands, Precision, UnsureError
+from .rules import FOLLOW, REARRANGING, Shapes, alike, like, no_flops, pure, relate
+from .sizes import broadcast, own_dims, same_shape, trailing_dims
+from .traits import Trait
 
 
 def _offsets(o: Operands) -> tuple[int, int]:
@@ -73,38 +65,47 @@ def _sum_flops(o: Operands, batch: int) -> int:
     return sum(term.elements(batch) for term in o.variables("X")[1:])
 
 
-_EACH = alike("X Out"), like("X")
-_BINARY = _binary, _binary_shapes
+_unary = partial(pure, alike("X Out"), like("X"))
+_of_two = partial(pure, _binary, _binary_shapes)
 
 ROWS = {
     "abs ceil cos erf floor gelu hard_swish logsigmoid mish relu relu6 round sigmoid sign silu sin softsign sqrt "
-    "swish tanh": pure(*_EACH, FOLLOW),
-    "celu elu leaky_relu": pure(*_EACH, FOLLOW, constants="alpha"),
-    "hard_shrink thresholded_relu": pure(*_EACH, FOLLOW, constants="threshold"),
-    "brelu": pure(*_EACH, FOLLOW, constants="t_min t_max"),
-    "clip": pure(*_EACH, FOLLOW, constants="min max"),
-    "hard_sigmoid": pure(*_EACH, FOLLOW, constants="slope offset"),
-    "scale": pure(*_EACH, FOLLOW, constants="scale bias", full_slots="ScaleTensor"),
-    "selu": pure(*_EACH, FOLLOW, constants="scale alpha"),
-    "softshrink": pure(*_EACH, FOLLOW, constants="lambda"),
-    "stanh": pure(*_EACH, FOLLOW, constants="scale_a scale_b"),
+    "swish tanh": _unary(FOLLOW),
+    "celu elu leaky_relu": _unary(FOLLOW, constants="alpha"),
+    "hard_shrink thresholded_relu": _unary(FOLLOW, constants="threshold"),
+    "brelu": _unary(FOLLOW, constants="t_min t_max"),
+    "clip": _unary(FOLLOW, constants="min max", traits={Trait.CLAMPS}),
+    "hard_sigmoid": _unary(FOLLOW, constants="slope offset"),
+    "scale": _unary(FOLLOW, constants="scale bias", full_slots="ScaleTensor", traits={Trait.LINEAR, Trait.SCALES}),
+    "selu": _unary(FOLLOW, constants="scale alpha"),
+    "softshrink": _unary(FOLLOW, constants="lambda"),
+    "stanh": _unary(FOLLOW, constants="scale_a scale_b"),
     "acos acosh asin asinh atan atanh cosh digamma erfinv exp expm1 lgamma log log10 log1p log2 logit reciprocal "
-    "rsqrt sinh softplus square tan tanh_shrink": pure(*_EACH),
-    "pow": pure(*_EACH, constants="factor"),
-    "bitwise_not isfinite_v2 isinf_v2 isnan_v2 logical_not": pure(*_EACH),
-    "assign": pure(*_EACH, FOLLOW, flops=no_flops, adds_up=True),
-    "cast": pure(*_EACH, Precision.ANY, adds_up=True),
+    "rsqrt sinh softplus square tan tanh_shrink": _unary(),
+    "pow": _unary(constants="factor"),
+    "bitwise_not isfinite_v2 isinf_v2 isnan_v2 logical_not": _unary(),
+    "assign": _unary(FOLLOW, flops=no_flops, adds_up=True, traits=REARRANGING),
+    "cast": _unary(Precision.ANY, adds_up=True, traits={*REARRANGING, Trait.CASTS}),
     "prelu": pure(_prelu, like("X"), FOLLOW),
-    "dropout": pure(alike("X Out Mask"), like("X", "Out Mask"), FOLLOW, effect=Effect.RANDOM),
+    "dropout": pure(
+        alike("X Out Mask"), like("X", "Out Mask"), FOLLOW, effect=Effect.RANDOM, traits={Trait.TAKES_SEED}
+    ),
     "rrelu": pure(alike("X Out Noise"), like("X", "Out Noise"), effect=Effect.RANDOM),
-    "elementwise_add elementwise_sub": pure(*_BINARY, FOLLOW, grad_shape_only="X Y"),
-    "elementwise_div elementwise_max elementwise_min elementwise_mul grad_add": pure(*_BINARY, FOLLOW),
-    "elementwise_floordiv elementwise_fmax elementwise_fmin elementwise_mod elementwise_pow": pure(*_BINARY),
-    "equal greater_equal greater_than less_equal less_than not_equal": pure(*_BINARY),
-    "bitwise_and bitwise_or bitwise_xor logical_and logical_or logical_xor": pure(*_BINARY),
+    "elementwise_add": _of_two(FOLLOW, grad_shape_only="X Y", traits={Trait.LINEAR, Trait.ADDS_HALF_TO_FLOAT}),
+    "elementwise_sub": _of_two(FOLLOW, grad_shape_only="X Y", traits={Trait.LINEAR}),
+    "elementwise_mul": _of_two(FOLLOW, traits={Trait.MULTIPLIES}),
+    "elementwise_div": _of_two(FOLLOW, traits={Trait.DIVIDES}),
+    "elementwise_max elementwise_min grad_add": _of_two(FOLLOW),
+    "elementwise_floordiv elementwise_fmax elementwise_fmin elementwise_mod elementwise_pow": _of_two(),
+    "equal greater_equal greater_than less_equal less_than not_equal": _of_two(),
+    "bitwise_and bitwise_or bitwise_xor logical_and logical_or logical_xor": _of_two(),
     "where": pure(_where, _where_shapes, FOLLOW, grad_shape_only="X Y"),
-    "sum": pure(alike("X Out"), _sum_shapes, FOLLOW, flops=_sum_flops, adds_up=True),
+    "sum": pure(
+        alike("X Out"), _sum_shapes, FOLLOW, flops=_sum_flops, adds_up=True, traits={Trait.LINEAR, Trait.SUMS_INPUTS}
+    ),
+    "fake_dequantize_max_abs": pure(shapes=like("X"), effect=Effect.STATEFUL, traits={Trait.DEQUANTIZES}),
     # In training they move their scales.
-    "fake_dequantize_max_abs fake_quantize_dequantize_moving_average_abs_max "
-    "fake_quantize_moving_average_abs_max": pure(shapes=like("X"), effect=Effect.STATEFUL),
+    "fake_quantize_dequantize_moving_average_abs_max fake_quantize_moving_average_abs_max": pure(
+        shapes=like("X"), effect=Effect.STATEFUL
+    ),
 }

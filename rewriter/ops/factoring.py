@@ -4,11 +4,10 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from meshpass.ir import Op, Shape, Var, VarKind
-from meshpass.ir.op import NO_VARIABLE
-from meshpass.ops.row import GRAD, Dims, Factors, Operands
-from meshpass.ops.rules import UNCOVERED, FactorRule
-from meshpass.ops.table import is_gradient, row
+from ..ir import NO_VARIABLE, Op, Shape, Var, VarKind
+from .row import GRAD, Dims, Factors, Operands
+from .rules import UNCOVERED, FactorRule
+from .table import is_gradient, row
 
 _DENSE = int(VarKind.DENSE)
 _MOST_FORMS = 50_000

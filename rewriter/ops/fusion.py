@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from itertools import accumulate
 
-from meshpass.ir import Op
-from meshpass.ir.variable import ITEM_BYTES
+from ..ir import Op
+from ..ir.variable import ITEM_BYTES
 
 ALIGNMENT = 256  # bytes, as a GPU allocates. Layer norm loads its parameters as vectors, and checks no address
 

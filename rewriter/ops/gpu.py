@@ -1,8 +1,7 @@
 """The float dtypes for which Paddle 2.6's GPU build has kernels, where that is not all four."""
 
-from meshpass.ir import DType
-from meshpass.ir.variable import FLOATS, HALF
-from meshpass.ops.row import GpuKernels
+from ..ir import FLOATS, HALF, DType
+from .row import GpuKernels
 
 _WIDE = FLOATS - HALF
 

@@ -1,25 +1,14 @@
 """Ops on batches of images: convolution, pooling and resizing."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TypeVar
 
-from meshpass.ir import Shape
-from meshpass.ir.variable import elements
-from meshpass.ops.row import Dims, Factors, Operands, UnsureError
-from meshpass.ops.rules import (
-    FOLLOW,
-    HALF,
-    Shapes,
-    alike,
-    along,
-    like,
-    no_flops,
-    position,
-    pure,
-    relate,
-    replaced,
-    same_size,
-)
+from ..ir import Shape
+from .row import Dims, Factors, Operands, UnsureError
+from .rules import FOLLOW, HALF, Shapes, alike, along, like, moving, per_element, pure, relate
+from .sizes import position, replaced, same_size
+from .traits import Trait
 
 T = TypeVar("T")
 _BATCH, _CHANNELS, _FILTERS = 0, 1, 2
@@ -72,13 +61,9 @@ def _convolution(o: Operands, *, transposed: bool = False) -> Factors:
     o.without("Bias", "ResidualData")
     channels, filters = (_CHANNELS, _FILTERS) if o.static("groups", 1) == 1 else (None, None)
     kernel = (None,) * (len(o.shape("Filter")) - 2)
-    return relate(
-        o,
-        Input=_image_dims(o, "Input", channels),
-        Filter=(channels, filters, *kernel) if transposed else (filters, channels, *kernel),
-        Output=_image_dims(o, "Input", filters),
-        summed=["Output"],
-    )
+    weights = (channels, filters, *kernel) if transposed else (filters, channels, *kernel)
+    image, result = _image_dims(o, "Input", channels), _image_dims(o, "Input", filters)
+    return relate(o, Input=image, Filter=weights, Output=result, summed=["Output"])
 
 
 def _convolution_shapes(o: Operands) -> Shapes:
@@ -101,8 +86,8 @@ def _transposed_shapes(o: Operands) -> Shapes:
     return {"Output": [_image(o, batch, filters, o.static("output_size", ()) or grown)]}
 
 
-def _filter_flops(o: Operands, slot: str, batch: int) -> int:
-    return 2 * elements(o.shape(slot) + o.shape("Filter")[1:], batch)
+def _filter_flops(slot: str) -> Callable[[Operands, int], int]:
+    return per_element(2, lambda o: o.shape(slot) + o.shape("Filter")[1:])
 
 
 def _each_channel(o: Operands) -> Factors:
@@ -160,23 +145,18 @@ def _pad3d_shapes(o: Operands) -> Shapes:
 
 
 ROWS = {
-    "conv2d conv3d depthwise_conv2d": pure(
-        _convolution, _convolution_shapes, HALF, flops=lambda o, batch: _filter_flops(o, "Output", batch)
-    ),
+    "conv2d conv3d depthwise_conv2d": pure(_convolution, _convolution_shapes, HALF, flops=_filter_flops("Output")),
     "conv2d_transpose conv3d_transpose depthwise_conv2d_transpose": pure(
-        lambda o: _convolution(o, transposed=True),
-        _transposed_shapes,
-        HALF,
-        flops=lambda o, batch: _filter_flops(o, "Input", batch),
+        partial(_convolution, transposed=True), _transposed_shapes, HALF, flops=_filter_flops("Input")
     ),
     "pool2d pool3d": pure(_each_channel, _pool_shapes, FOLLOW),
     "max_pool2d_with_index": pure(_each_channel, _pool_shapes, HALF),
     "max_pool3d_with_index": pure(_each_channel, _pool_shapes),
     "bicubic_interp_v2 bilinear_interp bilinear_interp_v2 linear_interp_v2 nearest_interp nearest_interp_v2 "
-    "trilinear_interp_v2": pure(_each_channel, _resize_shapes, grad_shape_only="X"),
-    "pad3d": pure(_each_channel, _pad3d_shapes, FOLLOW, constants="value", grad_shape_only="X", flops=no_flops),
-    "pixel_shuffle": pure(_each_image, _pixel_shuffle_shapes, FOLLOW, flops=no_flops),
-    "channel_shuffle": pure(_each_image, like("X"), FOLLOW, flops=no_flops),
+    "trilinear_interp_v2": pure(_each_channel, _resize_shapes, grad_shape_only="X", traits={Trait.RESIZES}),
+    "pad3d": moving(_each_channel, _pad3d_shapes, FOLLOW, constants="value", grad_shape_only="X"),
+    "pixel_shuffle": moving(_each_image, _pixel_shuffle_shapes, FOLLOW),
+    "channel_shuffle": moving(_each_image, like("X"), FOLLOW),
     "fold unfold": pure(),
     "maxout": pure(alike("X Out", along("axis", 1)), _maxout_shapes),
     "lrn": pure(_each_image, like("X", "Out MidOut")),

@@ -1,22 +1,12 @@
 """Ops that pick or set elements by position."""
 
-from functools import partial
+from collections.abc import Mapping
 
-from meshpass.ops.row import Factors, Operands
-from meshpass.ops.rules import (
-    FOLLOW,
-    Shapes,
-    alike,
-    along,
-    like,
-    no_flops,
-    own_dims,
-    position,
-    positions,
-    pure,
-    relate,
-    replaced,
-)
+from ..ir import Op, Var
+from .row import Factors, Operands
+from .rules import FOLLOW, REARRANGING, Shapes, alike, along, like, moving, pure, relate
+from .sizes import own_dims, position, positions, replaced
+from .traits import Trait
 
 _BOUND_TENSORS = [bound + kind for bound in ("Starts", "Ends", "Strides") for kind in ("Tensor", "TensorList")]
 
@@ -112,19 +102,32 @@ def _top_k_shapes(o: Operands) -> Shapes:
     return {"Out": [out], "Indices": [out]}
 
 
-_picking = partial(pure, flops=no_flops)
+def index_bound(op: Op, slot: str, variables: Mapping[str, Var]) -> int:
+    """How many values an index in this slot can take; 0 where that is not known."""
+    if op.type == "one_hot_v2":
+        return int(op.attr("depth", 0))
+    indexed = {"Ids": ("W", 0), "Index": ("X", op.attr("axis", 0)), "Label": ("Logits", op.attr("axis", -1))}
+    source, axis = indexed.get(slot, ("", 0))
+    if slot == "Label" and source not in op.inputs:
+        source, axis = "X", 1 if op.type == "nll_loss" else -1
+    var = variables.get(op.input(source) or "")
+    fits = var is not None and isinstance(axis, int) and -len(var.shape) <= axis < len(var.shape)
+    return var.shape[axis] if var is not None and fits else 0
+
 
 ROWS = {
-    "slice strided_slice": _picking(_slice, _slice_shapes, FOLLOW, grad_shape_only="Input"),
-    "gather": _picking(_gather, _gather_shapes, FOLLOW, grad_shape_only="X"),
-    "index_select": _picking(_select, _gather_shapes, FOLLOW, grad_shape_only="X"),
-    "gather_nd": _picking(_gather_nd, _gather_nd_shapes, FOLLOW, grad_shape_only="X"),
-    "take_along_axis": _picking(shapes=like("Index", "Result")),
-    "scatter": _picking(shapes=like("X"), grad_shape_only="Updates"),
-    "set_value": _picking(shapes=like("Input")),
-    "masked_select": _picking(),
-    "repeat_interleave": _picking(_repeat_each, _repeat_each_shapes, grad_shape_only="X"),
-    "one_hot_v2": _picking(_one_hot, _one_hot_shapes),
+    "slice strided_slice": moving(
+        _slice, _slice_shapes, FOLLOW, grad_shape_only="Input", traits={*REARRANGING, Trait.SPLICES}
+    ),
+    "gather": moving(_gather, _gather_shapes, FOLLOW, grad_shape_only="X"),
+    "index_select": moving(_select, _gather_shapes, FOLLOW, grad_shape_only="X"),
+    "gather_nd": moving(_gather_nd, _gather_nd_shapes, FOLLOW, grad_shape_only="X"),
+    "take_along_axis": moving(shapes=like("Index", "Result")),
+    "scatter": moving(shapes=like("X"), grad_shape_only="Updates"),
+    "set_value": moving(shapes=like("Input")),
+    "masked_select": moving(),
+    "repeat_interleave": moving(_repeat_each, _repeat_each_shapes, grad_shape_only="X"),
+    "one_hot_v2": moving(_one_hot, _one_hot_shapes),
     "top_k top_k_v2": pure(alike("X Out Indices", along()), _top_k_shapes),
     "argsort": pure(alike("X Out Indices", along()), like("X", "Out Indices"), grad_shape_only="X"),
 }

@@ -4,26 +4,12 @@ from collections.abc import Collection
 from functools import partial
 from typing import Any
 
-from meshpass.ir import Shape
-from meshpass.ops.reshapes import source_shape
-from meshpass.ops.row import Factors, Operands, UnsureError
-from meshpass.ops.rules import (
-    FOLLOW,
-    Shapes,
-    alike,
-    broadcast,
-    like,
-    no_flops,
-    own_dims,
-    position,
-    positions,
-    pure,
-    relate,
-    replaced,
-    same_shape,
-    same_size,
-    trailing_dims,
-)
+from ..ir import Shape
+from .reshapes import source_shape
+from .row import Factors, Operands, UnsureError
+from .rules import FOLLOW, REARRANGING, Shapes, alike, like, moving, relate
+from .sizes import broadcast, own_dims, position, positions, replaced, same_shape, same_size, trailing_dims
+from .traits import Trait
 
 
 def _order(o: Operands) -> list[int]:
@@ -161,32 +147,27 @@ def _moved(o: Operands, rank: int) -> Collection[int]:
     return axes
 
 
-_moving = partial(pure, flops=no_flops)
+_copying = partial(moving, grad_shape_only="X")  # its gradient op needs only the shape of X
 
 ROWS = {
-    "transpose2": _moving(_transpose, _transpose_shapes, FOLLOW),
-    "transpose": _moving(_transpose, _transpose_shapes),
-    "concat": _moving(alike("X Out", _seam), _concat_shapes, FOLLOW, grad_shape_only="X"),
-    "split": _moving(alike("X Out", _seam), _split_shapes, FOLLOW),
-    "stack": _moving(_stack, _stack_shapes, FOLLOW, grad_shape_only="X"),
-    "unbind unstack": _moving(_unstack, _unstack_shapes, FOLLOW),
-    "expand_v2": _moving(
-        _expand,
-        lambda o: {"Out": [_expanded(o)]},
-        FOLLOW,
-        local_attrs=partial(_local_target, "shape"),
-        grad_shape_only="X",
+    "transpose2": moving(_transpose, _transpose_shapes, FOLLOW, traits=REARRANGING),
+    "transpose": moving(_transpose, _transpose_shapes, traits=REARRANGING),
+    "concat": _copying(
+        alike("X Out", _seam), _concat_shapes, FOLLOW, traits={*REARRANGING, Trait.SPLICES, Trait.JOINS}
     ),
-    "expand_as_v2": _moving(
-        _expand_as,
-        lambda o: {"Out": [o.static("target_shape")]},
-        local_attrs=partial(_local_target, "target_shape"),
-        grad_shape_only="X",
+    "split": moving(alike("X Out", _seam), _split_shapes, FOLLOW, traits={*REARRANGING, Trait.SPLICES}),
+    "stack": _copying(_stack, _stack_shapes, FOLLOW, traits={*REARRANGING, Trait.JOINS}),
+    "unbind unstack": moving(_unstack, _unstack_shapes, FOLLOW),
+    "expand_v2": _copying(
+        _expand, lambda o: {"Out": [_expanded(o)]}, FOLLOW, local_attrs=partial(_local_target, "shape")
     ),
-    "tile": _moving(_tile, _tile_shapes, FOLLOW, grad_shape_only="X"),
-    "expand": _moving(_tile, _tile_shapes, grad_shape_only="X"),
-    "pad": _moving(alike("X Out", _padded), _pad_shapes, FOLLOW, constants="pad_value"),
-    "flip": _moving(alike("X Out", _moved), like("X"), FOLLOW),
-    "roll": _moving(alike("X Out", _moved), like("X"), FOLLOW, grad_shape_only="X"),
-    "tril_triu": _moving(alike("X Out", lambda o, rank: (rank - 2, rank - 1)), like("X"), FOLLOW),
+    "expand_as_v2": _copying(
+        _expand_as, lambda o: {"Out": [o.static("target_shape")]}, local_attrs=partial(_local_target, "target_shape")
+    ),
+    "tile": _copying(_tile, _tile_shapes, FOLLOW),
+    "expand": _copying(_tile, _tile_shapes),
+    "pad": moving(alike("X Out", _padded), _pad_shapes, FOLLOW, constants="pad_value"),
+    "flip": moving(alike("X Out", _moved), like("X"), FOLLOW),
+    "roll": _copying(alike("X Out", _moved), like("X"), FOLLOW),
+    "tril_triu": moving(alike("X Out", lambda o, rank: (rank - 2, rank - 1)), like("X"), FOLLOW),
 }

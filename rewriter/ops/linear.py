@@ -2,26 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import TypeVar
 
-from meshpass.ir import Shape
-from meshpass.ir.variable import elements
-from meshpass.ops.row import Dims, Effect, Factors, Operands, UnsureError
-from meshpass.ops.rules import (
-    FOLLOW,
-    HALF,
-    Shapes,
-    broadcast,
-    leading,
-    no_flops,
-    own_dims,
-    product,
-    pure,
-    relate,
-    same_size,
-    shapes_agree,
-    trailing_dims,
-)
+from ..ir import Shape
+from ..ir.variable import elements
+from .row import Dims, Effect, Factors, Operands, UnsureError
+from .rules import FOLLOW, HALF, Shapes, moving, per_element, pure, relate
+from .sizes import broadcast, leading, own_dims, product, same_size, shapes_agree, trailing_dims
 
 T = TypeVar("T")
 
@@ -29,10 +17,9 @@ T = TypeVar("T")
 def _transposes(o: Operands) -> tuple[bool, bool]:
     if o.static("head_number", 1) != 1:
         raise UnsureError("head_number")
-    return (
-        bool(o.static("trans_x", False) or o.static("transpose_X", False)),
-        bool(o.static("trans_y", False) or o.static("transpose_Y", False)),
-    )
+    swap_x = o.static("trans_x", False) or o.static("transpose_X", False)
+    swap_y = o.static("trans_y", False) or o.static("transpose_Y", False)
+    return bool(swap_x), bool(swap_y)
 
 
 def _swapped(items: Sequence[T], swap: bool) -> tuple[T, ...]:
@@ -73,10 +60,6 @@ def _matmul_shapes(o: Operands) -> Shapes:
     return {"Out": [stack + x[-2:-1] + y[-2:][1:]]}
 
 
-def _matmul_flops(o: Operands, batch: int) -> int:
-    return 2 * elements((*o.shape("Out"), _matrices(o)[0][-1]), batch)
-
-
 def _mul_cuts(o: Operands) -> tuple[int, int]:
     """`mul` flattens each operand to a matrix. These are the counts of dimensions that make up the rows."""
     return o.static("x_num_col_dims", 1), o.static("y_num_col_dims", 1)
@@ -105,12 +88,8 @@ def _mul_shapes(o: Operands) -> Shapes:
     return {"Out": [x[:x_cut] + y[y_cut:]]}
 
 
-def _mul_flops(o: Operands, batch: int) -> int:
-    return 2 * elements(o.shape("X")[: _mul_cuts(o)[0]] + o.shape("Y"), batch)
-
-
 def _addmm(o: Operands) -> Factors:
-    # The inner dimension stays whole, or each term would hold Input.
+    # The inner dimension stays whole, or each partial sum would hold Input.
     return relate(o, Input=trailing_dims(o.shape("Input"), 2), X=(0, None), Y=(None, 1), Out=(0, 1))
 
 
@@ -145,7 +124,7 @@ def _embedding(o: Operands, *, by_rows: bool = False) -> Factors | None:
 
 
 def _embedding_v2(o: Operands) -> Factors | None:
-    """A part of the rows has to run as `c_embedding`, which knows no padding row."""
+    """A shard of the rows has to run as `c_embedding`, which knows no padding row."""
     return _embedding(o, by_rows=o.static("padding_idx", -1) == -1)
 
 
@@ -169,9 +148,10 @@ def _gru_shapes(o: Operands) -> Shapes:
     return states | {"BatchGate": [(steps, same_size(gates, columns))]}
 
 
-def _gru_flops(o: Operands, batch: int) -> int:
-    return 2 * elements(o.shape("Input")[:1] + o.shape("Weight"), batch)
-
+_matmul_flops = per_element(2, lambda o: (*o.shape("Out"), _matrices(o)[0][-1]))
+_mul_flops = per_element(2, lambda o: o.shape("X")[: _mul_cuts(o)[0]] + o.shape("Y"))
+_gru_flops = per_element(2, lambda o: o.shape("Input")[:1] + o.shape("Weight"))
+_lookup = partial(moving, shapes=_embedding_shapes, grad_shape_only="W")
 
 ROWS = {
     "bmm matmul_v2": pure(_matmul, _matmul_shapes, HALF, flops=_matmul_flops),
@@ -181,12 +161,12 @@ ROWS = {
     "dot": pure(_dot, lambda o: {"Out": [o.shape("X")[:-1]]}),
     "bilinear_tensor_product": pure(
         shapes=lambda o: {"Out": [(o.shape("X")[0], o.shape("Weight")[0])]},
-        flops=lambda o, batch: 2 * elements(o.shape("X")[:1] + o.shape("Weight"), batch),
+        flops=per_element(2, lambda o: o.shape("X")[:1] + o.shape("Weight")),
     ),
     "einsum": pure(precision=HALF, flops=_einsum_flops),
-    "lookup_table_v2": pure(_embedding_v2, _embedding_shapes, FOLLOW, grad_shape_only="W", flops=no_flops),
-    "c_embedding": pure(_embedding, _embedding_shapes, FOLLOW, grad_shape_only="W", flops=no_flops),
-    "lookup_table": pure(_embedding, _embedding_shapes, grad_shape_only="W", flops=no_flops),
+    "lookup_table_v2": _lookup(_embedding_v2, precision=FOLLOW, row_sharded_as="c_embedding"),
+    "c_embedding": _lookup(_embedding, precision=FOLLOW),
+    "lookup_table": _lookup(_embedding),
     "gru": pure(shapes=_gru_shapes, flops=_gru_flops),
     # It keeps the state of its dropout.
     "rnn": pure(shapes=_rnn_shapes, effect=Effect.STATEFUL, draws=True, flops=_rnn_flops),

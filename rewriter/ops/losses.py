@@ -1,7 +1,8 @@
 """Losses and metrics."""
 
-from meshpass.ops.row import Factors, Operands
-from meshpass.ops.rules import Shapes, alike, like, own_dims, position, pure, relate, replaced, same_shape
+from .row import Factors, Operands
+from .rules import Shapes, alike, like, pure, relate
+from .sizes import own_dims, position, replaced, same_shape
 
 
 def _class_axis(o: Operands) -> int:

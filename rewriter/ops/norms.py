@@ -1,32 +1,15 @@
 """Ops that normalise: each result depends on statistics of some dimensions, which stay whole."""
 
-from collections.abc import Callable
 from functools import partial
 
-from meshpass.ir.variable import elements
-from meshpass.ops.images import channels_last
-from meshpass.ops.row import Factors, Operands
-from meshpass.ops.rules import (
-    FOLLOW,
-    Shapes,
-    alike,
-    along,
-    leading,
-    like,
-    own_dims,
-    position,
-    product,
-    pure,
-    relate,
-    replaced,
-    same_size,
-)
+from ..ir import Op
+from .images import channels_last
+from .row import Factors, Operands
+from .rules import FOLLOW, Shapes, alike, along, like, per_element, pure, relate
+from .sizes import leading, own_dims, position, product, replaced, same_size
+from .traits import Trait
 
 _PER_CHANNEL = ("Scale", "Bias", "Mean", "Variance", "MeanOut", "VarianceOut", "SavedMean", "SavedVariance")
-
-
-def _passes_over_x(count: int) -> Callable[[Operands, int], int]:
-    return lambda o, batch: count * elements(o.shape("X"), batch)
 
 
 def _layer_norm(o: Operands) -> Factors:
@@ -52,10 +35,13 @@ def _channel_axis(o: Operands) -> int:
     return len(o.shape("X")) - 1 if channels_last(o) else 1
 
 
+def is_frozen(op: Op | Operands) -> bool:
+    """Whether the op goes by its running statistics, and leaves them as they are."""
+    return bool(op.attr("use_global_stats") or (op.attr("is_test") and not op.attr("trainable_statistics")))
+
+
 def _batch_norm(o: Operands) -> Factors:
-    x, channel = o.shape("X"), _channel_axis(o)
-    testing = o.static("is_test", False) and not o.static("trainable_statistics", False)
-    frozen = testing or o.static("use_global_stats", False)
+    x, channel, frozen = o.shape("X"), _channel_axis(o), is_frozen(o)
     dims = tuple(i if frozen or i == channel else None for i in range(len(x)))
     return relate(o, summed=(), uneven=(), X=dims, Y=dims, **dict.fromkeys(_PER_CHANNEL, (channel,)))
 
@@ -92,10 +78,11 @@ def _unit_length_shapes(o: Operands) -> Shapes:
     return {"Out": [x], "Norm": [replaced(x, position(o.static("axis"), len(x)), 1)]}
 
 
-_normalising = partial(pure, flops=_passes_over_x(5))
+_normalising = partial(pure, flops=per_element(5, lambda o: o.shape("X")))
 
 ROWS = {
-    "log_softmax softmax": _normalising(alike("X Out", along()), like("X")),
+    "softmax": _normalising(alike("X Out", along()), like("X"), traits={Trait.BOUNDED}),
+    "log_softmax": _normalising(alike("X Out", along()), like("X")),
     "layer_norm": _normalising(
         _layer_norm, _layer_norm_shapes, FOLLOW, full_slots="Scale Bias Mean Variance", grad_shape_only="Bias"
     ),
@@ -109,5 +96,10 @@ ROWS = {
     "group_norm": _normalising(_each_sample, _group_norm_shapes, full_slots="Mean Variance"),
     "instance_norm": _normalising(_each_sample, _instance_norm_shapes, full_slots="Scale Bias SavedMean SavedVariance"),
     "norm": _normalising(alike("X Out Norm", along()), _unit_length_shapes),
-    "clip_by_norm": pure(shapes=like("X"), constants="max_norm", flops=_passes_over_x(3)),
+    "clip_by_norm": pure(
+        shapes=like("X"),
+        constants="max_norm",
+        flops=per_element(3, lambda o: o.shape("X")),
+        traits={Trait.CLIPS_BY_NORM},
+    ),
 }

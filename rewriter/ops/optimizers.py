@@ -1,10 +1,11 @@
 """Optimizers, and the ops that scale a loss."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
-from meshpass.ops.row import Effect, Operands, Row
-from meshpass.ops.rules import FOLLOW, Shapes, like, pairwise, pure, same_shape
+from .row import Effect, Operands, Row
+from .rules import FOLLOW, Shapes, like, pairwise, pure
+from .sizes import same_shape
+from .traits import Trait
 
 # State with the shape of its parameter: the input slot, and the output slot that updates it.
 _STATE = {
@@ -33,15 +34,11 @@ def _update_shapes(o: Operands) -> Shapes:
     return {output: o.shapes(slot) for slot, output in _STATE.items() if o.has(slot)}
 
 
-def _per_element(count: int) -> Callable[[Operands, int], int]:
-    return lambda o, batch: count * sum(parameter.elements() for parameter in o.variables("Param"))
-
-
 def _optimizer(flops_per_element: int) -> Row:
     return Row(
         factors=pairwise(" ".join((*_STATE, *_STATE.values(), "Grad"))),
         shapes=_update_shapes,
-        flops=_per_element(flops_per_element),
+        flops=lambda o, batch: flops_per_element * sum(parameter.elements() for parameter in o.variables("Param")),
         updates_parameter=True,
     )
 
@@ -58,9 +55,16 @@ ROWS = {
     # These take the norm of a whole tensor.
     "lamb lars_momentum": replace(_optimizer(16), factors=None),
     "dpsgd": replace(_optimizer(16), factors=None, draws=True),
-    # Each part gets a flag of its own, which tells of that part alone.
-    "check_finite_and_unscale": pure(pairwise("X Out"), _unscale_shapes, FOLLOW, full_slots="Scale"),
+    # Each shard gets a flag of its own, which tells of that shard alone.
+    "check_finite_and_unscale": pure(
+        pairwise("X Out"), _unscale_shapes, FOLLOW, full_slots="Scale", traits={Trait.UNSCALES}
+    ),
     "update_loss_scaling": pure(
-        pairwise("X Out"), like("X"), FOLLOW, effect=Effect.STATEFUL, full_slots="PrevLossScaling LossScaling"
+        pairwise("X Out"),
+        like("X"),
+        FOLLOW,
+        effect=Effect.STATEFUL,
+        full_slots="PrevLossScaling LossScaling",
+        traits={Trait.MOVES_LOSS_SCALE},
     ),
 }

@@ -1,21 +1,29 @@
 """What the table says about one op of a program, be it a forward op or a gradient op."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from meshpass.ir import Op, Shape, Var
-from meshpass.ir.op import NO_VARIABLE
-from meshpass.ir.variable import elements
-from meshpass.ops.row import GRAD, Operands
-from meshpass.ops.rules import UNCOVERED, ShapeRule, Shapes, no_flops, same_shape
-from meshpass.ops.table import is_gradient, is_known, row
+from ..ir import NO_VARIABLE, Op, Shape, Var
+from ..ir.variable import elements
+from .norms import is_frozen
+from .row import GRAD, Operands
+from .rules import UNCOVERED, ShapeRule, Shapes, no_flops
+from .sizes import same_shape
+from .table import having, is_gradient, is_known, row, types_with
+from .traits import Trait
 
+_ORDERING = types_with(Trait.ORDERING)
 _X_SHAPE = frozenset({"XShape"})
+# Slots of any op.
+NO_DATA = _X_SHAPE | {"x_shape"}  # they hold a shape, and no memory
+MAY_BE_EMPTY = NO_DATA | {"InnerCache", "ReserveSpace"}
+ANY_DTYPE = NO_DATA | {"ReserveSpace", "ScaleTensor", "FactorTensor", "ValueTensor", "Min", "Max"}
 
 
 def local_attrs(op: Op, variables: Mapping[str, Var]) -> dict[str, Any]:
-    """The attributes that spell out sizes, for running on one part. `variables` has the shapes of that part."""
+    """The attributes that spell out sizes, for running on one shard. `variables` has the shapes of that shard."""
     rule = row(op.type).local_attrs
     try:
         return {} if rule is None else rule(Operands(op, variables))
@@ -34,6 +42,42 @@ def _shape_only(op_type: str, has_x_shape: bool) -> frozenset[str]:
     return slots | _X_SHAPE if has_x_shape else slots
 
 
+def values_read(op: Op) -> Sequence[str]:
+    unread = shape_only(op)
+    return [name for slot, names in op.inputs.items() if slot not in unread for name in names] if unread else op.reads
+
+
+def values_written(op: Op) -> Sequence[str]:
+    """The outputs for which the op allocates memory."""
+    if op.type in _ORDERING:
+        return ()
+    if "XShape" not in op.outputs:
+        return op.writes
+    return [name for slot, names in op.outputs.items() if slot != "XShape" for name in names]
+
+
+def fused_buffers(ops: Iterable[Op]) -> set[str]:
+    return {name for op in having(ops, Trait.FUSES) for name in op.outputs.get("FusedOutput", ())}
+
+
+def frozen_statistics(op: Op) -> set[str]:
+    """Outside training, batch norm lists its running statistics as outputs and leaves them as they are."""
+    slots = row(op.type).statistics.values()
+    return {name for slot in slots for name in op.outputs.get(slot, ()) if name in op.reads and is_frozen(op)}
+
+
+def constants(op: Op) -> list[float]:
+    """The numbers in the op's attributes that enter its arithmetic."""
+    found: list[float] = []
+    for name in row(op.type).constants:
+        value = op.attr(name)
+        found += (item for item in (value if isinstance(value, tuple) else (value,)) if isinstance(item, float))
+    if "str_value" in op.attrs:
+        with suppress(TypeError, ValueError):
+            found.append(float(op.attr("str_value")))
+    return found
+
+
 def output_shapes(op: Op, variables: Mapping[str, Var]) -> Shapes | None:
     """Shapes for the output slots that the table can work out. Raises ValueError where the inputs do not fit."""
     rule = row(op.type).shapes
@@ -45,33 +89,25 @@ def output_shapes(op: Op, variables: Mapping[str, Var]) -> Shapes | None:
             return None
         found = {slot: shapes for slot, shapes in rule(operands).items() if op.outputs.get(slot)}
         # Sizes may come from an attribute, which a damaged file gives another type.
-        return (
-            found if all(isinstance(n, int) for shapes in found.values() for shape in shapes for n in shape) else None
-        )
+        are_sizes = all(isinstance(n, int) for shapes in found.values() for shape in shapes for n in shape)
+        return found if are_sizes else None
     except UNCOVERED:
         return None
 
 
 def _gradient_shapes(o: Operands, forward: ShapeRule | None) -> Shapes:
     if forward is not None:
-        _check_incoming_gradients(o, forward)
+        with suppress(*UNCOVERED):  # a gradient op need not have all the inputs of its forward op
+            for slot, shapes in forward(o).items():
+                if NO_VARIABLE not in o.op.inputs.get(slot + GRAD, ()):
+                    for pair in zip(shapes, o.shapes(slot + GRAD)):
+                        same_shape(pair)
     found = {}
     for slot, names in o.op.outputs.items():
         if names and slot.endswith(GRAD):
             source = slot.removesuffix(GRAD)
             found[slot] = [o.shape("XShape")[1:]] if source == "X" and o.has("XShape") else o.shapes(source)
     return found
-
-
-def _check_incoming_gradients(o: Operands, forward: ShapeRule) -> None:
-    try:
-        for slot, shapes in forward(o).items():
-            names = o.op.inputs.get(slot + GRAD, ())
-            if NO_VARIABLE not in names:
-                for pair in zip(shapes, o.shapes(slot + GRAD)):
-                    same_shape(pair)
-    except UNCOVERED:  # a gradient op need not have all the inputs of its forward op
-        return
 
 
 def flops(op: Op, variables: Mapping[str, Var], batch: int) -> int | None:

@@ -1,17 +1,15 @@
-"""Ops that reduce some dimensions. Only a sum can be taken in parts."""
+"""Ops that reduce some dimensions. Only a sum can be taken shard by shard."""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
-from meshpass.ops.row import Factors, Operands, Row
-from meshpass.ops.rules import Shapes, alike, along, like, own_dims, positions, product, pure, relate
+from .row import Factors, Operands, Row
+from .rules import Shapes, alike, along, like, pure, relate
+from .sizes import own_dims, positions, product
+from .traits import Trait
 
 T = TypeVar("T")
 Axes = Callable[[Operands, int], Collection[int]]
-
-
-def _every_axis(o: Operands, rank: int) -> Collection[int]:
-    return range(rank)
 
 
 def _axes(attr: str, default: Any, everything: str) -> Axes:
@@ -30,7 +28,9 @@ def _reduced(o: Operands, items: Sequence[T], axes: Collection[int], one: T) -> 
     return tuple(one if i in axes else item for i, item in enumerate(items) if keep or i not in axes)
 
 
-def _reduction(axes: Axes, *, is_sum: bool = False, grad_shape_only: str = "") -> Row:
+def _reduction(axes: Axes, *traits: Trait, grad_shape_only: str = "") -> Row:
+    is_sum = Trait.SUMS_ELEMENTS in traits
+
     def factors(o: Operands) -> Factors:
         x = o.shape("X")
         reduced = axes(o, len(x))
@@ -41,7 +41,7 @@ def _reduction(axes: Axes, *, is_sum: bool = False, grad_shape_only: str = "") -
         x = o.shape("X")
         return {"Out": [_reduced(o, x, axes(o, len(x)), 1)]}
 
-    return pure(factors, shapes, grad_shape_only=grad_shape_only, reduces=True)
+    return pure(factors, shapes, grad_shape_only=grad_shape_only, reduces=True, traits=traits)
 
 
 def _squared_norm(o: Operands) -> Factors:
@@ -57,10 +57,10 @@ _DIM = _axes("dim", (0,), "reduce_all")
 _AXIS = _axes("axis", -1, "flatten")
 
 ROWS = {
-    "reduce_sum": _reduction(_DIM, is_sum=True, grad_shape_only="X"),
-    "reduce_mean": _reduction(_DIM, grad_shape_only="X"),
+    "reduce_sum": _reduction(_DIM, Trait.LINEAR, Trait.SUMS_ELEMENTS, grad_shape_only="X"),
+    "reduce_mean": _reduction(_DIM, Trait.LINEAR, Trait.AVERAGES, grad_shape_only="X"),
     "frobenius_norm reduce_all reduce_amax reduce_amin reduce_any reduce_max reduce_min reduce_prod": _reduction(_DIM),
-    "mean": _reduction(_every_axis, grad_shape_only="X"),
+    "mean": _reduction(lambda o, rank: range(rank), Trait.LINEAR, Trait.AVERAGES, grad_shape_only="X"),
     "logsumexp": _reduction(_axes("axis", (0,), "reduce_all")),
     "p_norm": _reduction(_axes("axis", -1, "asvector")),
     "arg_max arg_min": _reduction(_AXIS),

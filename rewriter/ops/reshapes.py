@@ -2,26 +2,17 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-from meshpass.ir import Shape
-from meshpass.ops.row import Factors, Operands, Precision, Row, UnsureError
-from meshpass.ops.rules import (
-    FOLLOW,
-    FULL,
-    Shapes,
-    leading,
-    no_flops,
-    position,
-    positions,
-    product,
-    pure,
-    relate,
-    same_size,
-)
+from ..ir import Shape
+from .row import Factors, Operands, Precision, Row, UnsureError
+from .rules import FOLLOW, FULL, REARRANGING, Shapes, moving, relate
+from .sizes import leading, position, positions, product, same_size
+from .traits import Trait
 
 # A size, or the name of one that is known only at run time: a dimension of X, or what the -1 in `shape` comes to.
-Size = int | str
+_Size = int | str
 # For each dimension of Out, the dimensions of X that it merges.
 Grouping = Callable[[Operands, Shape], list[Sequence[int]]]
 _REST = "rest"
@@ -32,21 +23,21 @@ def source_shape(o: Operands) -> Shape:
     return o.shape("XShape")[1:] if o.op.inputs.get("XShape") else o.shape("X")
 
 
-def _volume(sizes: Sequence[Size]) -> tuple[int, frozenset[str]]:
+def _volume(sizes: Sequence[_Size]) -> tuple[int, frozenset[str]]:
     """The product, as its known part and the names of the unknown ones."""
     known = math.prod(size for size in sizes if isinstance(size, int))
     return known, frozenset(size for size in sizes if isinstance(size, str))
 
 
-def _sizes(o: Operands) -> tuple[list[Size], list[Size]]:
+def _sizes(o: Operands) -> tuple[list[_Size], list[_Size]]:
     """The sizes of X and of Out."""
     o.without("Shape", "ShapeTensor")
-    x: list[Size] = [size if size >= 0 else f"x{i}" for i, size in enumerate(source_shape(o))]
+    x: list[_Size] = [size if size >= 0 else f"x{i}" for i, size in enumerate(source_shape(o))]
     target = o.static("shape")
     # A gradient op lacks the tensors that gave the shape, but they leave these traces.
     if target.count(-1) > 1 or min(target, default=0) < -1 or (not target and _volume(x) != _volume([])):
         raise UnsureError("shape")
-    out: list[Size] = [x[i] if size == 0 else size for i, size in enumerate(target) if size >= 0]
+    out: list[_Size] = [x[i] if size == 0 else size for i, size in enumerate(target) if size >= 0]
     (total, unknown), (taken, copied) = _volume(x), _volume(out)
     if -1 in target:
         out.insert(target.index(-1), total // taken if unknown == copied else _REST)
@@ -73,6 +64,29 @@ def _reshape(o: Operands) -> Factors | None:
     if any(isinstance(size, str) and size != _REST and out_dims[j] != x_dims[j] for j, size in enumerate(out)):
         return None
     return relate(o, X=tuple(x_dims), XShape=(None, *x_dims), Out=tuple(out_dims), uneven=uneven)
+
+
+def _reshape_by_attribute_or_tensors(o: Operands) -> Factors | None:
+    try:
+        return _reshape(o) or _trailing_factors(o)
+    except (UnsureError, ValueError):
+        return _trailing_factors(o)
+
+
+def _trailing_factors(o: Operands) -> Factors | None:
+    """Whatever tensors make of the leading sizes, two dimensions are sharded alike if as many elements lie within."""
+    o.without("Shape")
+    x, out, target = o.shape("X"), o.shape("Out"), o.static("shape")
+    if len(target) != len(out) or ("X" in o.op.inputs and len(o.names("ShapeTensor")) != len(out)):
+        return None
+    copied = [i for i, entry in enumerate(target) if entry == 0]  # a 0 would copy the size of a shard
+    within = {math.prod(x[i:]): i for i in range(len(x)) if min(x[i:]) > 0 and x[i] > 1 and i not in copied}
+    out_dims = tuple(
+        within.get(math.prod(out[j:])) if min(out[j:]) > 0 and out[j] > 1 and target[j:] == out[j:] else None
+        for j in range(len(out))
+    )
+    x_dims = tuple(i if i in out_dims else None for i in range(len(x)))
+    return relate(o, X=x_dims, XShape=(None, *x_dims), Out=out_dims, uneven=within.values())
 
 
 def _reshape_shapes(o: Operands) -> Shapes:
@@ -135,12 +149,14 @@ def _regrouping(grouping: Grouping, precision: Precision, factors: Callable[[Ope
         x = source_shape(o)
         return {"Out": [tuple(product([x[i] for i in group]) for group in grouping(o, x))], "XShape": [(0, *x)]}
 
-    return pure(factors or (lambda o: _regrouped(o, grouping)), shapes, precision, flops=no_flops)
+    return moving(factors or (lambda o: _regrouped(o, grouping)), shapes, precision, traits=REARRANGING)
 
+
+_reshaping = partial(moving, local_attrs=_local_shape, traits={*REARRANGING, Trait.RESHAPES})
 
 ROWS = {
-    "reshape2": pure(_reshape, _reshape_shapes, FOLLOW, local_attrs=_local_shape, flops=no_flops),
-    "reshape": pure(_reshape, _reshape_shapes, local_attrs=_local_shape, flops=no_flops),
+    "reshape2": _reshaping(_reshape_by_attribute_or_tensors, _reshape_shapes, FOLLOW),
+    "reshape": _reshaping(_reshape, _reshape_shapes),
     "flatten_contiguous_range": _regrouping(_flatten_range, FOLLOW),
     "flatten2": _regrouping(_flatten_to_matrix, FULL),
     "squeeze2": _regrouping(_squeeze, FOLLOW, _squeeze_factors),

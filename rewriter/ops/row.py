@@ -1,14 +1,14 @@
 """What one row of the op table says."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple
 
-from meshpass.ir import AttrKind, DType, Op, Shape, Var
-from meshpass.ir.variable import FLOATS
+from ..ir import FLOATS, AttrKind, DType, Op, Shape, Var
+from .traits import Trait
 
-GRAD = "@GRAD"
+GRAD = "@GRAD"  # ends the name of a slot that holds the gradient of another
 
 Dims = tuple[int | None, ...]  # a factor for each dimension; None where the dimension must stay whole
 
@@ -26,11 +26,10 @@ class Effect(Enum):
     STATEFUL = "stateful"  # must run exactly as often as the file says
 
 
-class Duty(Enum):
-    COMPUTE = "compute"
-    FEED = "feed"  # hands in a batch from outside the program
-    FETCH = "fetch"
-    ORDER = "order"  # makes later ops wait. It names outputs, but gives them no value
+class Slot(NamedTuple):
+    name: str
+    required: bool
+    is_list: bool
 
 
 class GpuKernels(NamedTuple):
@@ -91,9 +90,9 @@ class Operands:
 class Factors:
     """How an op's dimensions relate, as in an einsum.
 
-    Cut every dimension that carries one factor into n equal contiguous parts, and run the op on the i-th parts:
-    an output that carries the factor is then the i-th part of the whole result. An output that lacks it is a
-    term of the whole result if its slot is in `summed`, and the whole result otherwise.
+    Cut every dimension that carries one factor into n equal contiguous shards, and run the op on the i-th shards:
+    an output that carries the factor is then the i-th shard of the whole result. An output that lacks it is a
+    partial sum of the whole result if its slot is in `summed`, and the whole result otherwise.
     A slot that is not listed is whole. A dimension of size 1 that broadcasts carries no factor.
     """
 
@@ -106,8 +105,10 @@ class Factors:
 class Row:
     """The defaults describe an op about which nothing is known."""
 
+    inputs: tuple[Slot, ...] = ()  # `slots.py` lists these two
+    outputs: tuple[Slot, ...] = ()
     factors: Callable[[Operands], Factors | None] | None = None  # None: every operand must be whole
-    # The attributes that spell out sizes, given operands whose shapes are those of one part.
+    # The attributes that spell out sizes, given operands whose shapes are those of one shard.
     local_attrs: Callable[[Operands], dict[str, Any]] | None = None
     # Output shapes by slot, from the inputs and attributes alone. Raises ValueError where the inputs do not fit.
     shapes: Callable[[Operands], dict[str, list[Shape]]] | None = None
@@ -124,7 +125,8 @@ class Row:
     flops: Callable[[Operands, int], int] | None = None  # given the batch size that stands for each -1
     updates_parameter: bool = False  # an optimizer: it has the slots Param, Grad and ParamOut
     collective: bool = False
-    duty: Duty = Duty.COMPUTE
+    traits: Collection[Trait] = ()  # of the op, and not of its gradient op
+    row_sharded_as: str | None = None  # the op type that does its work on a shard of a table's rows
     adds_up: bool = False  # Out is the plain sum of the arguments of X, so it commutes with a sum over ranks
     reduces: bool = False  # Out lacks the dimensions of X along which it works
 

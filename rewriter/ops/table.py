@@ -1,57 +1,48 @@
 """The rows of every family, by op type."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from importlib import import_module
+from typing import TypeVar
 
-from meshpass.ops import (
-    control,
-    creation,
-    elementwise,
-    gpu,
-    images,
-    indexing,
-    layout,
-    linear,
-    losses,
-    norms,
-    optimizers,
-    reductions,
-    reshapes,
-)
-from meshpass.ops.row import Duty, Row
+from ..ir import Op
+from . import gpu, slots
+from .row import Row, Slot
+from .traits import Trait
 
-FAMILIES = (
-    control,
-    creation,
-    elementwise,
-    images,
-    indexing,
-    layout,
-    linear,
-    losses,
-    norms,
-    optimizers,
-    reductions,
-    reshapes,
-)
+T = TypeVar("T")
+_NAMES = "control creation elementwise images indexing layout linear losses norms optimizers reductions reshapes"
+FAMILIES = [import_module(f".{name}", __package__) for name in _NAMES.split()]
 _GRADIENT = "_grad"
 _UNKNOWN = Row()
 
-# A family's key lists, with spaces between them, the op types that share a row.
-ROWS: dict[str, Row] = {
-    op_type: shared for family in FAMILIES for op_types, shared in family.ROWS.items() for op_type in op_types.split()
-}
-ROWS |= {
-    op_type: replace(ROWS[op_type], gpu=kernels)
-    for op_types, kernels in gpu.EXCEPTIONS.items()
-    for op_type in op_types.split()
-}
-_WITH_GRADIENTS = ROWS | {op_type + _GRADIENT: forward for op_type, forward in ROWS.items()}
 
-# As sets, for the loops that ask about every op.
-FEEDS, FETCHES, ORDERING = (
-    frozenset(op_type for op_type, found in ROWS.items() if found.duty is duty)
-    for duty in (Duty.FEED, Duty.FETCH, Duty.ORDER)
-)
+def _by_type(shared: Mapping[str, T]) -> dict[str, T]:
+    """A key lists, with spaces between them, the op types that share an entry."""
+    return {op_type: entry for op_types, entry in shared.items() for op_type in op_types.split()}
+
+
+def _slots(listed: str) -> tuple[Slot, ...]:
+    return tuple(Slot(word.rstrip("?+*"), word[-1] not in "?*", word[-1] in "+*") for word in listed.split())
+
+
+def _completed(op_type: str, found: Row) -> Row:
+    inputs, outputs = map(_slots, _SIGNATURES[op_type].split("->"))
+    return replace(found, inputs=inputs, outputs=outputs, gpu=_KERNELS.get(op_type, found.gpu))
+
+
+_SIGNATURES, _KERNELS = _by_type(slots.SIGNATURES), _by_type(gpu.EXCEPTIONS)
+ROWS = {name: _completed(name, found) for family in FAMILIES for name, found in _by_type(family.ROWS).items()}
+# Nothing else is known of these, so they count as unknown ops.
+_TRAITS_ALONE = {
+    "data": Row(traits={Trait.INPUT}),
+    "data_norm": Row(traits={Trait.STATISTICS_AS_GRADIENTS}),
+    "fake_channel_wise_dequantize_max_abs": Row(traits={Trait.DEQUANTIZES}),
+}
+_FORWARD = ROWS | _TRAITS_ALONE
+_WITH_GRADIENTS = _FORWARD | {op_type + _GRADIENT: forward for op_type, forward in _FORWARD.items()}
+_TYPES = {trait: {op_type for op_type, found in _FORWARD.items() if trait in found.traits} for trait in Trait}
+_WHOLE_TYPES = {found.row_sharded_as: op_type for op_type, found in ROWS.items() if found.row_sharded_as}
 
 
 def row(op_type: str) -> Row:
@@ -59,8 +50,34 @@ def row(op_type: str) -> Row:
     return _WITH_GRADIENTS.get(op_type, _UNKNOWN)
 
 
+def has(op: Op, trait: Trait) -> bool:
+    """A gradient op has no trait. Its forward op's are in its row."""
+    return op.type in _TYPES[trait]
+
+
+def types_with(*traits: Trait) -> frozenset[str]:
+    """The op types that have any of the traits, for a walk over all ops to test against."""
+    return frozenset[str]().union(*[_TYPES[trait] for trait in traits])
+
+
+def having(ops: Iterable[Op], trait: Trait) -> list[Op]:
+    return [op for op in ops if op.type in _TYPES[trait]]
+
+
+def row_sharded_type(op_type: str) -> str | None:
+    """The type that does the work of an op, or of a gradient op, on a shard of a table's rows."""
+    forward = row(op_type).row_sharded_as
+    return forward and forward + _GRADIENT * is_gradient(op_type)
+
+
+def whole_type(op_type: str) -> str:
+    """The inverse of `row_sharded_type`. Any other type comes back as it is."""
+    forward = _WHOLE_TYPES.get(forward_type(op_type))
+    return op_type if forward is None else forward + _GRADIENT * is_gradient(op_type)
+
+
 def is_known(op_type: str) -> bool:
-    return op_type in _WITH_GRADIENTS
+    return forward_type(op_type) in ROWS
 
 
 def is_gradient(op_type: str) -> bool:

@@ -1,15 +1,15 @@
 """Annotation alone: the mesh and the mappings go into the file, and no op comes or goes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from meshpass.analysis.open_sizes import with_known_sizes
-from meshpass.analysis.propagation import Layout
-from meshpass.analysis.step import step_of
-from meshpass.ir.edit import Edit
-from meshpass.ir.job import Job
-from meshpass.ir.mesh import BATCH_AXIS
-from meshpass.passes.base import Pass
-from meshpass.passes.shards import given_mappings
+from ..analysis.propagation import Propagation
+from ..analysis.shapes import with_known_sizes
+from ..analysis.step import step_of
+from ..ir import BATCH_AXIS, Layout
+from ..ir.edit import Edit
+from ..ir.job import Job
+from .base import Pass
+from .shards import given_mappings
 
 
 @dataclass(frozen=True)
@@ -24,15 +24,15 @@ class Annotate(Pass):
 
     def run(self, job: Job) -> Edit:
         edit = Edit(job, self.name)
-        edit.record(annotated=True)
-        if job.split.keys() - {BATCH_AXIS}:
+        edit.plan = replace(job.plan, annotated=True)
+        if job.plan.split.keys() - {BATCH_AXIS}:
             edit.note("the program is partitioned, and so has its mappings already")
             return edit
         step = step_of(with_known_sizes(job.main))
-        mappings = Layout(step, job.mesh, given_mappings(job, step.vars)).mappings
+        mappings = Propagation(step, job.mesh, given_mappings(job, step.vars)).mappings
         for name, mapping in mappings.items():
-            edit.main.declare(step.vars[name].replace(mapping=mapping))
+            edit.main.declare(step.vars[name].laid_out(Layout(mapping)))
             var = job.startup.vars.get(name)
             if var is not None and var.persistable and len(var.shape) == len(mapping):
-                edit.startup.declare(var.replace(mapping=mapping))
+                edit.startup.declare(var.laid_out(Layout(mapping)))
         return edit

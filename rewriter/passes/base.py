@@ -4,11 +4,10 @@ import dataclasses
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, TypeVar
 
-from meshpass.errors import MeshpassError
-from meshpass.ir import Span
-from meshpass.ir.edit import Edit
-from meshpass.ir.job import Job
-from meshpass.ir.mesh import BATCH_AXIS
+from ..errors import MeshpassError
+from ..ir import BATCH_AXIS, ProcessGroup
+from ..ir.edit import Edit
+from ..ir.job import Job
 
 T = TypeVar("T")
 MEGABYTE = 2**20
@@ -32,7 +31,7 @@ def option(default: T, help: str, *, alias: str | None = None, least: float | No
     return field  # type: ignore[no-any-return]
 
 
-def batch_span(job: Job) -> Span:
+def batch_group(job: Job) -> ProcessGroup:
     if BATCH_AXIS not in job.mesh.axes:
         raise MeshpassError(f"the mesh has no axis {BATCH_AXIS}. Give one, as in --mesh {BATCH_AXIS}=4")
-    return job.mesh.span(BATCH_AXIS)
+    return job.mesh.group(BATCH_AXIS)

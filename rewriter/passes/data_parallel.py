@@ -1,15 +1,16 @@
-"""Data parallelism. The pass says what replicas share; `lower.reduction` places the collectives."""
+"""Data parallelism. The pass is an entry in the plan, and `partition.gradients` places the collectives."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from meshpass.analysis.caveats import batch_caveats
-from meshpass.analysis.demands import demand_gradients, demand_replicable
-from meshpass.analysis.step import step_of
-from meshpass.errors import MeshpassError
-from meshpass.ir.edit import Edit
-from meshpass.ir.job import Job, Replicas
-from meshpass.passes.base import MEGABYTE, Pass, batch_span, option
-from meshpass.spellings import matching
+from ..analysis.caveats import batch_caveats
+from ..analysis.requirements import require_gradients, require_replicable
+from ..analysis.step import step_of
+from ..errors import MeshpassError
+from ..ir.edit import Edit
+from ..ir.job import Job
+from ..ir.plan import GradientSync
+from ..syntax import matching
+from .base import MEGABYTE, Pass, batch_group, option
 
 
 @dataclass(frozen=True)
@@ -27,19 +28,19 @@ class DataParallel(Pass):
     skip: tuple[str, ...] = option((), "Globs of parameters that are already split across ranks, and are left out")
 
     def run(self, job: Job) -> Edit:
-        span = batch_span(job)
-        if job.replicas is not None:
+        group = batch_group(job)
+        if job.plan.gradient_sync is not None:
             raise MeshpassError("the gradients are already averaged over dp. Give the pass once")
         step = step_of(job.main)
-        demand_gradients(step)
+        require_gradients(step)
         local = frozenset(matching(self.skip, (g.parameter for g in step.gradients), "trained parameter"))
         if len(local) == len(step.gradients):
             raise MeshpassError("skip matches every parameter, so nothing is left to reduce")
-        demand_replicable(step, but=local)
+        require_replicable(step, but=local)
 
         edit = Edit(job, self.name)
-        replicas = Replicas(self.name, round(self.bucket_mb * MEGABYTE), self.rings, local)
-        edit.record(replicas=replicas, split={span.name: self.name} | job.split)
-        for caveat in batch_caveats(job.main) if span.size > 1 else ["dp has one rank, so there is nothing to reduce"]:
+        sync = GradientSync(self.name, round(self.bucket_mb * MEGABYTE), self.rings, local)
+        edit.plan = replace(job.plan, gradient_sync=sync, split={group.name: self.name} | job.plan.split)
+        for caveat in batch_caveats(job.main) if group.size > 1 else ["dp has one rank, so there is nothing to reduce"]:
             edit.note(caveat)
         return edit

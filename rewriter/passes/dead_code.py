@@ -1,18 +1,19 @@
 """Remove what has no effect."""
 
-from collections import defaultdict
 from dataclasses import dataclass
 
-from meshpass import ops as table
-from meshpass.analysis.interface import feed_names, fetch_names, is_training
-from meshpass.analysis.step import role_pairs
-from meshpass.errors import MeshpassError
-from meshpass.ir import Op, Program, Role
-from meshpass.ir.edit import Edit
-from meshpass.ir.job import Job
-from meshpass.passes.base import Pass, option
-from meshpass.passes.pruning import frozen_statistics, names_read, prune
-from meshpass.spellings import matching
+from .. import ops as table
+from ..analysis.interface import feed_names, fetch_names, is_training
+from ..analysis.liveness import live_ops
+from ..analysis.step import role_pairs
+from ..errors import MeshpassError
+from ..ir import Op, Program, Role
+from ..ir.edit import Edit
+from ..ir.identity import gradients_in
+from ..ir.job import Job
+from ..syntax import matching
+from .base import Pass, option
+from .pruning import prune
 
 
 @dataclass(frozen=True)
@@ -43,24 +44,11 @@ class DeadCode(Pass):
 
 
 def _dead_ops(program: Program, wanted: set[str]) -> list[Op]:
-    """By name across all blocks, so that a loop's reads of its earlier iterations count."""
-    reads = {op: names_read(op).union(op.writes if op.blocks else ()) for op in program.all_ops()}
-    writes = {op: set(op.writes) - frozen_statistics(op) for op in reads}
-    writers: defaultdict[str, list[Op]] = defaultdict(list)
-    for op in reads:
-        for name in writes[op]:
-            writers[name].append(op)
     # A gradient block hands its results over by name alone.
-    wanted = wanted | {
-        name for block in program.blocks[1:] for op in block.ops for name in op.writes if table.GRAD in name
-    }
-    pending = [op for op in reads if _acts(op) or not wanted.isdisjoint(writes[op])]
-    live = set(pending)
-    while pending:
-        for name in reads[pending.pop()]:
-            pending += (op for op in writers.get(name, ()) if op not in live)
-            live.update(writers.pop(name, ()))
-    return [op for op in reads if op not in live]
+    nested = {name for block in program.blocks[1:] for op in block.ops for name in op.writes}
+    handed_over = gradients_in(program).keys() & nested
+    live = live_ops(program, program.all_ops(), wanted | handed_over, _acts)
+    return [op for op in program.all_ops() if op not in live]
 
 
 def _acts(op: Op) -> bool:

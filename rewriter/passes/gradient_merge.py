@@ -1,18 +1,18 @@
 """Gradient accumulation."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from meshpass.analysis.caveats import batch_caveats
-from meshpass.analysis.demands import demand_dense, demand_one_update, demand_update_from_gradients
-from meshpass.analysis.phases import Phase
-from meshpass.analysis.step import Gradient, Step, step_of
-from meshpass.errors import MeshpassError
-from meshpass.ir import DType, Op, Role, Var, build, make_op
-from meshpass.ir.attrs import MICRO_STEPS
-from meshpass.ir.edit import Edit
-from meshpass.ir.job import Job
-from meshpass.ir.variable import HALF
-from meshpass.passes.base import Pass, option
+from ..analysis.caveats import batch_caveats
+from ..analysis.liveness import live_ops
+from ..analysis.phases import Phase
+from ..analysis.requirements import require_dense, require_one_update, require_update_from_gradients
+from ..analysis.step import Gradient, Step, step_of
+from ..errors import MeshpassError
+from ..ir import HALF, DType, Op, Program, Role, Var, build
+from ..ir.attrs import MICRO_STEPS
+from ..ir.edit import Edit
+from ..ir.job import Job
+from .base import Pass, option
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class GradientMerge(Pass):
 
     def run(self, job: Job) -> Edit:
         step = step_of(job.main)
-        _demand_mergeable(step)
+        _require_mergeable(job.main, step)
         edit = Edit(job, self.name)
         if self.steps == 1:
             edit.note("steps is 1, so there is nothing to merge")
@@ -38,23 +38,24 @@ class GradientMerge(Pass):
         for caveat in batch_caveats(job.main, averaged=self.avg):
             edit.note(caveat)
 
+        edit.plan = replace(job.plan, sums_micro_steps=not self.avg)
         first, last = step.update[0], step.update[-1]
-        gates = (self._count(edit, first),)
+        predicates = (self._count(edit, first),)
         renames: dict[str, str] = {}
         for gradient in step.gradients:
             merged = _accumulate(edit, step, gradient)
             if self.avg:
                 average = build.scale(merged.name, 1 / self.steps, Role.OPTIMIZE)
-                edit.main.before(first, [average], "average over the micro-steps", gates)
-            renames |= _hand_over(edit, step, gradient, merged, gates)
-            edit.main.after(last, [build.fill(merged, 0.0, Role.OPTIMIZE)], "clear for the next update", gates)
+                edit.main.before(first, [average], "average over the micro-steps", predicates)
+            renames |= _hand_over(edit, step, gradient, merged, predicates)
+            edit.main.after(last, [build.fill(merged, 0.0, Role.OPTIMIZE)], "clear for the next update", predicates)
         for op in step.schedule:
             if step.flow.position[op] < step.flow.position[first]:
                 edit.main.move(op, first)
         for op in step.schedule + step.update:
             if not renames.keys().isdisjoint(op.reads + op.writes):
                 edit.main.change(op, op.renamed(renames, renames), "reads the merged gradient")
-            edit.main.place(op, gates=gates + op.place.gates)
+            edit.main.place(op, predicates=predicates + op.place.predicates)
         return edit
 
     def _count(self, edit: Edit, anchor: Op) -> str:
@@ -67,18 +68,18 @@ class GradientMerge(Pass):
         ops = [
             build.fill(period, self.steps, role, on_cpu=True),
             build.fill(zero, 0, role, on_cpu=True),
-            make_op("increment", {"X": counter.name}, {"Out": counter.name}, role, step=1.0),
-            build.binary("elementwise_mod", counter.name, period.name, counter.name, role),
-            build.binary("equal", counter.name, zero.name, due.name, role),
+            build.increment(counter.name, role),
+            build.remainder(counter.name, period.name, counter.name, role),
+            build.equal(counter.name, zero.name, due.name, role),
         ]
         edit.main.before(anchor, [op.with_attrs({"op_device": "cpu"}) for op in ops], reason, ())
         return due.name
 
 
-def _demand_mergeable(step: Step) -> None:
-    demand_one_update(step)
-    demand_dense(step)
-    demand_update_from_gradients(step)
+def _require_mergeable(program: Program, step: Step) -> None:
+    require_one_update(step)
+    require_dense(step)
+    require_update_from_gradients(step)
     flow, gradients = step.flow, {gradient.name for gradient in step.gradients}
     forward_reads = set[str]().union(*map(flow.reads.__getitem__, step.forward))
     for gradient in step.gradients:
@@ -89,14 +90,16 @@ def _demand_mergeable(step: Step) -> None:
             raise MeshpassError(f"{op} reads a gradient in a way that cannot be redirected. Start from a plain update")
         for name in flow.writes[op]:
             kept = step.phase[op] is Phase.UPDATE and name in step.vars and step.vars[name].persistable
-            for reader in flow.readers(name) if name in forward_reads and not kept else ():
+            if kept or name not in forward_reads:
+                continue
+            for reader in flow.readers(name):
                 if step.phase[reader] is Phase.FORWARD:
                     raise MeshpassError(
                         f"{reader} runs at every micro-step but reads {name}, which {op} would write once for each "
                         "update. Give the forward pass a variable of its own"
                     )
     served = (name for op in step.schedule + step.update for name in flow.reads[op])
-    for op in sorted(flow.upstream(served, within=set(step.forward)), key=flow.position.__getitem__):
+    for op in sorted(live_ops(program, step.forward, served), key=flow.position.__getitem__):
         if any(name in step.vars and step.vars[name].persistable for name in flow.writes[op]):
             raise MeshpassError(
                 f"{op} moves state that both the forward pass and the update read, so it has no right place. "
@@ -113,12 +116,12 @@ def _accumulate(edit: Edit, step: Step, gradient: Gradient) -> Var:
     if step.is_widening(writer):
         edit.main.remove(writer, "the fp32 accumulator takes the half gradient")
         source = step.vars[writer.reads[0]]
-    add = build.binary("elementwise_add", merged.name, source.name, merged.name, Role.BACKWARD)
+    add = build.add(merged.name, source.name, merged.name, Role.BACKWARD)
     edit.main.after(writer, [add], "accumulate the gradient")
     return merged
 
 
-def _hand_over(edit: Edit, step: Step, gradient: Gradient, merged: Var, gates: tuple[str, ...]) -> dict[str, str]:
+def _hand_over(edit: Edit, step: Step, gradient: Gradient, merged: Var, predicates: tuple[str, ...]) -> dict[str, str]:
     """Give the accumulator to the update. Returns the variables that it stands in for."""
     expected = step.vars[gradient.name]
     if expected.dtype == merged.dtype:
@@ -128,5 +131,5 @@ def _hand_over(edit: Edit, step: Step, gradient: Gradient, merged: Var, gates: t
         return {late.writes[0]: merged.name}
     narrowed = edit.main.temporary(f"{merged.name}.half", expected)
     narrow = build.cast(merged, narrowed, Role.OPTIMIZE)
-    edit.main.before(step.update[0], [narrow], "the update takes a half gradient", gates)
+    edit.main.before(step.update[0], [narrow], "the update takes a half gradient", predicates)
     return {expected.name: narrowed.name}

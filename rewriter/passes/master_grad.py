@@ -2,16 +2,17 @@
 
 from dataclasses import dataclass
 
-from meshpass.analysis.demands import demand_dense, demand_one_update
-from meshpass.analysis.phases import Phase
-from meshpass.analysis.step import Gradient, Step, step_of
-from meshpass.errors import MeshpassError
-from meshpass.ir import DType, Op, Role, build
-from meshpass.ir.attrs import MASTER_OF
-from meshpass.ir.edit import Edit, ProgramEdit
-from meshpass.ir.job import Job
-from meshpass.ir.variable import HALF
-from meshpass.passes.base import Pass
+from .. import ops as table
+from ..analysis.phases import Phase
+from ..analysis.requirements import require_dense, require_one_update
+from ..analysis.step import Gradient, Step, step_of
+from ..errors import MeshpassError
+from ..ir import HALF, DType, Op, Role, build
+from ..ir.attrs import MASTER_OF
+from ..ir.edit import Edit, ProgramEdit
+from ..ir.job import Job
+from ..ops import Trait
+from .base import Pass
 
 _REASON = "reduce, clip and apply the gradient in float32"
 
@@ -24,8 +25,8 @@ class MasterGrad(Pass):
 
     def run(self, job: Job) -> Edit:
         step = step_of(job.main)
-        demand_one_update(step)
-        demand_dense(step)
+        require_one_update(step)
+        require_dense(step)
         if not any(var.dtype in HALF for var in job.main.all_vars()):
             raise MeshpassError("the program has no half-precision gradient. Put -p amp before this pass")
         edit = Edit(job, self.name)
@@ -54,7 +55,8 @@ class MasterGrad(Pass):
 def _narrowing(step: Step, gradient: Gradient) -> Op | None:
     """The cast that hands an fp32 gradient to a half update, if nothing after it reads the fp32 value."""
     op = step.flow.readers(gradient.name)[-1]
-    if op.type != "cast" or step.vars[gradient.name].dtype != DType.FLOAT32 or step.phase[op] is not Phase.UPDATE:
+    is_cast = table.has(op, Trait.CASTS) and step.phase[op] is Phase.UPDATE
+    if not is_cast or step.vars[gradient.name].dtype != DType.FLOAT32:
         return None
     narrowed = step.vars[op.writes[0]]
     return op if narrowed.dtype in HALF and not narrowed.persistable else None
@@ -69,9 +71,8 @@ def _widen_update(edit: ProgramEdit, step: Step, renames: dict[str, str]) -> Non
             refresh = build.cast(step.vars[master], step.vars[parameter], Role.OPTIMIZE)
             edit.after(step.flow.writers(parameter)[-1], [refresh], "refresh the half parameter from its master")
     for op in step.update:
-        halves = [
-            n for n in step.flow.reads[op] + step.flow.writes[op] if n in step.vars and step.vars[n].dtype in HALF
-        ]
+        operands = step.flow.reads[op] + step.flow.writes[op]
+        halves = [name for name in operands if name in step.vars and step.vars[name].dtype in HALF]
         if not halves or op in edit.removed or (op.origin is not None and _refreshes(op, step)):
             continue
         for name in halves:
@@ -87,7 +88,7 @@ def _widen_update(edit: ProgramEdit, step: Step, renames: dict[str, str]) -> Non
 
 
 def _refreshes(op: Op, step: Step) -> bool:
-    return op.type == "cast" and step.vars[op.reads[0]].attr(MASTER_OF) == op.writes[0]
+    return table.has(op, Trait.CASTS) and step.vars[op.reads[0]].attr(MASTER_OF) == op.writes[0]
 
 
 def _in_float32(op: Op) -> Op:

@@ -6,9 +6,9 @@ import typing
 from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple, NewType
 
-from meshpass.errors import MeshpassError
-from meshpass.passes.base import Pass
-from meshpass.spellings import parse_size, suggestion
+from ..errors import MeshpassError
+from ..syntax import parse_size, suggestion
+from .base import Pass
 
 Size = NewType("Size", int)  # bytes
 
@@ -27,18 +27,11 @@ class Option(NamedTuple):
 
 
 def options_of(cls: type[Pass]) -> list[Option]:
-    hints = typing.get_type_hints(cls)
-    return [
-        Option(
-            field.name,
-            _without_none(hints[field.name]),
-            field.default,
-            field.metadata.get("help", ""),
-            field.metadata.get("alias"),
-            field.metadata.get("least"),
-        )
-        for field in dataclasses.fields(cls)
-    ]
+    hints, options = typing.get_type_hints(cls), []
+    for field in dataclasses.fields(cls):
+        kind, said = _without_none(hints[field.name]), field.metadata.get
+        options.append(Option(field.name, kind, field.default, said("help", ""), said("alias"), said("least")))
+    return options
 
 
 def build(cls: type[Pass], given: Iterable[tuple[str, object]]) -> Pass:
@@ -54,25 +47,27 @@ def build(cls: type[Pass], given: Iterable[tuple[str, object]]) -> Pass:
         try:
             values[option.name] = converted = _convert(option.type, value)
         except ValueError:
-            raise MeshpassError(f"{cls.name}: {key} must be {describe(option.type)}, not {spell(value)!r}") from None
+            raise MeshpassError(
+                f"{cls.name}: {key} must be {describe(option.type)}, not {format_value(value)!r}"
+            ) from None
         if option.least is not None and converted < option.least:
-            raise MeshpassError(f"{cls.name}: {key} must be at least {option.least}, not {spell(value)}")
+            raise MeshpassError(f"{cls.name}: {key} must be at least {option.least}, not {format_value(value)}")
     for option in known.values():
         if option.default is dataclasses.MISSING and option.name not in values:
             raise MeshpassError(f"{cls.name} needs the option {option.name}: {describe(option.type)}")
     return cls(**values)
 
 
-def spell_pass(instance: Pass) -> str:
+def format_pass(instance: Pass) -> str:
     """The pass as `-p` takes it, with the options that are not at their defaults."""
     values = ((option, getattr(instance, option.name)) for option in options_of(type(instance)))
-    given = ",".join(f"{option.name}={spell(value)}" for option, value in values if value != option.default)
+    given = ",".join(f"{option.name}={format_value(value)}" for option, value in values if value != option.default)
     return f"{instance.name}:{given}" if given else instance.name
 
 
-def spell(value: object) -> str:
+def format_value(value: object) -> str:
     if isinstance(value, tuple | list):
-        return "+".join(map(spell, value))
+        return "+".join(map(format_value, value))
     if isinstance(value, bool):
         return str(value).lower()
     return repr(value).removesuffix(".0").replace("e+", "e") if isinstance(value, float) else str(value)
@@ -96,9 +91,9 @@ def _without_none(kind: Any) -> Any:
 def _convert(kind: Any, value: object) -> Any:
     """Raises ValueError where the value does not fit."""
     if typing.get_origin(kind) is tuple:
-        items = value if isinstance(value, list | tuple) else spell(value).split("+")
+        items = value if isinstance(value, list | tuple) else format_value(value).split("+")
         return tuple(_convert(typing.get_args(kind)[0], item) for item in items)
-    text = spell(value).strip()
+    text = format_value(value).strip()
     if not text or isinstance(value, list | tuple | dict):
         raise ValueError(text)
     if typing.get_origin(kind) is Literal or kind is bool:

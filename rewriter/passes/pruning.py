@@ -1,34 +1,10 @@
 """Remove ops together with what only they needed: their blocks, variables and initialisers."""
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable
 
-from meshpass import ops as table
-from meshpass.analysis.interface import named_in_attributes
-from meshpass.ir import Op, Program
-from meshpass.ir.edit import Edit, ProgramEdit
-
-
-def with_inner_ops(program: Program, ops: Iterable[Op]) -> Iterator[Op]:
-    for op in ops:
-        yield op
-        for block in op.blocks:
-            yield from with_inner_ops(program, program.blocks[block].ops)
-
-
-def names_read(op: Op) -> set[str]:
-    return {*op.reads, *op.place.gates, *named_in_attributes(op)}
-
-
-def names_used(ops: Iterable[Op]) -> set[str]:
-    return {name for op in ops for name in (*names_read(op), *op.writes)}
-
-
-def frozen_statistics(op: Op) -> set[str]:
-    """Outside training, batch norm lists its running statistics as outputs and leaves them as they are."""
-    if not (op.attr("use_global_stats") or (op.attr("is_test") and not op.attr("trainable_statistics"))):
-        return set()
-    slots = table.row(op.type).statistics.values()
-    return {name for slot in slots for name in op.outputs.get(slot, ()) if name in op.reads}
+from ..analysis.liveness import live_ops, names_used, with_inner_ops
+from ..ir import Op
+from ..ir.edit import Edit, ProgramEdit
 
 
 def prune(edit: Edit, dead: Iterable[Op], reason: str, keep: Container[str]) -> None:
@@ -37,13 +13,10 @@ def prune(edit: Edit, dead: Iterable[Op], reason: str, keep: Container[str]) -> 
     startup = edit.job.startup
     if dropped.isdisjoint(startup.vars):
         return
-    needed, unneeded = {name for name, var in startup.vars.items() if var.persistable} - dropped, []
-    for op in reversed(startup.ops):
-        if op.writes and needed.isdisjoint(op.writes) and not op.blocks:
-            unneeded.append(op)
-        else:
-            needed |= names_used(with_inner_ops(startup, [op])) if op.blocks else names_read(op)
-    _remove(edit.startup, unneeded, "it initialises state that is gone", needed)
+    state = {name for name, var in startup.vars.items() if var.persistable} - dropped
+    top = set(startup.ops)
+    live = live_ops(startup, startup.all_ops(), state, lambda op: bool(op.blocks or not op.writes) or op not in top)
+    _remove(edit.startup, [op for op in startup.ops if op not in live], "it initialises state that is gone", state)
 
 
 def _remove(edit: ProgramEdit, dead: Iterable[Op], reason: str, keep: Container[str]) -> set[str]:

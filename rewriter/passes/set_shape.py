@@ -4,17 +4,18 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
-from meshpass import ops as table
-from meshpass.analysis.interface import feed_names, fetch_names, named_in_attributes
-from meshpass.analysis.step import forward_name
-from meshpass.diffing.text import counted, elided
-from meshpass.errors import MeshpassError
-from meshpass.ir import Op, Program, Role, Shape, VarKind
-from meshpass.ir.edit import Edit
-from meshpass.ir.job import Job
-from meshpass.ir.variable import FLOATS
-from meshpass.passes.base import Pass, option
-from meshpass.spellings import matching
+from .. import ops as table
+from ..analysis.interface import feed_names, fetch_names, named_in_attributes
+from ..analysis.shapes import Shapes
+from ..diffing import counted, elided
+from ..errors import MeshpassError
+from ..ir import FLOATS, Op, Program, Role, Shape, VarKind
+from ..ir.edit import Edit
+from ..ir.identity import gradients_in
+from ..ir.job import Job
+from ..ops import Trait
+from ..syntax import matching
+from .base import Pass, option
 
 _ANY_BATCH = 1009  # stands for an open batch size: a prime, which no size of a model is likely to equal or divide
 
@@ -34,28 +35,28 @@ class SetShape(Pass):
 
     def run(self, job: Job) -> Edit:
         program, edit, feeds = job.main, Edit(job, self.name), feed_names(job.main)
-        if job.split:
+        if job.plan.split:
             raise MeshpassError("the program is already split across ranks. Set the shape first")
         if not self.shape or min(self.shape) < -1 or 0 in self.shape:
             raise MeshpassError("give shape= as sizes above 0, or -1 for an open one, as in shape=-1+3+640+640")
         if not self.feed and len(feeds) != 1:
             raise MeshpassError(f"name the feed with feed=. The program has: {elided(feeds) or 'none'}")
-        written = {name for op in program.all_ops() if op.type != "feed" for name in op.writes}
+        written = {name for op in program.all_ops() if not table.has(op, Trait.FEED) for name in op.writes}
         sources = [n for n, var in program.vars.items() if n in feeds or not (feeds or var.persistable or n in written)]
         named = matching(self.feed or feeds, [n for n in sources if n in program.vars], f"feed ({elided(sources)})")
         for name in named:
             if len(old := program.vars[name].shape) != len(self.shape):
                 raise MeshpassError(f"{name} has the shape {list(old)}, and its number of dimensions cannot change")
 
-        shapes = _Shapes(program, dict.fromkeys(named, self.shape))
-        shapes.follow(0)
+        shapes = _NewShapes(program, dict.fromkeys(named, self.shape))
+        shapes.follow(program.ops)
         if doubtful := [str(op) for op in _check_batch(program, named, self.shape)]:
             edit.note(f"{elided(doubtful)}: the old sizes are built in, and others would spill into the batch")
         if shapes.resizes:
             edit.note(f"{elided([str(op) for op in shapes.resizes])}: still resizes to the size that is built in")
         for block in program.blocks:
             for name, var in block.vars.items():
-                if (shape := shapes.declared.get(name, var.shape)) != var.shape and len(shape) == len(var.shape):
+                if (shape := shapes.covering.get(name, var.shape)) != var.shape and len(shape) == len(var.shape):
                     edit.main.declare(var.replace(shape=shape), block.index)
         if shapes.unsure:
             kinds = elided(sorted({op.type for op in shapes.unsure}))
@@ -90,16 +91,16 @@ def _reshapes(program: Program, fed: dict[str, Shape]) -> tuple[int, dict[Op, tu
     """The batch size, and the shapes before and after each reshape with a -1, as far as they can be followed."""
     first = next(iter(fed.values()))[0]
     batch = _ANY_BATCH if first < 0 else first
-    shapes = _Shapes(program, {name: (batch, *shape[1:]) for name, shape in fed.items()})
+    shapes = _NewShapes(program, {name: (batch, *shape[1:]) for name, shape in fed.items()})
     with suppress(MeshpassError):
-        shapes.follow(0)
+        shapes.follow(program.ops)
     return batch, shapes.reshapes
 
 
 def _has_open_target(op: Op) -> bool:
     target = op.attr("shape")
     given_by_tensors = op.input("Shape") or op.input("ShapeTensor")
-    return op.type in ("reshape", "reshape2") and not given_by_tensors and isinstance(target, tuple) and -1 in target
+    return table.has(op, Trait.RESHAPES) and not given_by_tensors and isinstance(target, tuple) and -1 in target
 
 
 def _covering(first: Shape, second: Shape) -> Shape:
@@ -108,87 +109,82 @@ def _covering(first: Shape, second: Shape) -> Shape:
     )
 
 
-class _Shapes:
+class _NewShapes(Shapes):
+    """The walk from feeds of other shapes. What the file declares holds only where they make no difference."""
+
     def __init__(self, program: Program, fed: dict[str, Shape]) -> None:
-        self.program = program
-        self.old = program.declared()
-        self.now = self.old | {name: self.old[name].replace(shape=shape) for name, shape in fed.items()}
-        self.declared = dict(fed)  # covers every value that the variable holds in a run
+        super().__init__(program)
+        self.vars |= {name: self.declared[name].replace(shape=shape) for name, shape in fed.items()}
+        self.covering = dict(fed)  # covers every value that the variable holds in a run
         # The variables that may have another shape than before, or that hold sizes which may be others.
-        self.moved = {name for name, shape in fed.items() if shape != self.old[name].shape}
+        self.moved = {name for name, shape in fed.items() if shape != self.declared[name].shape}
         self.sizes: set[str] = set()  # those of them that may hold sizes, even as floats
         self.unsure: dict[Op, None] = {}
         self.resizes: dict[Op, None] = {}  # interpolations whose input has changed, and whose result has not
         self.reshapes: dict[Op, tuple[Shape, Shape]] = {}
 
-    def follow(self, block: int) -> None:
-        for op in self.program.blocks[block].ops:
-            if op.blocks:
-                self._control(op)
-            elif _has_open_target(op) and (x := op.input("X")) in self.now and (out := op.output("Out")) in self.now:
-                source = self.now[x].shape
-                self.reshapes[op] = source, ()  # this stands if the sizes do not divide
-                self._compute(op)
-                self.reshapes[op] = source, self.now[out].shape
-            elif op.type not in ("feed", "nop"):
-                self._compute(op)
+    def _visit(self, op: Op) -> None:
+        if _has_open_target(op) and (x := op.input("X")) in self.vars and (out := op.output("Out")) in self.vars:
+            source = self.vars[x].shape
+            self.reshapes[op] = source, ()  # this stands if the sizes do not divide
+            self._compute(op)
+            self.reshapes[op] = source, self.vars[out].shape
+        else:
+            self._compute(op)
 
-    def _control(self, op: Op) -> None:
+    def _enter(self, op: Op) -> None:
         """A block may run any number of times, so it is followed until nothing changes."""
-        if op.type not in ("while", "conditional_block") and not self.moved.isdisjoint(op.reads):
+        if not table.has(op, Trait.INLINE_BLOCK) and not self.moved.isdisjoint(op.reads):
             # Such an op fills its block's variables, and its own results, in a way of its own.
             self.unsure[op] = None
             for name in (*op.writes, *(name for block in op.blocks for name in self.program.blocks[block].vars)):
                 self._write(op, name, None)
         while True:
-            before = {name: self.now[name].shape for name in self.declared}, len(self.moved)
-            for block in op.blocks:
-                self.follow(block)
+            before = {name: self.vars[name].shape for name in self.covering}, len(self.moved)
+            super()._enter(op)
             for name, shape in before[0].items():
-                if self.now[name].shape != shape:
-                    self.now[name] = self.now[name].replace(shape=_covering(self.now[name].shape, shape))
-            if before == ({name: self.now[name].shape for name in self.declared}, len(self.moved)):
+                if self.vars[name].shape != shape:
+                    self.vars[name] = self.vars[name].replace(shape=_covering(self.vars[name].shape, shape))
+            if before == ({name: self.vars[name].shape for name in self.covering}, len(self.moved)):
                 return
 
     def _compute(self, op: Op) -> None:
-        if op.writes and all(name != (value := forward_name(name)) and value in self.now for name in op.writes):
+        values = gradients_in(self.program)
+        if op.writes and all(values.get(name) in self.vars for name in op.writes):
             for name in op.writes:  # a gradient has the shape of its value
-                self._write(op, name, self.now[forward_name(name)].shape)
+                self._write(op, name, self.vars[values[name]].shape)
             return
         if self.moved.isdisjoint((*op.reads, *named_in_attributes(op))):
             for name in op.writes:
-                if name in self.old:
-                    self._write(op, name, self.old[name].shape)
+                if name in self.declared:
+                    self._write(op, name, self.declared[name].shape)
             return
         try:
-            by_slot = table.output_shapes(op, self.now)
+            made = self.results(op)
         except ValueError as error:
             raise MeshpassError(
                 f"{op} cannot take the new shape: {error}. If the model has the old size built in, export it again. "
                 "If another feed must change too, open both sizes with -1 first"
             ) from error
-        made = {
-            name: shape for slot, shapes in (by_slot or {}).items() for name, shape in zip(op.outputs[slot], shapes)
-        }
-        if not made and any(name in self.old and self.old[name].shape for name in op.writes):
+        if not made and any(name in self.declared and self.declared[name].shape for name in op.writes):
             self.unsure[op] = None
-        if made and "_interp" in op.type and self._keeps_its_size(op, made):
+        if made and table.has(op, Trait.RESIZES) and self._keeps_its_size(op, made):
             self.resizes[op] = None
         from_sizes = not self.sizes.isdisjoint(op.reads) and self.sizes.issuperset(self.moved.intersection(op.reads))
         for name in op.writes:
             self._write(op, name, made.get(name))
-            var = self.old.get(name)
+            var = self.declared.get(name)
             if var is not None and not var.persistable and (from_sizes or var.dtype not in FLOATS):
                 self.moved.add(name)
                 self.sizes.add(name)
 
     def _keeps_its_size(self, op: Op, made: dict[str, Shape]) -> bool:
         x, out = op.inputs["X"][0], op.outputs["Out"][0]
-        stays = -1 not in made[out][1:] and made[out][1:] == self.old[out].shape[1:]
-        return stays and self.now[x].shape[1:] != self.old[x].shape[1:]
+        stays = -1 not in made[out][1:] and made[out][1:] == self.declared[out].shape[1:]
+        return stays and self.vars[x].shape[1:] != self.declared[x].shape[1:]
 
     def _write(self, op: Op, name: str, shape: Shape | None) -> None:
-        var = self.old.get(name)
+        var = self.declared.get(name)
         if var is None or var.dtype is None:
             return
         if var.persistable:
@@ -198,8 +194,8 @@ class _Shapes:
             return
         if shape is None or len(shape) != len(var.shape):
             shape = var.shape if shape is not None and table.shapes_agree(shape, var.shape) else (-1,) * len(var.shape)
-        self.declared[name] = _covering(self.declared.get(name, shape), shape)
-        if shape != self.now[name].shape:
-            self.now[name] = self.now[name].replace(shape=shape)
+        self.covering[name] = _covering(self.covering.get(name, shape), shape)
+        if shape != self.vars[name].shape:
+            self.vars[name] = self.vars[name].replace(shape=shape)
         if shape != var.shape or (-1 in shape and not self.moved.isdisjoint(op.reads)):
             self.moved.add(name)

@@ -1,15 +1,16 @@
-"""ZeRO sharding. The pass says what is owned; `lower.owners` and its neighbours place the ops."""
+"""ZeRO. The pass is an entry in the plan. Owners depend on the final sizes, so `partition.owners` chooses them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from meshpass.analysis.caveats import batch_caveats
-from meshpass.analysis.demands import demand_one_update, demand_replicable
-from meshpass.analysis.step import step_of
-from meshpass.errors import MeshpassError
-from meshpass.ir.edit import Edit
-from meshpass.ir.job import Job, Ownership
-from meshpass.passes.base import MEGABYTE, Pass, batch_span, option
+from ..analysis.caveats import batch_caveats
+from ..analysis.requirements import require_one_update, require_replicable
+from ..analysis.step import step_of
+from ..errors import MeshpassError
+from ..ir.edit import Edit
+from ..ir.job import Job
+from ..ir.plan import Zero
+from .base import MEGABYTE, Pass, batch_group, option
 
 
 @dataclass(frozen=True)
@@ -27,26 +28,26 @@ class Sharding(Pass):
     bucket_mb: float | None = option(None, "MiB in a bucket; that of data-parallel, or 32, unless given", least=0)
 
     def run(self, job: Job) -> Edit:
-        span = batch_span(job)
-        degree = self.degree or span.size
-        if span.size % degree:
-            raise MeshpassError(f"degree={degree} does not divide dp={span.size}")
-        if job.ownership is not None:
+        group = batch_group(job)
+        degree = self.degree or group.size
+        if group.size % degree:
+            raise MeshpassError(f"degree={degree} does not divide dp={group.size}")
+        if job.plan.zero is not None:
             raise MeshpassError("the parameters have owners already. Give the pass once")
         step = step_of(job.main)
-        demand_one_update(step)
-        demand_replicable(step, but=job.replicas.local if job.replicas else frozenset())
+        require_one_update(step)
+        require_replicable(step, but=job.plan.gradient_sync.local if job.plan.gradient_sync else frozenset())
         for op in step.optimizers:
             if len(op.inputs.get("Param", ())) > 1:
                 raise MeshpassError(f"{op} updates several parameters at once. Save it with use_multi_tensor=False")
 
         edit = Edit(job, self.name)
         bucket_bytes = None if self.bucket_mb is None else round(self.bucket_mb * MEGABYTE)
-        edit.record(
-            ownership=Ownership(self.name, self.stage, degree, bucket_bytes), split={span.name: self.name} | job.split
-        )
+        zero = Zero(self.name, self.stage, degree, bucket_bytes)
+        edit.plan = replace(job.plan, zero=zero, split={group.name: self.name} | job.plan.split)
         if degree == 1:
             edit.note("with a degree of 1 every replica keeps everything")
-        for caveat in batch_caveats(job.main) if span.size > 1 and job.replicas is None else ():
-            edit.note(caveat)
+        if group.size > 1 and job.plan.gradient_sync is None:
+            for caveat in batch_caveats(job.main):
+                edit.note(caveat)
         return edit

@@ -1,12 +1,11 @@
 """The mappings that the user gave, by `--shard` or in the file. Shared by the passes that take them."""
 
-from meshpass.analysis.batch import batch_dimensions
-from meshpass.analysis.layouts import mapping_problem
-from meshpass.errors import MeshpassError
-from meshpass.ir import Mapping, Var
-from meshpass.ir.job import Job
-from meshpass.ir.mesh import BATCH_AXIS
-from meshpass.spellings import matching
+from ..analysis.batch import batch_dimensions
+from ..analysis.layouts import mapping_problem
+from ..errors import MeshpassError
+from ..ir import BATCH_AXIS, Mapping, Var
+from ..ir.job import Job
+from ..syntax import matching
 
 
 def given_mappings(job: Job, variables: dict[str, Var]) -> dict[str, Mapping]:
@@ -14,12 +13,14 @@ def given_mappings(job: Job, variables: dict[str, Var]) -> dict[str, Mapping]:
     if not job.mesh.axes:
         raise MeshpassError("there is no mesh. Give one, as in --mesh dp=2,mp=2")
     own = [name for name, var in variables.items() if not var.inserted]
-    typed = {name: shard.mapping for shard in job.shards for name in matching([shard.pattern], own, "variable")}
-    stored = {name: var.mapping for name, var in variables.items() if var.mapping is not None and job.annotated}
+    typed = {
+        name: shard.mapping for shard in job.plan.shard_rules for name in matching([shard.pattern], own, "variable")
+    }
+    stored = {name: var.mapping for name, var in variables.items() if var.layout.dims and job.plan.annotated}
     for name, mapping in (stored | typed).items():
         if problem := mapping_problem(variables[name], mapping, job.mesh):
-            spelled = ",".join(axis or "-" for axis in mapping)
-            raise MeshpassError(f"{name} cannot have the mapping {spelled}: {problem}")
+            formatted = ",".join(axis or "-" for axis in mapping)
+            raise MeshpassError(f"{name} cannot have the mapping {formatted}: {problem}")
 
     batch = batch_dimensions(job.main) if any(BATCH_AXIS in m for m in (stored | typed).values()) else {}
     stored, typed = _without_batch(stored, batch), _without_batch(typed, batch)

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from meshpass.diffing.text import counted
-from meshpass.ir.edit import Edit
-from meshpass.ir.job import Job
-from meshpass.passes.base import Pass
-from meshpass.spellings import spell_size
+from ..diffing import counted
+from ..ir.edit import Edit
+from ..ir.job import Job
+from ..syntax import format_size
+from .base import Pass
 
 _STACK = "op_callstack"
 
@@ -28,6 +28,6 @@ class StripCallstacks(Pass):
                     attrs = dict(op.attrs)
                     count, size = count + 1, size + len(attrs.pop(_STACK).raw or b"")
                     part.change(op, op.replace(attrs=attrs), None)
-        removed = f"removed {counted(count, 'call stack')} of {spell_size(size)} in all, which a diff does not show"
+        removed = f"removed {counted(count, 'call stack')} of {format_size(size)} in all, which a diff does not show"
         edit.note(removed if count else "the program has no call stacks")
         return edit

@@ -7,11 +7,12 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from meshpass.errors import MeshpassError
-from meshpass.ir import Program
 from meshpass.proto import write_program
+
+from ..errors import MeshpassError
+from ..ir import Program
+from ..ir.numbers import Array
 
 try:
     import paddle
@@ -23,20 +24,6 @@ except ImportError as error:
         name="paddle",
     ) from None
 
-__all__ = [
-    "Array",
-    "core",
-    "failures",
-    "framework",
-    "gpu_count",
-    "is_paddle3",
-    "loaded",
-    "paddle",
-    "static_mode",
-    "widened",
-]
-
-Array = NDArray[Any]
 
 # What Paddle's C++ errors arrive as. Its Python side asserts.
 _ERRORS = (AssertionError, IndexError, MemoryError, NotImplementedError, OSError, RuntimeError, SystemError, ValueError)

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from meshpass.errors import MeshpassError
-from meshpass.ir import Var
-from meshpass.runtime.state_layout import listed
+from ..errors import MeshpassError
+from ..ir import Var
+from .state_layout import listed
 
 Feed = Mapping[str, Any]
 

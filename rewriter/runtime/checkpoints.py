@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from meshpass.errors import MeshpassError
-from meshpass.files.atomic import durable, staged
-from meshpass.runtime.backend import Array
-from meshpass.runtime.rank_state import ADDED, SERIAL
-from meshpass.runtime.state_layout import StateLayout, listed, name_of
-from meshpass.version import VERSION
+from ..errors import MeshpassError
+from ..files.atomic import durable, staged
+from ..version import VERSION
+from .backend import Array
+from .rank_state import ADDED, SERIAL
+from .state_layout import StateLayout, listed, name_of
 
 FORMAT = 1
 HEADER = "checkpoint.json"

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from meshpass.runtime.backend import Array, failures
-from meshpass.runtime.launch import Process, own_host, store, watchdog
+from .backend import Array, failures
+from .launch import Process, own_host, store, watchdog
 
 _ADDRESS_KEY = "meshpass/address/{}"
 

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from meshpass import ops as table
-from meshpass.analysis.phases import Phase
-from meshpass.analysis.step import step_of
-from meshpass.errors import MeshpassError
-from meshpass.ir import Op, Program
-from meshpass.ir.blocks import in_use, renumbered
+from .. import ops as table
+from ..analysis.liveness import live_ops
+from ..analysis.phases import Phase
+from ..analysis.step import step_of
+from ..errors import MeshpassError
+from ..ir import Op, Program
+from ..ir.blocks import in_use, renumbered
+from ..ops import Trait
 
 _TEST_MODE = {"is_test": True, "trainable_statistics": False}
 
@@ -23,10 +25,10 @@ def forward_program(main: Program, wanted: Sequence[str]) -> Program:
     for name in wanted:
         if flow.writers(name) and forward.isdisjoint(flow.writers(name)) and not main.vars[name].persistable:
             raise MeshpassError(f"the forward pass does not compute {name}. To fetch it in training, use run")
-    kept = flow.upstream(wanted, within=forward)
+    kept = live_ops(main, forward, wanted)
     made = {name for op in kept for name in op.writes}
-    kept.update(op for op in flow.ops if op.type in table.ORDERING and made.issuperset(op.reads + op.writes))
-    ops = tuple(op for op in flow.ops if op in kept and op.type not in table.FEEDS)
+    kept.update(op for op in flow.ops if table.has(op, Trait.ORDERING) and made.issuperset(op.reads + op.writes))
+    ops = tuple(op for op in flow.ops if op in kept and not table.has(op, Trait.INPUT))
     blocks = renumbered(in_use([replace(main.blocks[0], ops=ops), *main.blocks[1:]]))
     return Program(blocks, main.extra).map_ops(_in_test_mode)
 

@@ -4,11 +4,12 @@ import os
 from pathlib import Path
 from typing import Any
 
-from meshpass import ops as table
-from meshpass.errors import MeshpassError
-from meshpass.files.atomic import durable, staged
 from meshpass.proto import read_program
-from meshpass.runtime.backend import framework
+
+from .. import ops as table
+from ..errors import MeshpassError
+from ..files.atomic import durable, staged
+from .backend import framework
 
 _FILES = ("main.pdmodel", "startup.pdmodel")
 
@@ -25,7 +26,7 @@ def export(main: Any, startup: Any, folder: str | os.PathLike[str], *, force: bo
         raise MeshpassError("startup has a backward pass. The order is export(main, startup, folder)")
     if not main_ops:
         raise MeshpassError("main has no ops. Give the program in which the model was built")
-    _demand_replaceable(Path(folder), force)
+    _require_replaceable(Path(folder), force)
     with staged(Path(folder)) as new:
         new.mkdir()
         for name, data in zip(_FILES, contents):
@@ -33,7 +34,7 @@ def export(main: Any, startup: Any, folder: str | os.PathLike[str], *, force: bo
                 file.write(data)
 
 
-def _demand_replaceable(folder: Path, force: bool) -> None:
+def _require_replaceable(folder: Path, force: bool) -> None:
     try:
         held = sorted(os.listdir(folder)) if folder.exists() else []
     except OSError as error:

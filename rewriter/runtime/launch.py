@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from meshpass.errors import MeshpassError
-from meshpass.runtime.backend import core, failures, gpu_count
+from ..errors import MeshpassError
+from .backend import core, failures, gpu_count
 
 LAUNCHER = "python -m paddle.distributed.launch"
 GRACE_SECONDS = 2.0  # for a wait that another, better informed one should end first

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from meshpass.errors import MeshpassError
-from meshpass.runtime.connections import Message, connections_of
-from meshpass.runtime.launch import GRACE_SECONDS, Process, timeout_message
+from ..errors import MeshpassError
+from .connections import Message, connections_of
+from .launch import GRACE_SECONDS, Process, timeout_message
 
 Replies = Callable[[int], Message]  # by position in the group
 Decide = Callable[[list[Message]], Replies]
@@ -76,10 +76,7 @@ class Peers:
             yield
         except OSError as error:
             own = self.process.rank
-            if isinstance(error, TimeoutError):
-                self._connections.lost = timeout_message(own, self.timeout, f"rank {rank} in {call}")
-            else:
-                self._connections.lost = (
-                    f"rank {own} waited for rank {rank} in {call}, and that rank has stopped. See its log"
-                )
+            late = timeout_message(own, self.timeout, f"rank {rank} in {call}")
+            gone = f"rank {own} waited for rank {rank} in {call}, and that rank has stopped. See its log"
+            self._connections.lost = late if isinstance(error, TimeoutError) else gone
             raise MeshpassError(self._connections.lost) from error

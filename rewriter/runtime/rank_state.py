@@ -6,27 +6,29 @@ from typing import Any
 
 import numpy as np
 
-from meshpass import ops as table
-from meshpass.errors import MeshpassError
-from meshpass.ir import Op, Program, VarKind
-from meshpass.ir.attrs import DIMS_MAPPING, MASTER_OF, MICRO_STEPS, PASS
-from meshpass.ir.variable import HALF, dtype_name
-from meshpass.runtime.backend import Array, core, paddle, widened
-from meshpass.runtime.device import Device
+from .. import ops as table
+from ..analysis.definitions import state_read_first
+from ..errors import MeshpassError
+from ..ir import HALF, Op, Program, VarKind, dtype_name
+from ..ir.attrs import DIMS_MAPPING, MASTER_OF, MICRO_STEPS, PASS
+from ..ir.manifest import StateEntry
+from ..ops import Trait
+from .backend import Array, core, paddle, widened
+from .device import Device
 
 SERIAL, ADDED = "state/", "added/"  # a key is one of these and a name: the serial program's, or a pass's
 
 
 class RankState:
-    def __init__(self, programs: Mapping[str, Program], state: Mapping[str, Any], device: Device) -> None:
+    def __init__(self, programs: Mapping[str, Program], state: Mapping[str, StateEntry], device: Device) -> None:
         self.scope, self._device = core.Scope(), device
         self._main = main = programs["main"]
         declared = programs["startup"].vars | main.vars
         self._vars = {name: var for name, var in declared.items() if var.persistable and var.kind == VarKind.DENSE}
-        self._needed = _read_before_written(main, 0, set()) & self._vars.keys()
+        self._needed = state_read_first(main).keys() & self._vars.keys()
         self._counter = next((var for var in self._vars.values() if MICRO_STEPS in var.attrs), None)
         # For each key, the variables here that hold it, the most precise first.
-        copies = {SERIAL + name: [entry["variable"], name] for name, entry in state.items()}
+        copies = {SERIAL + name: [entry.variable, name] for name, entry in state.items()}
         copies |= {ADDED + name: [name] for name in self._added()}
         held = {key: [name for name in dict.fromkeys(names) if name in self._vars] for key, names in copies.items()}
         self._copies = {key: names for key, names in held.items() if names}
@@ -58,12 +60,12 @@ class RankState:
         }
 
     def read(self, keys: Iterable[str]) -> dict[str, Array]:
-        """This rank's pieces. One that has no value yet is left out."""
+        """This rank's shards. One that has no value yet is left out."""
         names = {key: self._copies[key][0] for key in keys}
         return {key: widened(np.array(self._tensor(name))) for key, name in names.items() if self._has_value(name)}
 
-    def write(self, key: str, piece: Array) -> None:
-        self.set_variables(dict.fromkeys(self._copies.get(key, ()), piece))
+    def write(self, key: str, shard: Array) -> None:
+        self.set_variables(dict.fromkeys(self._copies.get(key, ()), shard))
 
     def written_by(self, program: Program) -> dict[str, Array]:
         """By variable, the present values of the state that the program writes."""
@@ -72,11 +74,11 @@ class RankState:
 
     def set_variables(self, values: Mapping[str, Array]) -> None:
         """`set` keeps the tensor's memory, so a view of a buffer, such as an RNN's weight, stays one."""
-        for name, piece in values.items():
+        for name, shard in values.items():
             tensor = self._tensor(name)
             on_cpu = self._has_value(name) and tensor._place().is_cpu_place()  # as counters are, even beside a GPU
             place = paddle.CPUPlace() if on_cpu else self._device.place
-            tensor.set(self._device.stored(piece, self._vars[name].dtype), place)
+            tensor.set(self._device.stored(shard, self._vars[name].dtype), place)
 
     def fill(self, key: str, value: float) -> None:
         if key in self._copies:
@@ -104,8 +106,8 @@ class RankState:
     def _rates(self, optimizers: list[Op]) -> dict[str, str | None]:
         """The variables that the learning rates come from, each with the op that computes it, if there is one."""
         writers: defaultdict[str, list[Op]] = defaultdict(list)
-        for op in self._main.all_ops():
-            for name in () if op.blocks or op.type == "nop" else op.writes:
+        for op in (op for op in self._main.all_ops() if not op.blocks):
+            for name in table.values_written(op):
                 writers[name].append(op)
         rates = {}
         for name in {name for op in optimizers for name in op.inputs.get("LearningRate", ())}:
@@ -118,22 +120,12 @@ class RankState:
 
 def _multiplied(writers: list[Op]) -> str | None:
     """A parameter with a rate of its own reads a multiple of the optimizer's."""
-    plain = len(writers) == 1 and writers[0].type in ("scale", "cast", "assign") and len(writers[0].reads) == 1
-    return writers[0].reads[0] if plain and not writers[0].attr("bias") else None
-
-
-def _read_before_written(program: Program, block: int, written: set[str]) -> set[str]:
-    found: set[str] = set()
-    for op in program.blocks[block].ops:
-        for inner in op.blocks:
-            found |= _read_before_written(program, inner, set(written))  # it may not run, so its writes do not count
-        found.update(name for name in op.reads if name not in written)
-        written.update(() if op.blocks else op.writes)
-    return found
+    if len(writers) != 1 or len((op := writers[0]).reads) != 1:
+        return None
+    return op.reads[0] if table.row(op.type).adds_up or (table.has(op, Trait.SCALES) and not op.attr("bias")) else None
 
 
 def _derived(programs: Mapping[str, Program]) -> set[str]:
     """Unless main needs their old values, these are no state: what main writes, and the buffers behind views."""
-    buffers = (op.outputs.get("FusedOutput", ()) for op in programs["startup"].ops if op.type == "coalesce_tensor")
-    outputs = (op.writes for op in programs["main"].ops if not op.blocks)
-    return {name for names in (*buffers, *outputs) for name in names}
+    written = {name for op in programs["main"].ops if not op.blocks for name in op.writes}
+    return written | table.fused_buffers(programs["startup"].ops)

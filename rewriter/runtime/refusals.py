@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable
 
-from meshpass import ops as table
-from meshpass.analysis.collectives import Rings, exchange_of, group_of
-from meshpass.errors import MeshpassError
-from meshpass.ir import Mesh, Program
-from meshpass.runtime.launch import LAUNCHER, Process
+from .. import ops as table
+from ..errors import MeshpassError
+from ..ir import Mesh, Program
+from ..ir.manifest import Rings, group_of
+from ..ops import exchange_of
+from .launch import LAUNCHER, Process
 
 
 def require_launched(job: str, mesh: Mesh, process: Process) -> None:

@@ -11,10 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from meshpass.analysis.randomness import draws_anew, shared_seed
-from meshpass.ir import Mesh, Program
-from meshpass.ir.attrs import DIMS_MAPPING
-from meshpass.runtime.backend import core, paddle
+from .. import ops as table
+from ..analysis.randomness import draws_anew, shared_seed
+from ..ir import Mesh, Program
+from ..ir.attrs import DIMS_MAPPING
+from ..ops import Trait
+from .backend import core, paddle
 
 _LARGEST = 2**30  # of a seed, which is an int32 that the program may add to
 
@@ -25,7 +27,7 @@ class Seeds:
     def __init__(self, main: Program, mesh: Mesh, rank: int) -> None:
         self.seed: int = core.default_cpu_generator().initial_seed()
         self._replica = mesh.replicas.position(rank)
-        draws = {op for op in main.ops if op.type == "seed" and draws_anew(op)}
+        draws = {op for op in main.ops if table.has(op, Trait.DRAWS_SEED) and draws_anew(op)}
         drawn = {name: main.vars[name].replace(persistable=True) for op in draws for name in op.writes}
         top = replace(main.blocks[0], vars=main.vars | drawn, ops=tuple(op for op in main.ops if op not in draws))
         self.main = Program((top, *main.blocks[1:]), main.extra) if draws else main
@@ -34,8 +36,8 @@ class Seeds:
         for op in main.ops:
             counter = main.vars.get(shared_seed(op) or "")
             if counter is not None and counter.persistable and counter.inserted:
-                cuts = mesh.cuts(main.vars[op.outputs["Out"][0]].attr(DIMS_MAPPING, ()))
-                self._keys[counter.name] = self._replica, [cut.position(rank) for cut in cuts if cut]
+                dim_groups = mesh.dim_groups(main.vars[op.outputs["Out"][0]].attr(DIMS_MAPPING, ()))
+                self._keys[counter.name] = self._replica, [group.position(rank) for group in dim_groups if group]
 
     @contextmanager
     def at(self, moment: object, scope: Any, generators: list[Any]) -> Iterator[None]:

@@ -5,16 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from meshpass.ir import AttrKind, Block, DType, Op, Program, Var
-from meshpass.ir.op import NO_VARIABLE
-from meshpass.ir.variable import HALF
-from meshpass.runtime.backend import Array, core, failures, loaded, paddle, static_mode
-from meshpass.runtime.device.half import with_float32_attrs
+from ..analysis.interface import named_in_attributes
+from ..ir import HALF, NO_VARIABLE, Block, DType, Op, Program, Var
+from .backend import Array, core, failures, loaded, paddle, static_mode
+from .device.half import with_float32_attrs
 
 
 def run_op(op: Op, variables: Mapping[str, Var], values: Mapping[str, Array]) -> dict[str, list[Array | None]]:
     """The outputs by slot, with None where Paddle wrote no data. Half variables are given, and run, as float32."""
-    reads = [*op.reads, *_named_by_attributes(op)]
+    reads = [*op.reads, *named_in_attributes(op)]
     declared = {name: _declared(name, variables, values) for name in (*reads, *op.writes)}
     program = Program((Block(0, -1, declared, (with_float32_attrs(op),)),))
     place, scope = paddle.CPUPlace(), core.Scope()
@@ -23,11 +22,6 @@ def run_op(op: Op, variables: Mapping[str, Var], values: Mapping[str, Array]) ->
             scope.var(name).get_tensor().set(np.array(values[name], order="C"), place)
         paddle.static.Executor(place).run(loaded(program), scope=scope)
         return {slot: [_written(scope, slot, name) for name in names] for slot, names in op.outputs.items()}
-
-
-def _named_by_attributes(op: Op) -> list[str]:
-    single = [attr.value for attr in op.attrs.values() if attr.kind == AttrKind.VAR]
-    return single + [name for attr in op.attrs.values() if attr.kind == AttrKind.VARS for name in attr.value]
 
 
 def _declared(name: str, variables: Mapping[str, Var], values: Mapping[str, Array]) -> Var:

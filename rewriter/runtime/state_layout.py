@@ -2,27 +2,27 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from difflib import get_close_matches
 from typing import Any
 
 import numpy as np
 
-from meshpass.errors import MeshpassError
-from meshpass.ir import Mesh, Shape, Span
-from meshpass.ir.mesh import BATCH_AXIS
-from meshpass.runtime.backend import Array, widened
-from meshpass.runtime.rank_state import SERIAL
+from ..errors import MeshpassError
+from ..ir import BATCH_AXIS, Mesh, ProcessGroup, Shape
+from ..ir.manifest import StateEntry
+from ..syntax import suggestion
+from .backend import Array, widened
+from .rank_state import SERIAL
 
 Index = tuple[int | slice, ...]
 
 
 @dataclass
 class Tensor:
-    piece: Shape
+    shard: Shape
     dtype: np.dtype[Any]
-    cuts: Sequence[Span | None]  # by dimension
-    replicas: Span | None  # each has a value of its own, and the whole tensor stacks them
-    sources: list[int]  # the ranks to read it from, one for each piece
+    dim_groups: Sequence[ProcessGroup | None]  # by dimension
+    replicas: ProcessGroup | None  # each has a value of its own, and the whole tensor stacks them
+    sources: list[int]  # the ranks to read it from, one for each shard
     holders: list[int]
     needed: bool  # main reads its old value
     derived: bool  # no state, though persistable
@@ -30,51 +30,51 @@ class Tensor:
     @property
     def shape(self) -> Shape:
         stacked = (self.replicas.size,) if self.replicas else ()
-        return stacked + tuple(size * cut.size if cut else size for size, cut in zip(self.piece, self.cuts))
+        return stacked + tuple(size * group.size if group else size for size, group in zip(self.shard, self.dim_groups))
 
     def index(self, rank: int) -> Index:
         index: Index = (self.replicas.position(rank),) if self.replicas else ()
-        for size, cut in zip(self.piece, self.cuts):
-            index += (cut.part(rank, size * cut.size) if cut else slice(None),)
+        for size, dim_group in zip(self.shard, self.dim_groups):
+            index += (dim_group.shard(rank, size * dim_group.size) if dim_group else slice(None),)
         return index
 
 
 class StateLayout:
-    def __init__(self, state: Mapping[str, Any], mesh: Mesh, inventories: Sequence[Mapping[str, Any]]) -> None:
+    def __init__(self, state: Mapping[str, StateEntry], mesh: Mesh, inventories: Sequence[Mapping[str, Any]]) -> None:
         self._mesh = mesh
         self.tensors: dict[str, Tensor] = {}
         self._masters = {key: master for inventory in inventories for key, master in inventory["masters"].items()}
         for key in sorted({key for inventory in inventories for key in inventory["tensors"]}):
             held = {rank: found["tensors"][key] for rank, found in enumerate(inventories) if key in found["tensors"]}
-            first = next(iter(held.values()))
-            entry = state[name_of(key)] if key.startswith(SERIAL) else first | {"ranks": list(held)}
+            added = StateEntry(name_of(key), next(iter(held.values()))["dims_mapping"], list(held))
+            entry = state[name_of(key)] if key.startswith(SERIAL) else added
             self.tensors[key] = self._tensor(key, entry, held)
 
     def sent_by(self, rank: int) -> list[str]:
         return [key for key, tensor in self.tensors.items() if rank in tensor.sources and not tensor.derived]
 
-    def joined(self, pieces: Sequence[Mapping[str, Array]]) -> dict[str, Array]:
+    def joined(self, shards: Sequence[Mapping[str, Array]]) -> dict[str, Array]:
         """Whole tensors, from what each rank sent."""
         wholes = {}
         for key, tensor in self.tensors.items():
-            if all(key in pieces[rank] for rank in tensor.sources):
-                wholes[key] = pieces[tensor.sources[0]][key]
+            if all(key in shards[rank] for rank in tensor.sources):
+                wholes[key] = shards[tensor.sources[0]][key]
                 if len(tensor.sources) > 1:
                     wholes[key] = np.empty(tensor.shape, tensor.dtype)
                     for rank in tensor.sources:
-                        wholes[key][tensor.index(rank)] = pieces[rank][key]
+                        wholes[key][tensor.index(rank)] = shards[rank][key]
         return wholes
 
-    def pieces(self, wholes: Mapping[str, Array], rank: int) -> dict[str, Array]:
+    def shards(self, wholes: Mapping[str, Array], rank: int) -> dict[str, Array]:
         held = (key for key in wholes if rank in self.tensors[key].holders)
         return {key: np.asarray(wholes[key][self.tensors[key].index(rank)]) for key in held}
 
     def accepted(self, given: Mapping[str, Any]) -> dict[str, Array]:
         """All are checked before any is written."""
         if unknown := [name_of(key) for key in given if key not in self.tensors]:
-            near = get_close_matches(unknown[0], [name_of(key) for key in self.tensors if key.startswith(SERIAL)], 1)
-            hint = f"Did you mean {near[0]}?" if near else "Names are those of the serial program's variables"
-            raise MeshpassError(f"the job has no state named {listed(unknown)}. {hint}")
+            near = suggestion(unknown[0], (name_of(key) for key in self.tensors if key.startswith(SERIAL)))
+            hint = near or " Names are those of the serial program's variables"
+            raise MeshpassError(f"the job has no state named {listed(unknown)}.{hint}")
         wholes = {key: self._fitted(key, value) for key, value in given.items() if not self.tensors[key].derived}
         # A master that the serial program has of its own would undo new weights at the first update.
         return {master: wholes[key] for key, master in self._masters.items() if key in wholes} | wholes
@@ -96,24 +96,24 @@ class StateLayout:
             raise MeshpassError(f"{name} has the shape {list(tensor.shape)}{stacked}, not {list(value.shape)}")
         return value
 
-    def _tensor(self, key: str, entry: Mapping[str, Any], held: Mapping[int, Mapping[str, Any]]) -> Tensor:
-        mesh, ranks = self._mesh, entry["ranks"]
-        replicas = mesh.span(BATCH_AXIS) if entry.get("per_replica") and BATCH_AXIS in mesh.axes else None
+    def _tensor(self, key: str, entry: StateEntry, held: Mapping[int, Mapping[str, Any]]) -> Tensor:
+        mesh, ranks = self._mesh, entry.ranks
+        replicas = mesh.group(BATCH_AXIS) if entry.per_replica and BATCH_AXIS in mesh.axes else None
         if replicas:
             ranks = [rank + i * replicas.stride for rank in ranks for i in range(replicas.size)]
-        if not ranks or not held.keys() >= set(ranks) or max(entry["dims_mapping"], default=-1) >= len(mesh.axes):
+        if not ranks or not held.keys() >= set(ranks) or max(entry.dims_mapping, default=-1) >= len(mesh.axes):
             raise MeshpassError(f"the manifest and the programs disagree on {name_of(key)}. Write the job again")
-        piece = tuple(held[ranks[0]]["shape"])
-        axes = dict(enumerate(entry["dims_mapping"]))
-        cuts = mesh.cuts(axes.get(i, -1) for i in range(len(piece)))
-        spans = [span for span in (replicas, *cuts) if span]
-        sources = {tuple(span.position(rank) for span in spans): rank for rank in reversed(ranks)}
-        if len(sources) != np.prod([span.size for span in spans]):
-            raise MeshpassError(f"the manifest names no rank for a piece of {name_of(key)}. Write the job again")
+        shard = tuple(held[ranks[0]]["shape"])
+        axes = dict(enumerate(entry.dims_mapping))
+        dim_groups = mesh.dim_groups(axes.get(i, -1) for i in range(len(shard)))
+        groups = [group for group in (replicas, *dim_groups) if group]
+        sources = {tuple(group.position(rank) for group in groups): rank for rank in reversed(ranks)}
+        if len(sources) != np.prod([group.size for group in groups]):
+            raise MeshpassError(f"the manifest names no rank for a shard of {name_of(key)}. Write the job again")
         return Tensor(
-            piece,
+            shard,
             np.dtype(held[ranks[0]]["dtype"]),
-            cuts,
+            dim_groups,
             replicas,
             sorted(sources.values()),
             holders=list(held),

@@ -1,7 +1,6 @@
 """One rank of a job, in training."""
 
 import hashlib
-import json
 import logging
 import math
 import os
@@ -9,26 +8,26 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, overload
 
-from meshpass.analysis.interface import feed_names
-from meshpass.analysis.randomness import draws_anew
-from meshpass.errors import MeshpassError
-from meshpass.files.load import Stored, load_job
-from meshpass.ir import Program
-from meshpass.ir.variable import dtype_name
-from meshpass.lower.ranks import Lowered
-from meshpass.runtime import checkpoints, refusals
-from meshpass.runtime.backend import Array
-from meshpass.runtime.batches import Feed, micro_batches, open_sizes, sample_counts
-from meshpass.runtime.checkpoints import Checkpoint
-from meshpass.runtime.connections import Message
-from meshpass.runtime.device import open_device
-from meshpass.runtime.device.half import half_dtypes
-from meshpass.runtime.evaluation import forward_program
-from meshpass.runtime.launch import this_process
-from meshpass.runtime.peers import Peers, Replies
-from meshpass.runtime.rank_state import SERIAL, RankState
-from meshpass.runtime.seeds import Seeds
-from meshpass.runtime.state_layout import StateLayout, listed, name_of
+from ..analysis.interface import feed_names
+from ..analysis.randomness import draws_anew
+from ..emit.lowered import Lowered
+from ..errors import MeshpassError
+from ..files.load import Stored, load_job
+from ..files.manifest import manifest_text
+from ..ir import Program, dtype_name
+from . import checkpoints, refusals
+from .backend import Array
+from .batches import Feed, micro_batches, open_sizes, sample_counts
+from .checkpoints import Checkpoint
+from .connections import Message
+from .device import open_device
+from .device.half import half_dtypes
+from .evaluation import forward_program
+from .launch import this_process
+from .peers import Peers, Replies
+from .rank_state import SERIAL, RankState
+from .seeds import Seeds
+from .state_layout import StateLayout, listed, name_of
 
 _LOG = logging.getLogger("meshpass")
 _LONGEST_TIMEOUT = 1e6  # seconds
@@ -52,23 +51,25 @@ class Trainer:
             raise MeshpassError(f"timeout is in seconds, above 0 and at most {_LONGEST_TIMEOUT:,.0f}, not {timeout}")
         process, stored = this_process(), Stored(os.fspath(job))
         refusals.require_launched(os.fspath(job), stored.mesh, process)
-        self._mesh, self._manifest = stored.mesh, _manifest(os.fspath(job), stored)
+        # A serial program has no manifest, and gets the one that it would be written with.
+        self._manifest = stored.manifest if stored.manifest.exists else Lowered(load_job(os.fspath(job))).manifest
+        self._mesh = stored.mesh
         programs = {"startup": Program.empty()} | stored.programs(process.rank)
-        refusals.require_known_rings(self._manifest["rings"], programs.values(), process.rank)
+        refusals.require_known_rings(self._manifest.rings, programs.values(), process.rank)
 
-        self.rank, self.micro_steps, self.updates = process.rank, self._manifest["micro_steps"], 0
+        self.rank, self.micro_steps, self.updates = process.rank, self._manifest.micro_steps, 0
         self.replica, self.replicas = self._mesh.replicas.position(self.rank), self._mesh.replicas.size
         self._variables, self._feeds = programs["main"].vars, _feeds_of(programs["main"])
         self._peers = Peers(process, timeout)
         self._require_one_job()
-        self._device = open_device(self._peers, self._manifest["rings"])
+        self._device = open_device(self._peers, self._manifest.rings)
         if process.gpu is None and self.rank == 0:
             for dtype in half_dtypes(programs["main"]):
                 _LOG.warning(
                     f"meshpass: {dtype_name(dtype)} is emulated by casts on the CPU, and saves no time or memory"
                 )
 
-        self._held = RankState(programs, self._manifest["state"], self._device)
+        self._held = RankState(programs, self._manifest.state, self._device)
         self._seeds = Seeds(programs["main"], self._mesh, self.rank)
         self._main = self._device.load(self._seeds.main)
         self._evaluations: dict[tuple[str, ...], tuple[Program, Any]] = {}  # by what they fetch; and as loaded
@@ -187,9 +188,9 @@ class Trainer:
             return self._device.run(program, self._held.scope, doing, feed, fetch)
 
     def _loss(self) -> str:
-        if self._manifest["loss"] is None:
+        if self._manifest.loss is None:
             raise MeshpassError("the program has no backward pass, and so no loss. Use run(feed, fetch)")
-        return str(self._manifest["loss"])
+        return self._manifest.loss
 
     def _whole_loss(self, call: str, loss: float, sizes: dict[str, int]) -> float:
         def weigh(messages: list[Message]) -> Replies:
@@ -203,29 +204,29 @@ class Trainer:
 
     def _of_first_replica(self, call: str, values: dict[str, Array]) -> Mapping[str, Array]:
         """Each replica has running statistics of its own. Those of the first are the model's, as in `state`."""
-        span = self._mesh.replicas
+        group = self._mesh.replicas
 
         def share(messages: list[Message]) -> Replies:
-            return lambda rank: Message(arrays=messages[rank - span.position(rank) * span.stride].arrays)
+            return lambda rank: Message(arrays=messages[rank - group.position(rank) * group.stride].arrays)
 
         return self._peers.gather_and_reply(call, Message(arrays={} if self.replica else values), share).arrays
 
     def _hand_out(self, call: str, source: Callable[[], Checkpoint]) -> None:
-        def cut(_: list[Message]) -> Replies:
+        def distribute(_: list[Message]) -> Replies:
             wholes, updates, seed = source()
             header = {"set": list(wholes), "updates": updates, "seed": self._seeds.seed if seed is None else seed}
-            return lambda rank: Message(header, self._layout.pieces(wholes, rank))
+            return lambda rank: Message(header, self._layout.shards(wholes, rank))
 
         self._require_between_updates(call)
-        header, pieces = self._peers.gather_and_reply(call, Message(), cut)
-        for key, piece in pieces.items():
-            self._held.write(key, piece)
+        header, shards = self._peers.gather_and_reply(call, Message(), distribute)
+        for key, shard in shards.items():
+            self._held.write(key, shard)
         self._unset.difference_update(header["set"])
         self.updates, self._seeds.seed = header["updates"], header["seed"]
 
     def _plan(self, messages: list[Message]) -> Replies:
         inventories = [message.header for message in messages]
-        self._layout = StateLayout(self._manifest["state"], self._mesh, inventories)
+        self._layout = StateLayout(self._manifest.state, self._mesh, inventories)
         rates = {name: writer for inventory in inventories for name, writer in inventory["rates"].items()}
         unset = {key for inventory in inventories for key, found in inventory["tensors"].items() if found["unset"]}
         common = {"rates": rates, "unset": sorted(unset), "seed": self._seeds.seed}
@@ -240,7 +241,7 @@ class Trainer:
                     raise MeshpassError(f"rank {rank} has another job than rank 0. Copy one folder to every machine")
             return lambda _: Message()
 
-        digest = hashlib.sha256(json.dumps(self._manifest).encode()).hexdigest()
+        digest = hashlib.sha256(manifest_text(self._manifest).encode()).hexdigest()
         self._peers.gather_and_reply("Trainer", Message({"job": digest}), compare)
 
     def _require_operands(self, feed: Feed, fetch: Sequence[str], needed: set[str]) -> None:
@@ -283,12 +284,3 @@ def _require_equal_shares(messages: list[Message]) -> Replies:
                 "whole batch. Give every replica an equal share"
             )
     return lambda _: Message()
-
-
-def _manifest(job: str, stored: Stored) -> dict[str, Any]:
-    """A serial program has none, and gets the one that it would be written with."""
-    manifest = stored.manifest() or Lowered(load_job(job)).manifest()
-    for key in ("rings", "micro_steps", "loss", "state"):
-        if key not in manifest or (key == "rings" and not all(map(str.isdecimal, manifest[key]))):
-            raise MeshpassError(f"the manifest of {job} is damaged: {key} is missing or wrong. Write the job again")
-    return manifest

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from meshpass.ir import Op, Shape, Var
-from meshpass.ir.numbers import Array
+from ..ir import Op, Shape, Var
+from ..ir.numbers import Array
 
 # By output slot. Slots that the op does not have are ignored, and each value is converted to its variable's dtype.
 Results = Mapping[str, Array | Sequence[Array | None] | None]

@@ -3,15 +3,15 @@
 from collections.abc import Mapping
 from importlib.util import find_spec
 
-from meshpass import ops as table
-from meshpass.analysis.randomness import draws_anew
-from meshpass.errors import MeshpassError
-from meshpass.ir import Op, Var, VarKind
-from meshpass.ir.numbers import Array
-from meshpass.simulate.call import Results
+from .. import ops as table
+from ..analysis.randomness import draws_anew
+from ..errors import MeshpassError
+from ..ir import Op, Var, VarKind
+from ..ir.numbers import Array
+from .call import Results
 
 
-def demand_runnable(op: Op, variables: Mapping[str, Var], form: str = "") -> None:
+def require_runnable(op: Op, variables: Mapping[str, Var], form: str = "") -> None:
     lacking = f"there is no kernel for the op {op.type}{f' with {form}' if form else ''}, as in {op}"
     dense = all(name in variables and variables[name].kind == VarKind.DENSE for name in op.reads + op.writes)
     if op.blocks or not dense or draws_anew(op) or table.row(op.type).collective:
@@ -21,7 +21,7 @@ def demand_runnable(op: Op, variables: Mapping[str, Var], form: str = "") -> Non
 
 
 def run(op: Op, variables: Mapping[str, Var], values: Mapping[str, Array], form: str) -> Results:
-    demand_runnable(op, variables, form)
-    from meshpass.runtime.single_op import run_op
+    require_runnable(op, variables, form)
+    from ..runtime.single_op import run_op
 
     return run_op(op, variables, values)

@@ -2,21 +2,20 @@
 
 from collections.abc import Callable, Generator, Iterable
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
-from meshpass import ops as table
-from meshpass.errors import MeshpassError
-from meshpass.ir import AttrKind, Op, Program, Shape, Var, VarKind
-from meshpass.ir.numbers import NUMPY_TYPES, Array, rounded
-from meshpass.ir.op import NO_VARIABLE
-from meshpass.simulate import foreign
-from meshpass.simulate.call import Call, Results, UnsupportedError
-from meshpass.simulate.kernels import kernel_for
+from .. import ops as table
+from ..errors import MeshpassError
+from ..ir import NO_VARIABLE, AttrKind, Op, Program, Shape, Var, VarKind
+from ..ir.identity import final_gradients
+from ..ir.numbers import NUMPY_TYPES, Array, rounded
+from ..ops import Trait
+from . import foreign
+from .call import Call, Results, UnsupportedError
+from .kernels import kernel_for
 
-_IDLE = table.FETCHES | {"nop", "feed", "gen_nccl_id", "c_gen_nccl_id", "c_comm_init", "c_comm_init_all"}
-_BLOCKS = frozenset({"conditional_block", "conditional_block_grad", "while"})
+_IDLE = Trait.FEED, Trait.FETCH, Trait.ORDERING, Trait.RING_SETUP
 _MOST_ITERATIONS = 10_000
 
 Variables = dict[str, Var]
@@ -32,15 +31,19 @@ class RunError(Exception):
         self.rank, self.op = rank, op
 
 
-class Hooks(NamedTuple):
-    before: Hook | None = None
-    after: Hook | None = None
-
-
 def is_simulated(op: Op) -> bool:
     """Whether the op runs without Paddle, at least in its usual form."""
-    built_in = op.type in _IDLE or op.type in _BLOCKS or op.type == "coalesce_tensor" or table.row(op.type).collective
+    built_in = _is_idle(op) or _runs_block(op) or table.has(op, Trait.FUSES) or table.row(op.type).collective
     return built_in or kernel_for(op.type) is not None
+
+
+def _is_idle(op: Op) -> bool:
+    return any(trait in _IDLE for trait in table.row(op.type).traits)
+
+
+def _runs_block(op: Op) -> bool:
+    """Of the gradient ops that do, only a branch's is simulated."""
+    return table.has(op, Trait.INLINE_BLOCK) or Trait.BRANCH in table.row(op.type).traits
 
 
 class Machine:
@@ -48,26 +51,27 @@ class Machine:
         self.rank = rank
         self.values: dict[str, Array] = {}
         self.variables: Variables = {}  # of the block that is running
-        self.hooks = Hooks()
+        self.before: Hook | None = None  # these two are called around each op
+        self.after: Hook | None = None
         self._draw, self._rounds = draw, rounds
-        self._views: dict[str, dict[str, int]] = {}  # the parts of each fused buffer, and where they start
+        self._views: dict[str, dict[str, int]] = {}  # the views of each fused buffer, and where they start
 
     def play(self, program: Program, ops: Iterable[Op] | None = None, block: int = 0) -> Run:
         variables = program.visible(block)
-        before, after = self.hooks
+        before, after = self.before, self.after
         for op in program.blocks[block].ops if ops is None else ops:
-            if op.type in _IDLE:
+            if _is_idle(op):
                 continue
             self.variables = variables
-            if op.type in _BLOCKS:
+            if _runs_block(op):
                 yield from self._control(program, op)
                 continue
             if before:
                 before(self, op)
             if table.row(op.type).collective:
-                self._demand_fit(op, bool(op.reads and op.writes))
+                self._require_fit(op, bool(op.reads and op.writes))
                 self.write(op.writes[0], (yield op, self.read(op.reads[0], op)))
-            elif op.type == "coalesce_tensor":
+            elif table.has(op, Trait.FUSES):
                 self._fuse(op)
             else:
                 self._compute(op)
@@ -91,12 +95,12 @@ class Machine:
             if self._rounds:
                 value = rounded(value, var.dtype)
         self.values[name] = value
-        for part, start in self._views.get(name, {}).items():
-            size = self.values[part].size
-            self.values[part] = value.ravel()[start : start + size].reshape(self.values[part].shape)
+        for view, start in self._views.get(name, {}).items():
+            size = self.values[view].size
+            self.values[view] = value.ravel()[start : start + size].reshape(self.values[view].shape)
 
     def views_of(self, names: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(part for name in names for part in self._views.get(name, ())) if self._views else ()
+        return tuple(view for name in names for view in self._views.get(name, ()))
 
     def _compute(self, op: Op) -> None:
         inputs = {slot: self._read_slot(op, slot, names) for slot, names in op.inputs.items() if names}
@@ -117,7 +121,7 @@ class Machine:
         self._store(op, results)
 
     def _read_slot(self, op: Op, slot: str, names: tuple[str, ...]) -> list[Array]:
-        if op.type == "select_input" and slot == "X":  # the branch that did not run left no value
+        if table.has(op, Trait.SELECTS) and slot == "X":  # the branch that did not run left no value
             return [self.values.get(name, np.empty(0)) for name in names]
         if slot.endswith(table.GRAD) and len(op.inputs) > 1 and not any(name in self.values for name in names):
             unused = all(name == NO_VARIABLE for name in names)
@@ -133,20 +137,19 @@ class Machine:
                 if value is not None and name != NO_VARIABLE:
                     self.write(name, np.asarray(value))
 
-    def _demand_fit(self, op: Op, fits: bool) -> None:
+    def _require_fit(self, op: Op, fits: bool) -> None:
         if not fits:
             raise RunError("its operands do not fit it", self.rank, op)
 
     def _fuse(self, op: Op) -> None:
-        self._demand_fit(
-            op, bool(op.input("Input") and op.output("Output")) and len(op.outputs.get("FusedOutput", ())) == 1
-        )
-        sources, parts, (buffer,) = op.inputs["Input"], op.outputs["Output"], op.outputs["FusedOutput"]
+        has_views = bool(op.input("Input") and op.output("Output"))
+        self._require_fit(op, has_views and len(op.outputs.get("FusedOutput", ())) == 1)
+        sources, views, (buffer,) = op.inputs["Input"], op.outputs["Output"], op.outputs["FusedOutput"]
         if not op.attr("copy_data"):
             raise MeshpassError(f"{op} shares memory without copying, which cannot be simulated")
         values = [self.read(name, op) for name in sources]
-        self.values.update(zip(parts, values))
-        self._views = {name: views for name, views in self._views.items() if set(parts).isdisjoint(views)}
+        self.values.update(zip(views, values))
+        self._views = {name: older for name, older in self._views.items() if set(views).isdisjoint(older)}
         try:
             *starts, end = table.offsets(op, [value.size for value in values])
         except TypeError as error:
@@ -155,13 +158,13 @@ class Machine:
         fused = np.full(end, np.nan if values[0].dtype.kind == "f" else 0, values[0].dtype)
         for start, value in zip(starts, values):
             fused[start : start + value.size] = value.ravel()
-        self._views[buffer] = dict(zip(parts, starts))
+        self._views[buffer] = dict(zip(views, starts))
         self.write(buffer, fused)
 
     def _control(self, program: Program, op: Op) -> Run:
-        self._demand_fit(op, len(op.blocks) == 1)
+        self._require_fit(op, len(op.blocks) == 1)
         (block,), condition = op.blocks, op.input("Cond") or op.input("Condition") or ""
-        if op.type == "while":
+        if table.has(op, Trait.LOOP):
             for _ in range(_MOST_ITERATIONS):
                 if not self.read(condition, op).item():
                     return
@@ -171,17 +174,17 @@ class Machine:
             runs = bool(self.read(condition, op).item())
         else:  # Paddle then only asks whether the inputs have elements
             runs = all(self.read(name, op).size for name in op.inputs.get("Input", ()))
-        if op.type == "conditional_block":
+        if table.has(op, Trait.BRANCH):
             if runs:
                 yield from self.play(program, block=block)
             return
         # The gradient block's variables shadow those outside it, and its results are then copied out.
-        outside = dict(self.values)
+        outside, gradients = dict(self.values), final_gradients(program)
         if runs:
             yield from self.play(program, block=block)
         inside, self.values, local = self.values, outside, program.blocks[block].vars
         for source, name in zip(op.inputs.get("Input", ()), op.outputs.get("Input" + table.GRAD, ())):
-            inner = source + table.GRAD
+            inner = gradients.get(source, "")
             if runs and inner in inside and (inner in local or inside[inner] is not outside.get(inner)):
                 outside[name] = inside[inner]
             elif name != NO_VARIABLE and source in outside and self.variables[source].kind == VarKind.DENSE:

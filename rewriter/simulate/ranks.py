@@ -4,11 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from meshpass.analysis.collectives import Exchange, Rings, exchange_of, group_of
-from meshpass.errors import MeshpassError
-from meshpass.ir import Op
-from meshpass.ir.numbers import Array, collective_results
-from meshpass.simulate.machine import Run, RunError
+from ..errors import MeshpassError
+from ..ir import Op
+from ..ir.manifest import Rings, group_of
+from ..ir.numbers import Array
+from ..ops import Exchange, exchange_of
+from ..ops.collective_results import collective_results
+from .machine import Run, RunError
 
 
 def run_together(runs: Sequence[Run], rings: Rings) -> None:
@@ -49,9 +51,8 @@ def _ready(waiting: dict[int, tuple[Op, Array]], rings: Rings) -> Sequence[int]:
         if other is None:
             return group
         there = f"is at {waiting[other][0]}, with other arguments" if other in waiting else "has finished the step"
-        stuck = stuck or RunError(
-            f"the ranks would hang: it waits on ring {ring} for rank {other}, which {there}", rank, op
-        )
+        problem = f"the ranks would hang: it waits on ring {ring} for rank {other}, which {there}"
+        stuck = stuck or RunError(problem, rank, op)
     assert stuck is not None
     raise stuck
 
@@ -62,4 +63,4 @@ def _results(op: Op, values: list[Array], rank: int) -> list[Array]:
         raise MeshpassError(f"there is no kernel for the collective {op.type}. Nothing was verified")
     if exchange.root is not None and not 0 <= exchange.root < len(values):
         raise RunError(f"its root {exchange.root} is outside its group of {len(values)}", rank, op)
-    return collective_results(*exchange, values)
+    return collective_results(exchange, values)

@@ -1,14 +1,14 @@
 """Temporary copies of the two sides, changed so that real runs of them can be compared."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
-from meshpass.analysis.step import Step, step_of
-from meshpass.ir import Op, Program, Role, build
-from meshpass.ir.attrs import GATE
-from meshpass.ir.variable import FLOATS
 from meshpass.proto import write_program
+
+from ..analysis.step import Step, step_of
+from ..ir import FLOATS, Op, Program, Role, build
+from ..ir.attrs import PREDICATED
 
 
 def drops(op: Op) -> bool:
@@ -17,7 +17,7 @@ def drops(op: Op) -> bool:
 
 
 def without_dropout(main: Program) -> Program:
-    return _mapped(main, lambda op: op.with_attrs({"dropout_prob": 0.0}) if drops(op) else op)
+    return main.map_ops(lambda op: op.with_attrs({"dropout_prob": 0.0}) if drops(op) else op)
 
 
 def with_gradients_times(main: Program, factor: int) -> Program:
@@ -26,7 +26,7 @@ def with_gradients_times(main: Program, factor: int) -> Program:
         return op.with_attrs({"value": value, "str_value": str(value)})
 
     seeds = step_of(main).seeds
-    return _mapped(main, lambda op: scaled(op) if op in seeds else op)
+    return main.map_ops(lambda op: scaled(op) if op in seeds else op)
 
 
 def clip_factors(step: Step) -> list[str]:
@@ -54,11 +54,12 @@ def exposing(programs: dict[str, Program], names: Collection[str]) -> dict[str, 
         inner = [replace(block, vars={n: var for n, var in block.vars.items() if n not in kept}) for block in inner]
         return Program((replace(top, vars=top.vars | kept, ops=top.ops + more), *inner), program.extra)
 
-    def writing(gate: Op) -> Op:  # the fetch then waits for the block
-        return gate.replace(outputs=gate.outputs | {"Out": tuple(dict.fromkeys((*gate.outputs.get("Out", ()), *kept)))})
+    def writing(predicate: Op) -> Op:  # the fetch then waits for the block
+        written = dict.fromkeys((*predicate.outputs.get("Out", ()), *kept))
+        return predicate.replace(outputs=predicate.outputs | {"Out": tuple(written)})
 
     return {
-        "main": declaring(_mapped(main, lambda op: writing(op) if GATE in op.attrs else op)),
+        "main": declaring(main.map_ops(lambda op: writing(op) if PREDICATED in op.attrs else op)),
         "startup": declaring(startup, tuple(build.fill(var, 0.0, Role.FORWARD) for var in kept.values())),
     }
 
@@ -67,7 +68,3 @@ def write(programs: dict[str, Program], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for title, program in programs.items():
         (folder / f"{title}.pdmodel").write_bytes(write_program(program))
-
-
-def _mapped(program: Program, change: Callable[[Op], Op]) -> Program:
-    return Program(tuple(replace(block, ops=tuple(map(change, block.ops))) for block in program.blocks), program.extra)

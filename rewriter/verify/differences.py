@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshpass.analysis.step import Step
-from meshpass.ir import DType
-from meshpass.ir.numbers import Array
-from meshpass.verify.recording import Record
-from meshpass.verify.result import Mismatch
-from meshpass.verify.tolerance import describe, distance, finite_norm, moved, storage_error
+from ..analysis.step import Step
+from ..ir import DType
+from ..ir.numbers import Array
+from .recording import Recording
+from .result import Mismatch
+from .tolerance import describe, distance, finite_norm, moved, storage_error
+
+_PROBE = "the step after the updates"
 
 
 class Limits(NamedTuple):
@@ -44,42 +46,40 @@ class Difference(NamedTuple):
         return found
 
 
-def differences(step: Step, serial: Record, ranks: Sequence[Record], limits: Limits) -> Iterator[Difference]:
-    for index, figures in enumerate(serial.figures):
+def differences(step: Step, serial: Recording, ranks: Sequence[Recording], limits: Limits) -> Iterator[Difference]:
+    for index, scalars in enumerate(serial.scalars):
         when = f"update {index + 1}"
-        for name, expected in figures.items():
-            values = {rank: run.figures[index][name] for rank, run in enumerate(ranks) if name in run.figures[index]}
+        for name, expected in scalars.items():
+            values = {rank: run.scalars[index][name] for rank, run in enumerate(ranks) if name in run.scalars[index]}
             if name == step.loss:
                 yield _scalar("loss", when, name, "the loss", float(np.mean([*values.values()])), expected, serial)
                 continue
             for rank, value in values.items():
                 yield _scalar("gradient", when, name, "the clip's factor", value, expected)._replace(rank=rank)
     yield from _of_state(step, serial, ranks[0].end, limits)
-    yield _scalar(
-        "loss", "the step after the updates", step.loss or "", "the loss", ranks[0].probe, serial.probe, serial
-    )
+    yield _scalar("loss", _PROBE, step.loss or "", "the loss", ranks[0].probe, serial.probe, serial)
 
 
-def drift(loss: str, serial: Record, ranks: Sequence[Record], limits: Limits) -> Mismatch | None:
+def drift(loss: str, serial: Recording, ranks: Sequence[Recording], limits: Limits) -> Mismatch | None:
     """The state is read from one replica. Equal replicas run the same kernels, so their losses agree closely."""
     for rank, run in enumerate(ranks):
         what = "the ranks have drifted apart: on one micro-batch, the loss"
-        found = _scalar("loss", "the step after the updates", loss, what, run.probe, ranks[0].probe, serial)
+        found = _scalar("loss", _PROBE, loss, what, run.probe, ranks[0].probe, serial)
         if rank and found.error > limits.loss / 10:
             return found._replace(rank=rank).mismatch()
     return None
 
 
 def _scalar(
-    kind: str, when: str, name: str, what: str, found: float, expected: float, run: Record | None = None
+    kind: str, when: str, name: str, what: str, found: float, expected: float, run: Recording | None = None
 ) -> Difference:
     # A loss may pass through zero, so the largest of the run stands in for it.
-    size = max(abs(each[name]) for each in run.figures) if run else abs(expected)
+    size = max(abs(each[name]) for each in run.scalars) if run else abs(expected)
     error = distance(np.array(found), np.array(expected)) / (size or 1.0)
     return Difference(kind, error, when, name, f"{what} is {found:.7g}, not {expected:.7g}")
 
 
-def _of_state(step: Step, serial: Record, end: dict[str, Array], limits: Limits) -> Iterator[Difference]:
+def _of_state(step: Step, serial: Recording, end: dict[str, Array], limits: Limits) -> Iterator[Difference]:
     travel = {name: moved(serial.start.get(name), value) for name, value in serial.end.items()}
     kin: defaultdict[tuple[str, int], list[str]] = defaultdict(list)  # what has one place in one kind of optimizer
     shows_gradient, clear = set[str](), {}
@@ -97,7 +97,7 @@ def _of_state(step: Step, serial: Record, end: dict[str, Array], limits: Limits)
         typical = float(np.median([travel[name] / max(serial.end[name].size, 1) ** 0.5 for name in names]))
         floors |= {name: 0.25 * typical * serial.end[name].size ** 0.5 for name in names}
 
-    when = f"the state after {len(serial.figures)} updates"
+    when = f"the state after {len(serial.scalars)} updates"
     for name in sorted(serial.end, key=lambda name: name not in shows_gradient):
         kind, expected = "gradient" if name in shows_gradient else "state", serial.end[name]
         if name not in end:

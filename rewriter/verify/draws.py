@@ -6,11 +6,12 @@ from itertools import count
 
 import numpy as np
 
-from meshpass.ir import Mesh, Op, Shape
-from meshpass.ir.numbers import Array
-from meshpass.simulate.machine import Machine
-from meshpass.verify.names import Names
-from meshpass.verify.parts import part_of, split_axes, whole_shape
+from .. import ops as table
+from ..ir import Mesh, Op, Shape
+from ..ir.numbers import Array
+from ..ops import Trait
+from ..simulate.machine import Machine
+from .shards import shard_index, split_axes, whole_shape
 
 
 def _uniform(key: Hashable, shape: Shape) -> Array:
@@ -19,27 +20,28 @@ def _uniform(key: Hashable, shape: Shape) -> Array:
 
 
 class Draws:
-    """Each place in the model (an op, a step, a part of the batch) has one agreed draw, and its first run gets it.
+    """Each place in the model (an op, a step, a micro-batch) has one agreed draw, and its first run gets it.
 
     As in Paddle, another run with the same seed repeats a draw, and one with another seed does not. So a replay with
     a new seed, replicas that disagree, and a mask that never changes all come out differently from the serial run.
     """
 
-    def __init__(self, seed: int, names: Names, mesh: Mesh) -> None:
-        self.seed, self.names, self.mesh = seed, names, mesh
-        self.moments: dict[int, tuple[int, int]] = {}  # by rank: the step and the part of the batch; none in startup
+    def __init__(self, seed: int, mesh: Mesh) -> None:
+        self.seed, self.mesh = seed, mesh
+        self.moments: dict[int, tuple[int, int]] = {}  # by rank: the step and the micro-batch; none in startup
         self.apart = False  # during startup, whether each rank draws values of its own
         self._fresh = count()
         self._by_seed: dict[Hashable, Array] = {}
         self._taken: set[Hashable] = set()
 
     def __call__(self, machine: Machine, op: Op, shape: Shape) -> Array:
-        name = op.output("Out") or op.writes[0]
+        var = machine.variables.get(op.output("Out") or op.writes[0])
+        serial = var and var.identity.stands_for
         fixed = op.attr("seed", 0) if op.attr("fix_seed", True) else 0
-        if op.type == "seed" and not fixed:
+        if table.has(op, Trait.DRAWS_SEED) and not fixed:
             return self._anew(shape)
         if machine.rank not in self.moments:
-            return self._anew(shape) if self.apart else _uniform((self.seed, fixed or self.names.stem(name)), shape)
+            return self._anew(shape) if self.apart else _uniform((self.seed, fixed or serial), shape)
         given = op.input("Seed")
         if fixed and given is None:
             return _uniform((self.seed, fixed), shape)
@@ -47,11 +49,12 @@ class Draws:
         if seed and (seed, shape) in self._by_seed:
             return self._by_seed[seed, shape]
 
-        axes = split_axes(self.mesh, machine.variables.get(name))
+        axes = split_axes(self.mesh, var)
         whole = whole_shape(self.mesh, axes, shape)
-        part, place = part_of(self.mesh, machine.rank, axes, whole), (self.names.stem(name), self.moments[machine.rank])
-        claim = place, tuple((dim, piece.start) for dim, piece in enumerate(part) if piece.start)
-        values = self._anew(shape) if claim in self._taken else _uniform((self.seed, place), whole)[part]
+        shard = shard_index(self.mesh, machine.rank, axes, whole)
+        place = serial, self.moments[machine.rank]
+        claim = place, tuple((dim, span.start) for dim, span in enumerate(shard) if span.start)
+        values = self._anew(shape) if claim in self._taken else _uniform((self.seed, place), whole)[shard]
         self._taken.add(claim)
         if seed:
             self._by_seed[seed, shape] = values

@@ -2,31 +2,32 @@
 
 import copy
 import zipfile
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
-from meshpass import ops as table
-from meshpass.analysis.dataflow import Flow, flow_of
-from meshpass.analysis.interface import needed_inputs
-from meshpass.errors import MeshpassError
-from meshpass.ir import Op, Program, Var
-from meshpass.ir.numbers import NUMPY_TYPES, Array
-from meshpass.ir.variable import FLOATS
+from .. import ops as table
+from ..analysis.dataflow import Flow, flow_of
+from ..analysis.interface import needed_inputs
+from ..errors import MeshpassError
+from ..ir import FLOATS, Op, Program, Var
+from ..ir.numbers import NUMPY_TYPES, Array
+from ..ops import Trait
+from .result import UnfitBatchError
 
+T = TypeVar("T")
 Batch = dict[str, Array]
 
 OPEN_SIZE = 4  # for a size that the file leaves open, other than the batch's
-_PASSES_ON = ("reshape", "squeeze", "unsqueeze", "flatten", "transpose", "cast", "assign", "slice", "split", "concat")
 
 
-def joined(parts: list[Batch], settings: Collection[str]) -> Batch:
+def joined(micro_batches: list[Batch], settings: Collection[str]) -> Batch:
     """The whole batch."""
-    return {
-        name: value if name in settings or not parts[1:] else np.concatenate([part[name] for part in parts])
-        for name, value in parts[0].items()
-    }
+    first, *others = micro_batches
+    batched = [name for name in first if others and name not in settings]
+    return first | {name: np.concatenate([each[name] for each in micro_batches]) for name in batched}
 
 
 def feed_variables(program: Program) -> list[Var]:
@@ -34,10 +35,10 @@ def feed_variables(program: Program) -> list[Var]:
 
 
 class Feeds:
-    """Each batch is a list of micro-batches, one for each replica and micro-step."""
+    """Each batch is a list of `count` micro-batches, one for each replica and micro-step."""
 
-    def __init__(self, program: Program, parts: int, size: int, seed: int, path: Path | None) -> None:
-        self.program, self.parts, self.size, self.seed = program, parts, size, seed
+    def __init__(self, program: Program, count: int, size: int, seed: int, path: Path | None) -> None:
+        self.program, self.count, self.size, self.seed = program, count, size, seed
         self.variables = feed_variables(program)
         # Beside feeds whose batch size is open, one of a fixed size is a setting, such as a rate. All get the same.
         is_open = any(var.shape[:1] == (-1,) for var in self.variables)
@@ -45,38 +46,49 @@ class Feeds:
         self.given = None if path is None else self._read(path)
         self.positive = False
 
-    def alternatives(self) -> "Iterator[Feeds]":
+    def first_fit(self, attempt: "Callable[[Feeds], T]") -> tuple[T, list[str]]:
+        """The result on the first batches that the serial program can take, and a note if they are not these."""
+        failures = []
+        for feeds in self._alternatives():
+            try:
+                result = attempt(feeds)
+            except UnfitBatchError as error:
+                failures.append(error)
+                continue
+            kind = f"micro-batches of {feeds.size}{' with positive values' if feeds.positive else ''}"
+            excuse = f"the serial program cannot take the usual made-up batches, so it got {kind}"
+            return result, [] if feeds is self else [excuse]
+        raise failures[0]
+
+    def _alternatives(self) -> "Iterator[Feeds]":
         """These batches, and then others for a model that cannot take them.
 
         It may divide by a length or take a logarithm, or fix the batch size of some feeds and not of others.
         """
         yield self
+        if self.given is not None:
+            return
         fixed = [var.shape[0] for var in self.variables if var.shape and var.shape[0] > 0]
-        for size in dict.fromkeys([self.size, *fixed]) if self.given is None else ():
+        for size in dict.fromkeys([self.size, *fixed]):
             for positive in (True,) if size == self.size else (False, True):
                 other = copy.copy(self)
                 other.size, other.positive = size, positive
                 yield other
 
-    def excuse(self) -> str:
-        """The note for one of the alternatives."""
-        kind = f"micro-batches of {self.size}{' with positive values' if self.positive else ''}"
-        return f"the serial program cannot take the usual made-up batches, so it got {kind}"
-
     @property
     def samples(self) -> int:
         """In one micro-batch."""
         batched = (steps for name, steps in (self.given or {}).items() if name not in self.settings)
-        return next((len(steps[0]) // self.parts for steps in batched), self.size)
+        return next((len(steps[0]) // self.count for steps in batched), self.size)
 
     def batch(self, step: int) -> list[Batch]:
         if self.given is not None:
             whole = {name: steps[step % len(steps)] for name, steps in self.given.items()}
-            split = {name: np.split(values, self.parts) for name, values in whole.items() if name not in self.settings}
-            return [whole | {name: values[part] for name, values in split.items()} for part in range(self.parts)]
+            split = {name: np.split(values, self.count) for name, values in whole.items() if name not in self.settings}
+            return [whole | {name: parts[index] for name, parts in split.items()} for index in range(self.count)]
         random = np.random.default_rng([self.seed, step])
-        parts = [{var.name: self._made_up(var, random) for var in self.variables} for _ in range(self.parts)]
-        return [part | {name: parts[0][name] for name in self.settings} for part in parts]
+        micro_batches = [{var.name: self._made_up(var, random) for var in self.variables} for _ in range(self.count)]
+        return [micro_batch | {name: micro_batches[0][name] for name in self.settings} for micro_batch in micro_batches]
 
     @property
     def settings(self) -> set[str]:
@@ -93,26 +105,10 @@ class Feeds:
             is_label = any(slot in ("Label", "Labels", "Target") for _, slot in uses)
             values = random.uniform(0.05, 0.95, shape) if is_label or self.positive else random.standard_normal(shape)
         else:
-            bounds = [bound for op, slot in uses if (bound := self._bound(op, slot)) > 0]
+            bounds = [bound for op, slot in uses if (bound := table.index_bound(op, slot, self.program.vars)) > 0]
             lowest = int((self.positive and not bounds) or any(slot == "SequenceLength" for _, slot in uses))
             values = random.integers(lowest, min(bounds, default=2), shape)
         return np.asarray(values, NUMPY_TYPES[var.dtype])
-
-    def _bound(self, op: Op, slot: str) -> int:
-        """How many values an index in this slot can take; 0 where that is not known."""
-        variables = self.program.vars
-        if op.type == "one_hot_v2":
-            return int(op.attr("depth", 0))
-        indexed = {"Ids": ("W", 0), "Index": ("X", op.attr("axis", 0)), "Label": ("Logits", op.attr("axis", -1))}
-        source, axis = indexed.get(slot, ("", 0))
-        if slot == "Label" and source not in op.inputs:
-            source, axis = "X", 1 if op.type == "nll_loss" else -1
-        var = variables.get(op.input(source) or "")
-        return (
-            var.shape[axis]
-            if var is not None and isinstance(axis, int) and -len(var.shape) <= axis < len(var.shape)
-            else 0
-        )
 
     def _read(self, path: Path) -> dict[str, Array]:
         """Each array is [step, batch, ...], or [batch, ...] for one batch that is used at every step."""
@@ -131,15 +127,15 @@ class Feeds:
 
     def _fitted(self, var: Var, array: Array, path: Path) -> Array:
         steps = array[None] if array.ndim == len(var.shape) else array
-        expected = [size * self.parts if dim == 0 else size for dim, size in enumerate(var.shape)]
+        expected = [size * self.count if dim == 0 else size for dim, size in enumerate(var.shape)]
         fits = steps.ndim == len(expected) + 1 > 1 and all(
             want < 0 or want == has for want, has in zip(expected, steps.shape[1:])
         )
         is_setting = var.name in self._fixed and steps.shape[1:] == var.shape
-        if not steps.size or not (is_setting or (fits and not steps.shape[1] % self.parts)):
+        if not steps.size or not (is_setting or (fits and not steps.shape[1] % self.count)):
             raise MeshpassError(
                 f"{var.name} in {path} has the shape {list(array.shape)}. It must be [step, batch, ...] for the "
-                f"variable's {list(var.shape)}, with a batch that splits into {self.parts} micro-batches"
+                f"variable's {list(var.shape)}, with a batch that splits into {self.count} micro-batches"
             )
         if steps.dtype.kind not in ("fiub" if var.dtype in FLOATS else "iub"):
             raise MeshpassError(f"{var.name} in {path} is {steps.dtype}, but the variable is {NUMPY_TYPES[var.dtype]}")
@@ -152,6 +148,6 @@ def _uses(flow: Flow, name: str) -> list[tuple[Op, str]]:
     for current in names:
         for op in flow.readers(current):
             found += [(op, slot) for slot, given in op.inputs.items() if current in given]
-            if op.type.startswith(_PASSES_ON) and not table.is_gradient(op.type):
+            if table.has(op, Trait.REARRANGES):
                 names += (written for written in op.writes if written not in names)
     return found

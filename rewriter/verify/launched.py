@@ -1,51 +1,55 @@
 """Train a job on this machine's devices, beside its serial program run by Paddle, and compare them."""
 
-import json
 import os
+import signal
 import tempfile
 import warnings
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from meshpass import ops as table
-from meshpass.analysis.caveats import batch_caveats
-from meshpass.analysis.memory import Timeline
-from meshpass.analysis.randomness import draws_anew
-from meshpass.analysis.step import step_of
-from meshpass.errors import MeshpassError
-from meshpass.files.load import Ranks
-from meshpass.files.signals import unwinding
-from meshpass.ir import DType, Op, Program
-from meshpass.ir.variable import dtype_name
-from meshpass.spellings import spell_size
-from meshpass.verify import Programs, Progress, Settings, copies, demand_comparable, precision_of, recording, sums
-from meshpass.verify.differences import LIMITS, differences, drift
-from meshpass.verify.feeds import Feeds
-from meshpass.verify.launcher import obstacle
-from meshpass.verify.recording import Plan, Record, record
-from meshpass.verify.result import UnfitBatchError, Verdict
-from meshpass.verify.tolerance import NOISE_MARGIN
+from .. import ops as table
+from ..analysis.caveats import batch_caveats
+from ..analysis.memory import Timeline
+from ..analysis.randomness import draws_anew
+from ..analysis.step import step_of
+from ..errors import MeshpassError
+from ..files.load import Ranks
+from ..files.locate import MANIFEST
+from ..files.manifest import manifest_text
+from ..ir import DType, Op, Program, dtype_name
+from ..syntax import format_size
+from . import Programs, Settings, ShowProgress, copies, precision_of, recording, require_comparable
+from .differences import LIMITS, Limits, differences, drift
+from .feeds import Feeds
+from .launcher import obstacle
+from .recording import Recording, RunSpec, record
+from .result import Verdict
+from .tolerance import NOISE_MARGIN
 
 _PROCESS_BYTES = 250 * 10**6  # Paddle, before it holds any tensor
 _STATE_COPIES = 4  # that a process has on the host while it records
 
 
-def verify_launched(serial: Programs, job: Ranks, settings: Settings, timeout: float, progress: Progress) -> Verdict:
+def verify_launched(
+    serial: Programs, job: Ranks, settings: Settings, timeout: float, progress: ShowProgress
+) -> Verdict:
     """Raises MeshpassError where it cannot tell."""
-    manifest, ranks, first = job.manifest(), job.mesh.ranks, job.programs(0)
-    demand_comparable(serial, first, manifest)
-    micro_steps, precision = manifest.get("micro_steps", 1), precision_of(first["main"])
-    main = copies.with_gradients_times(copies.without_dropout(serial["main"]), micro_steps if sums(manifest) else 1)
+    manifest, ranks, first = job.manifest, job.mesh.ranks, job.programs(0)
+    require_comparable(serial, first, manifest)
+    micro_steps, precision = manifest.micro_steps, precision_of(first["main"])
+    gain = micro_steps if manifest.sums_micro_steps else 1
+    main = copies.with_gradients_times(copies.without_dropout(serial["main"]), gain)
     step, verdict = step_of(main), Verdict(ranks, dtype_name(precision), updates=settings.updates)
     feeds = Feeds(main, job.mesh.replicas.size * micro_steps, settings.batch, settings.seed, settings.feeds)
     fixed = [var.name for var in feeds.variables if var.shape[:1] != (-1,) and var.name not in feeds.settings]
-    if feeds.parts > 1 and fixed:
+    if feeds.count > 1 and fixed:
         raise MeshpassError(
-            f"the first size of {fixed[0]} is fixed, so the serial program cannot take the job's {feeds.parts} "
+            f"the first size of {fixed[0]} is fixed, so the serial program cannot take the job's {feeds.count} "
             "micro-batches at once. Export it with the batch first and open, or verify without --launch"
         )
     on_gpus, verdict.devices = _devices(ranks)
-    _demand_memory(main, first["main"], ranks, feeds, on_gpus)
+    _require_memory(main, first["main"], ranks, feeds, on_gpus)
     if any(map(copies.drops, serial["main"].all_ops())):
         verdict.note("dropout was switched off on both sides, since they would draw other masks")
     if not on_gpus and precision != DType.FLOAT32:
@@ -55,26 +59,33 @@ def verify_launched(serial: Programs, job: Ranks, settings: Settings, timeout: f
 
     gradients = {gradient.parameter: gradient.name for gradient in step.gradients}
     trained = [name for gradient in step.gradients for name in gradient.state]
-    factors, bits = copies.clip_factors(step), LIMITS[precision].bits
-    plan = Plan([], step.loss or "", [factors], gradients, trained, settings.seed, timeout, on_gpus, bits)
-    with unwinding(), tempfile.TemporaryDirectory(prefix="meshpass-") as name:
+    factors, limits = copies.clip_factors(step), LIMITS[precision]
+    spec = RunSpec([], step.loss or "", [factors], gradients, trained, settings.seed, timeout, on_gpus, limits.bits)
+    with tempfile.TemporaryDirectory(prefix="meshpass-") as name:
         folder = Path(name)
         progress(0, 3, "training the serial program")
         copies.write(serial | {"main": main}, folder / "serial")
-        plan, expected = _serial_run(plan, feeds, folder, verdict)
+        (spec, expected), excuses = feeds.first_fit(partial(_serial_run, spec, settings.updates, folder))
+        verdict.note(*excuses)
         progress(1, 3, f"training the job on {verdict.devices}")
         may_skip = [applied and precision == DType.FLOAT16 for applied in expected.applied]
-        launched = replace(plan, factors=_copy_job(job, factors, folder / "job"), may_skip=may_skip)
+        launched = replace(spec, factors=_copy_job(job, factors, folder / "job"), may_skip=may_skip)
         found = record(recording.job, launched, folder, ranks)
         progress(2, 3, "comparing")
-        _judge(main, expected, found, precision, plan, folder, verdict)
+        _judge(main, expected, found, limits, spec, folder, verdict)
     return verdict
 
 
 def _judge(
-    main: Program, serial: Record, ranks: list[Record], precision: DType, plan: Plan, folder: Path, verdict: Verdict
+    main: Program,
+    serial: Recording,
+    ranks: list[Recording],
+    limits: Limits,
+    spec: RunSpec,
+    folder: Path,
+    verdict: Verdict,
 ) -> None:
-    step, limits = step_of(main), LIMITS[precision]
+    step = step_of(main)
     found = list(differences(step, serial, ranks, limits))
     verdict.tensors = len(serial.end)
     verdict.loss_error, verdict.gradient_error, verdict.state_error = (
@@ -84,17 +95,17 @@ def _judge(
     if ranks[0].skips:
         verdict.note(f"the loss scale overflowed {ranks[0].skips} times, and each skipped update was run again")
     doubts = [f"{op.type} draws other numbers on each side" for op in filter(_draws, main.all_ops())]
-    verdict.mismatch = None if doubts else drift(plan.loss, serial, ranks, limits)
+    verdict.mismatch = None if doubts else drift(spec.loss, serial, ranks, limits)
     past = [each for each in found if each.error > getattr(limits, each.kind)]
     if verdict.mismatch or not past:
         return
-    if doubts := doubts + (batch_caveats(main) if len(plan.batches[0]) > 1 else []):
+    if doubts := doubts + (batch_caveats(main) if len(spec.batches[0]) > 1 else []):
         raise MeshpassError(
             f"{past[0].tensor} differs in {past[0].when}, but a right job would differ too: {doubts[0]}. "
             "Nothing was verified. `verify` without --launch can compare the two"
         )
     noise: dict[tuple[str, str], float] = {}
-    for run in record(recording.noisy_serial, plan, folder):
+    for run in record(recording.noisy_serial, spec, folder):
         for each in differences(step, serial, [run], limits):
             noise[each.when, each.tensor] = max(each.error, noise.get((each.when, each.tensor), 0.0))
     wrong = next((each for each in past if each.error > NOISE_MARGIN * noise[each.when, each.tensor]), None)
@@ -114,21 +125,12 @@ def _draws(op: Op) -> bool:
     return draws_anew(op) or (table.row(op.type).is_random and op.attr("dropout_prob") != 0 and not op.attr("is_test"))
 
 
-def _serial_run(plan: Plan, usual: Feeds, folder: Path, verdict: Verdict) -> tuple[Plan, Record]:
-    failures = []
-    for feeds in usual.alternatives():
-        plan = replace(plan, batches=list(map(feeds.batch, range(verdict.updates))), settings=feeds.settings)
-        try:
-            (found,) = record(recording.serial, plan, folder)
-        except UnfitBatchError as error:
-            failures.append(error)
-            continue
-        if not any(found.applied):
-            raise MeshpassError("the serial program's updates moved nothing, so nothing was verified. Raise --updates")
-        if feeds is not usual:
-            verdict.note(feeds.excuse())
-        return plan, found
-    raise failures[0]
+def _serial_run(spec: RunSpec, updates: int, folder: Path, feeds: Feeds) -> tuple[RunSpec, Recording]:
+    spec = replace(spec, batches=list(map(feeds.batch, range(updates))), settings=feeds.settings)
+    (found,) = record(recording.serial, spec, folder)
+    if not any(found.applied):
+        raise MeshpassError("the serial program's updates moved nothing, so nothing was verified. Raise --updates")
+    return spec, found
 
 
 def _copy_job(job: Ranks, factors: list[str], folder: Path) -> list[list[str]]:
@@ -142,8 +144,8 @@ def _copy_job(job: Ranks, factors: list[str], folder: Path) -> list[list[str]]:
         computed.append(sorted({name for op in main.all_ops() for name in op.writes}.intersection(factors)))
         place = folder / f"rank{rank}" if job.mesh.ranks > 1 else folder
         copies.write(copies.exposing(programs | {"main": main}, computed[-1]), place)
-    if job.manifest():
-        (folder / "meshpass.json").write_text(json.dumps(job.manifest()))
+    if job.manifest.exists:
+        (folder / MANIFEST).write_text(manifest_text(job.manifest))
     return computed
 
 
@@ -152,11 +154,13 @@ def _devices(ranks: int) -> tuple[bool, str]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            from meshpass.runtime.backend import gpu_count, paddle
+            from ..runtime.backend import gpu_count, paddle
     except ImportError as error:
         if error.name != "paddle":
             raise
         raise MeshpassError(f"{error}. Without --launch, verify needs no Paddle") from None
+    if callable(handler := signal.getsignal(signal.SIGTERM)):
+        signal.signal(signal.SIGTERM, handler)  # Paddle's import installs its own, which would leave the ranks running
     if 0 < (gpus := gpu_count()) < ranks:
         raise MeshpassError(
             f"the job has {ranks} ranks, and Paddle has GPUs for {gpus}. Verify the same passes on a smaller mesh, "
@@ -166,14 +170,14 @@ def _devices(ranks: int) -> tuple[bool, str]:
     return gpus > 0, f"{ranks} {kind[ranks > 1]}, with Paddle {paddle.__version__}"
 
 
-def _demand_memory(serial: Program, rank: Program, ranks: int, feeds: Feeds, on_gpus: bool) -> None:
+def _require_memory(serial: Program, rank: Program, ranks: int, feeds: Feeds, on_gpus: bool) -> None:
     """Of the host. A GPU that runs out says so itself, where the host would end some process without a word."""
-    whole = Timeline(serial, feeds.samples * feeds.parts)
+    whole = Timeline(serial, feeds.samples * feeds.count)
     recorded = _PROCESS_BYTES + _STATE_COPIES * sum(whole.state.values())
     tensors = 0 if on_gpus else max(whole.peak(), ranks * Timeline(rank, feeds.samples).peak())
     needed = (ranks + 1) * recorded + tensors
     if hasattr(os, "sysconf") and needed > (there := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
         raise MeshpassError(
-            f"this job would take about {spell_size(needed)}, and this machine has {spell_size(there)}. Nothing was "
+            f"this job would take about {format_size(needed)}, and this machine has {format_size(there)}. Nothing was "
             "verified. Verify the same passes on fewer layers, ranks or samples"
         )

@@ -8,8 +8,6 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
-from meshpass.files.signals import uninterrupted
-
 # A new namespace starts with loopback down. The numbers are SIOCSIFFLAGS and IFF_UP.
 _LOOPBACK_UP_THEN = """
 import fcntl, os, socket, struct, sys
@@ -56,10 +54,9 @@ def run(command: Sequence[str], folder: Path, timeout: float, *, on_gpus: bool =
     except subprocess.TimeoutExpired:
         return None
     finally:
-        with uninterrupted():
-            process.terminate()  # the launcher then stops its ranks
-            try:
-                process.wait(_GRACE)
-            except subprocess.TimeoutExpired:
-                process.kill()
-                process.wait()
+        process.terminate()  # the launcher then stops its ranks, even if a second interrupt ends this wait
+        try:
+            process.wait(_GRACE)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()

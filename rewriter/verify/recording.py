@@ -11,21 +11,21 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from meshpass.errors import MeshpassError
-from meshpass.verify import launcher
-from meshpass.verify.feeds import Batch, joined
-from meshpass.verify.reference import Jitter, Values
-from meshpass.verify.result import UnfitBatchError
-from meshpass.verify.tolerance import NOISY_RUNS, gradient_scales
+from ..errors import MeshpassError
+from . import launcher
+from .feeds import Batch, joined
+from .reference import Jitter, Values
+from .result import UnfitBatchError
+from .tolerance import NOISY_RUNS, gradient_scales
 
 if TYPE_CHECKING:
-    from meshpass.runtime import Trainer
+    from ..runtime import Trainer
 
 MOST_SKIPS = 200  # of one update. By default the loss scale falls by ten orders of magnitude in that many
 
 
 @dataclass
-class Plan:
+class RunSpec:
     batches: list[list[Batch]]  # for each update, the micro-batches of one replica after another
     loss: str
     factors: list[list[str]]  # the clip's, that each rank computes
@@ -40,24 +40,26 @@ class Plan:
 
 
 @dataclass
-class Record:
+class Recording:
     start: Values
     end: Values = field(default_factory=dict)
-    figures: list[dict[str, float]] = field(default_factory=list)  # for each update, the loss and the clip's factors
+    scalars: list[dict[str, float]] = field(default_factory=list)  # for each update, the loss and the clip's factors
     applied: list[bool] = field(default_factory=list)
     faintest: Values = field(default_factory=dict)  # each gradient element at its least, over its tensor's typical one
     skips: int = 0
     probe: float = 0.0  # the loss after training, on a micro-batch that every rank gets
 
 
-def record(side: Callable[[], list[Record]], plan: Plan, folder: Path, ranks: int | None = None) -> list[Record]:
+def record(
+    side: Callable[[], list[Recording]], spec: RunSpec, folder: Path, ranks: int | None = None
+) -> list[Recording]:
     """Runs `side` as that many launched ranks, or as one plain process. Returns the records of all, in order."""
-    _put(folder / "plan", plan)
+    _put(folder / "spec", spec)
     (folder / "side.py").write_text(f"from {__name__} import main, {side.__name__}\nmain({side.__name__})\n")
     command = [*(launcher.launcher(ranks) if ranks else [sys.executable]), "side.py"]
-    status = launcher.run(command, folder, plan.timeout, on_gpus=plan.on_gpus)
+    status = launcher.run(command, folder, spec.timeout, on_gpus=spec.on_gpus)
     if status != 0:
-        raise _failure(folder, status, plan.timeout)
+        raise _failure(folder, status, spec.timeout)
     return [found for rank in range(ranks or 1) for found in _get(folder / f"records.{rank}")]
 
 
@@ -80,7 +82,7 @@ def _failure(folder: Path, status: int | None, timeout: float) -> MeshpassError:
     return MeshpassError(f"{f'rank {named[3]}' if named else 'Paddle'} {ending}: {causes[-1].strip()[:400]}")
 
 
-def main(side: Callable[[], list[Record]]) -> None:
+def main(side: Callable[[], list[Recording]]) -> None:
     rank = os.environ.get("PADDLE_TRAINER_ID", "0")
     try:
         _put(Path(f"records.{rank}"), side())
@@ -91,62 +93,63 @@ def main(side: Callable[[], list[Record]]) -> None:
         raise
 
 
-def serial() -> list[Record]:
-    trainer, plan = _started("serial")
+def serial() -> list[Recording]:
+    trainer, spec = _started("serial")
     _put(Path("start"), trainer.state())
     try:
-        found = _train(trainer, plan, whole=True)
+        found = _train(trainer, spec, whole=True)
     except MeshpassError as error:
         raise UnfitBatchError(
             f"the serial program does not run: {error}. If it needs real data, give --feeds"
         ) from None
-    if not np.isfinite(found.probe) or not all(np.isfinite(found.end[name]).all() for name in plan.trained):
+    if not np.isfinite(found.probe) or not all(np.isfinite(found.end[name]).all() for name in spec.trained):
         raise UnfitBatchError("the serial program gives NaN or infinity on these batches. Give others with --feeds")
     return [found]
 
 
-def noisy_serial() -> list[Record]:
+def noisy_serial() -> list[Recording]:
     """Runs from parameters that are off by as much as rounding, to show how much the model amplifies it."""
-    (trainer, plan), start, records = _started("serial"), _get(Path("start")), []
-    for jitter in (Jitter(plan.bits, seed) for seed in range(NOISY_RUNS)):
-        trainer.set_state(start | {name: jitter.moved(start[name]) for name in plan.gradients})
-        found = _train(trainer, plan, whole=True)
-        end = found.end | {name: found.end[name] - (found.start[name] - start[name]) for name in plan.gradients}
-        records.append(Record({}, end, found.figures, probe=found.probe))
+    (trainer, spec), start, records = _started("serial"), _get(Path("start")), []
+    for jitter in (Jitter(spec.bits, seed) for seed in range(NOISY_RUNS)):
+        trainer.set_state(start | {name: jitter.moved(start[name]) for name in spec.gradients})
+        found = _train(trainer, spec, whole=True)
+        end = found.end | {name: found.end[name] - (found.start[name] - start[name]) for name in spec.gradients}
+        records.append(Recording({}, end, found.scalars, probe=found.probe))
     return records
 
 
-def job() -> list[Record]:
-    trainer, plan = _started("job")
+def job() -> list[Recording]:
+    trainer, spec = _started("job")
     held, start = trainer.state().keys(), {} if trainer.rank else _get(Path("start"))
     trainer.set_state({name: value for name, value in start.items() if name in held})
-    found = _train(trainer, plan, whole=False)
+    found = _train(trainer, spec, whole=False)
     found.start, found.end = {}, {} if trainer.rank else found.end
     return [found]
 
 
-def _started(folder: str) -> tuple["Trainer", Plan]:
-    from meshpass.runtime import Trainer
-    from meshpass.runtime.backend import paddle
+def _started(folder: str) -> tuple["Trainer", RunSpec]:
+    from ..runtime import Trainer
+    from ..runtime.backend import paddle
 
-    plan: Plan = _get(Path("plan"))
-    paddle.seed(plan.seed)
-    return Trainer(folder, timeout=plan.timeout / 2), plan  # a rank's own deadline says what it waited for
+    spec: RunSpec = _get(Path("spec"))
+    paddle.seed(spec.seed)
+    return Trainer(folder, timeout=spec.timeout / 2), spec  # a rank's own deadline says what it waited for
 
 
-def _train(trainer: "Trainer", plan: Plan, whole: bool) -> Record:
-    found = Record(state := trainer.state())
-    figures = [plan.loss, *plan.factors[trainer.rank]]
-    for index, batch in enumerate(plan.batches):
+def _train(trainer: "Trainer", spec: RunSpec, whole: bool) -> Recording:
+    found = Recording(state := trainer.state())
+    scalars = [spec.loss, *spec.factors[trainer.rank]]
+    fetched = [*scalars, *spec.gradients.values()] if whole else scalars
+    for index, batch in enumerate(spec.batches):
         if whole:
-            batch = [joined(batch, plan.settings)]
-        parts = batch[trainer.replica * trainer.micro_steps :][: trainer.micro_steps]
+            batch = [joined(batch, spec.settings)]
+        micro_batches = batch[trainer.replica * trainer.micro_steps :][: trainer.micro_steps]
         for _ in range(MOST_SKIPS):
-            runs = [trainer.run(part, [*figures, *(plan.gradients.values() if whole else ())]) for part in parts]
+            runs = [trainer.run(micro_batch, fetched) for micro_batch in micro_batches]
             after = trainer.state()
             changed = {name for name in state if not np.array_equal(state[name], after[name])}
-            applied = not changed.isdisjoint(plan.trained)
-            if applied or whole or not plan.may_skip[index]:
+            applied = not changed.isdisjoint(spec.trained)
+            if applied or whole or not spec.may_skip[index]:
                 break
             found.skips += 1
             trainer.set_state({name: state[name] for name in changed})  # schedules and statistics move even then
@@ -155,15 +158,15 @@ def _train(trainer: "Trainer", plan: Plan, whole: bool) -> Record:
                 f"update {index + 1} was skipped {MOST_SKIPS} times in a row, as after an overflow. Lower amp's "
                 "init_loss_scaling, or find the op that overflows with `verify` alone"
             )
-        state, loss = after, np.mean([run[plan.loss].mean() for run in runs], dtype=float)
-        found.figures.append({name: float(runs[-1][name].mean()) for name in figures} | {plan.loss: float(loss)})
+        state, loss = after, np.mean([run[spec.loss].mean() for run in runs], dtype=float)
+        found.scalars.append({name: float(runs[-1][name].mean()) for name in scalars} | {spec.loss: float(loss)})
         found.applied.append(applied)
         if whole:
-            gradients = {parameter: runs[0][name] for parameter, name in plan.gradients.items()}
+            gradients = {parameter: runs[0][name] for parameter, name in spec.gradients.items()}
             for name, scale in gradient_scales(gradients).items():
                 strength = np.abs(gradients[name]) * (gradients[name].size ** 0.5 / (scale or 1.0))
                 found.faintest[name] = np.minimum(found.faintest.get(name, strength), strength)
-    found.end, found.probe = state, float(trainer.run(plan.batches[0][0], [plan.loss])[plan.loss].mean())
+    found.end, found.probe = state, float(trainer.run(spec.batches[0][0], [spec.loss])[spec.loss].mean())
     return found
 
 

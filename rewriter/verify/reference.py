@@ -5,19 +5,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshpass import ops as table
-from meshpass.analysis.caveats import batch_caveats
-from meshpass.analysis.randomness import may_differ
-from meshpass.analysis.step import Step, step_of
-from meshpass.errors import MeshpassError
-from meshpass.ir import Mesh, Op, Program
-from meshpass.ir.numbers import Array
-from meshpass.simulate.machine import Hook, Hooks, Machine, RunError
-from meshpass.simulate.ranks import run_together
-from meshpass.verify.draws import Draws
-from meshpass.verify.feeds import Batch, feed_variables, joined
-from meshpass.verify.names import Names
-from meshpass.verify.result import UnfitBatchError
+from .. import ops as table
+from ..analysis.caveats import batch_caveats
+from ..analysis.randomness import may_differ
+from ..analysis.step import Step, step_of
+from ..errors import MeshpassError
+from ..ir import Mesh, Op, Program
+from ..ir.numbers import Array
+from ..simulate.machine import Hook, Machine, RunError
+from ..simulate.ranks import run_together
+from .draws import Draws
+from .feeds import Batch, feed_variables, joined
+from .result import UnfitBatchError
 
 Values = dict[str, Array]
 
@@ -47,9 +46,7 @@ class Jitter:
 
     def __call__(self, machine: Machine, op: Op) -> None:
         if table.row(op.type).precision is not table.Precision.ANY and op.reads:  # constants and shapes stay exact
-            machine.values.update(
-                {name: self.moved(machine.values[name]) for name in op.writes if name in machine.values}
-            )
+            machine.values |= {name: self.moved(machine.values[name]) for name in op.writes if name in machine.values}
 
 
 class Reference:
@@ -59,16 +56,14 @@ class Reference:
     time instead.
     """
 
-    def __init__(
-        self, main: Program, startup: Program, names: Names, seed: int, micro_steps: int, rounds: bool
-    ) -> None:
+    def __init__(self, main: Program, startup: Program, seed: int, micro_steps: int, rounds: bool) -> None:
         self.main, self.startup, self.step = main, startup, step_of(main)
         self.micro_steps = micro_steps
-        self.draws = Draws(seed, names, Mesh())
+        self.draws = Draws(seed, Mesh())
         self.machine = Machine(0, self.draws, rounds=rounds)
         fixed = any(var.shape[:1] != (-1,) for var in feed_variables(main))
         random = any(may_differ(op) and not op.attr("is_test") for op in main.all_ops())
-        self.by_parts = fixed or random or bool(batch_caveats(main, averaged=False))
+        self.by_micro_batch = fixed or random or bool(batch_caveats(main, averaged=False))
         self._update = _from_the_update_on(self.step)
         self._before_update = [op for op in main.ops if op not in self._update]
         self._statistics = [name for name, op in self.step.statistics().items() if op not in self._update]
@@ -81,16 +76,16 @@ class Reference:
     def gradients(self, state: Values, batch: list[Batch], step: int, jitter: Jitter | None = None) -> Expected:
         if jitter is not None:
             state = state | {g.parameter: jitter.moved(state[g.parameter]) for g in self.step.gradients}
-            batch = [{name: jitter.moved(value) for name, value in part.items()} for part in batch]
-        if not self.by_parts or len(batch) == 1:
-            return self.one_part(state, joined(batch, ()), (step, 0), jitter)
+            batch = [{name: jitter.moved(value) for name, value in micro_batch.items()} for micro_batch in batch]
+        if not self.by_micro_batch or len(batch) == 1:
+            return self.one_micro_batch(state, joined(batch, ()), (step, 0), jitter)
         losses, gradients = [], []
         statistics: list[Values] = []
         first: Values = {}
-        for index, part in enumerate(batch):
+        for index, micro_batch in enumerate(batch):
             if index % self.micro_steps == 0:  # another replica, with statistics of its own
                 statistics.append({})
-            result = self.one_part(state | statistics[-1], part, (step, index), jitter)
+            result = self.one_micro_batch(state | statistics[-1], micro_batch, (step, index), jitter)
             losses.append(result.loss)
             gradients.append(result.gradients)
             statistics[-1] = {name: result.values[name] for name in self._statistics}
@@ -99,7 +94,9 @@ class Reference:
         mean = {name: np.mean([each[name] for each in gradients], 0) for name in gradients[0]}
         return Expected(np.asarray(np.mean(losses)), mean, first, statistics)
 
-    def one_part(self, state: Values, feeds: Batch, moment: tuple[int, int], after: Hook | None = None) -> Expected:
+    def one_micro_batch(
+        self, state: Values, feeds: Batch, moment: tuple[int, int], after: Hook | None = None
+    ) -> Expected:
         self.machine.values = state | feeds
         self.draws.moments[0] = moment
         self.draws.again()
@@ -119,7 +116,7 @@ class Reference:
         return self.machine.values
 
     def _run(self, program: Program, ops: Iterable[Op] | None, after: Hook | None = None) -> None:
-        self.machine.hooks = Hooks(after=after)
+        self.machine.after = after
         try:
             run_together([self.machine.play(program, ops)], {})
         except RunError as error:

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from meshpass.errors import MeshpassError
-from meshpass.ir import Op
+from ..errors import MeshpassError
+from ..ir import Op
 
 
 class UnfitBatchError(MeshpassError):
@@ -34,6 +34,5 @@ class Verdict:
     notes: list[str] = field(default_factory=list)
     mismatch: Mismatch | None = None
 
-    def note(self, text: str) -> None:
-        if text not in self.notes:
-            self.notes.append(text)
+    def note(self, *texts: str) -> None:
+        self.notes = list(dict.fromkeys([*self.notes, *texts]))

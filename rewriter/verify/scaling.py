@@ -4,13 +4,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshpass.ir import Op
-from meshpass.passes.amp import Amp
-from meshpass.registry import parse_pass
-from meshpass.verify.result import Mismatch
-from meshpass.verify.subject import Subject
+from .. import ops as table
+from ..ir import Op
+from ..ir.plan import LossScaling
+from ..ops import Trait
+from .result import Mismatch
+from .subject import Subject
 
 _SLOTS = ("PrevLossScaling", "InGoodSteps", "InBadSteps")
+_UNSCALED = LossScaling(1.0, False, 1, 1, 1.0, 1.0, True)
 
 
 class Reading(NamedTuple):
@@ -24,22 +26,21 @@ class LossScale:
 
     def __init__(self, subject: Subject) -> None:
         self.subject = subject
-        specs = [spec for spec in subject.manifest.get("pipeline", ()) if spec.partition(":")[0] == Amp.name]
-        asked = (amp for amp in map(parse_pass, specs) if isinstance(amp, Amp))
-        amp = next((amp for amp in asked if amp.dtype == "float16" and amp.use_dynamic_loss_scaling), None)
-        self.options = amp or Amp()
-        self.is_dynamic = amp is not None
+        self.options = subject.manifest.loss_scaling or _UNSCALED
+        self.is_dynamic = self.options.use_dynamic_loss_scaling
         self._ops: list[Op] = []  # by rank
         self._now = Reading(self.options.init_loss_scaling, 0, 0)
 
     def start(self) -> None:
-        for rank, programs in enumerate(self.subject.ranks if self.is_dynamic else ()):
-            ops = (op for op in programs["main"].all_ops() if op.type == "update_loss_scaling")
+        if not self.is_dynamic:
+            return
+        for rank, programs in enumerate(self.subject.ranks):
+            ops = (op for op in programs["main"].all_ops() if table.has(op, Trait.MOVES_LOSS_SCALE))
             op = next((op for op in ops if all(map(op.input, _SLOTS))), None)
             if op is None:
                 raise Mismatch("the loss scale is meant to be dynamic, but no op moves it", rank=rank)
             self._ops.append(op)
-        self._demand("at the start")
+        self._require("at the start")
 
     def follow(self, overflowed: bool) -> None:
         """Call it after each update, whether that was skipped or not."""
@@ -52,7 +53,7 @@ class LossScale:
             scale, good = grown if np.isfinite(np.float32(grown)) else scale, 0
         if not options.stop_update:
             self._now = Reading(scale, good, bad)
-        self._demand("after an overflow" if overflowed else "after a good update")
+        self._require("after an overflow" if overflowed else "after a good update")
 
     def about_to_shrink(self) -> None:
         self._set(self._now._replace(bad=self.options.decr_every_n_nan_or_inf - 1))
@@ -70,10 +71,10 @@ class LossScale:
                 name = op.inputs[slot][0]
                 machine.values[name] = np.full_like(machine.values[name], value)
 
-    def _demand(self, when: str) -> None:
+    def _require(self, when: str) -> None:
         for rank, op in enumerate(self._ops):
             for slot, expected in zip(_SLOTS, self._now):
-                piece = self.subject.piece(rank, op.inputs[slot][0])
-                if not np.allclose(piece.value, expected, rtol=1e-4, atol=0):
-                    problem = f"{when} it is {np.max(piece.value):.6g}, where amp's options give {expected:.6g}"
-                    raise Mismatch(problem, piece.variable, rank, piece.op)
+                local = self.subject.local(rank, op.inputs[slot][0])
+                if not np.allclose(local.value, expected, rtol=1e-4, atol=0):
+                    problem = f"{when} it is {np.max(local.value):.6g}, where amp's options give {expected:.6g}"
+                    raise Mismatch(problem, local.variable, rank, local.op)

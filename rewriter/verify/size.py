@@ -1,10 +1,10 @@
 """Refuse at once what is too large to simulate."""
 
-from meshpass import ops as table
-from meshpass.errors import MeshpassError
-from meshpass.ir import Program
-from meshpass.spellings import spell_size
-from meshpass.verify.feeds import Feeds
+from .. import ops as table
+from ..errors import MeshpassError
+from ..ir import Program
+from ..syntax import format_size
+from .feeds import Feeds
 
 MOST_BYTES = 8 * 10**9
 MOST_SECONDS = 15 * 60
@@ -12,15 +12,15 @@ MOST_SECONDS = 15 * 60
 _FLOPS, _ELEMENTS, _OPS = 1e10, 1e8, 2e4
 
 
-def demand_feasible(serial: Program, rank: Program, ranks: int, micro_steps: int, feeds: Feeds, updates: int) -> None:
+def require_feasible(serial: Program, rank: Program, ranks: int, micro_steps: int, feeds: Feeds, updates: int) -> None:
     batch = feeds.samples
     (serial_bytes, serial_seconds), (rank_bytes, rank_seconds) = _cost(serial, batch), _cost(rank, batch)
-    memory = serial_bytes * (feeds.parts + 1) + rank_bytes * ranks
-    seconds = 2 * updates * (serial_seconds * feeds.parts + rank_seconds * ranks * micro_steps)
+    memory = serial_bytes * (feeds.count + 1) + rank_bytes * ranks
+    seconds = 2 * updates * (serial_seconds * feeds.count + rank_seconds * ranks * micro_steps)
     if memory > MOST_BYTES or seconds > MOST_SECONDS:
         raise MeshpassError(
-            f"this job is too large to simulate: it would take about {spell_size(memory)} and {seconds / 60:.0f} "
-            f"minutes, where the limits are {spell_size(MOST_BYTES)} and {MOST_SECONDS // 60} minutes. Nothing was "
+            f"this job is too large to simulate: it would take about {format_size(memory)} and {seconds / 60:.0f} "
+            f"minutes, where the limits are {format_size(MOST_BYTES)} and {MOST_SECONDS // 60} minutes. Nothing was "
             "verified. Run `check` on this job, and verify the same passes on fewer layers, ranks or samples"
         )
 

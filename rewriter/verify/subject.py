@@ -2,25 +2,25 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from meshpass import ops as table
-from meshpass.analysis.dataflow import flow_of
-from meshpass.analysis.step import UNSCALE, forward_name
-from meshpass.ir import Mesh, Op, Program, Role
-from meshpass.ir.numbers import Array
-from meshpass.simulate.machine import Hook, Hooks, Machine, RunError
-from meshpass.simulate.ranks import run_together
-from meshpass.verify.draws import Draws
-from meshpass.verify.feeds import Batch
-from meshpass.verify.names import Names
-from meshpass.verify.parts import part_of, replica_of, split_axes, whole_shape
+from .. import ops as table
+from ..analysis.dataflow import flow_of
+from ..ir import Op, Program, Role, Var
+from ..ir.manifest import Manifest, StateEntry
+from ..ir.numbers import Array
+from ..ops import Trait
+from ..simulate.machine import Hook, Machine, RunError
+from ..simulate.ranks import run_together
+from .draws import Draws
+from .feeds import Batch
+from .shards import shard_index, split_axes, whole_shape
 
 
-class Piece(NamedTuple):
-    """One rank's part of a tensor, and the op that wrote it last."""
+class LocalTensor(NamedTuple):
+    """One rank's shard of a tensor, and the op that wrote it last."""
 
     rank: int
     variable: str
@@ -31,123 +31,117 @@ class Piece(NamedTuple):
 
 class Subject:
     def __init__(
-        self,
-        ranks: list[dict[str, Program]],
-        mesh: Mesh,
-        manifest: dict[str, Any],
-        names: Names,
-        seed: int,
-        rounds: bool,
-        statistics: Collection[str],
+        self, ranks: list[dict[str, Program]], manifest: Manifest, seed: int, rounds: bool, statistics: Collection[str]
     ) -> None:
-        self.ranks, self.mesh, self.manifest, self.names = ranks, mesh, manifest, names
+        self.ranks, self.mesh, self.manifest = ranks, manifest.mesh, manifest
         self.statistics = statistics  # state that differs from replica to replica
-        self.micro_steps: int = manifest.get("micro_steps", 1)
-        self.draws = Draws(seed, names, mesh)
+        self.micro_steps = manifest.micro_steps
+        self.draws = Draws(seed, self.mesh)
         self.machines = [Machine(rank, self.draws, rounds=rounds) for rank in range(len(ranks))]
-        self.gradients: defaultdict[str, dict[int, Piece]] = defaultdict(dict)  # by parameter and rank
-        self.losses: list[Piece] = []
+        self.gradients: defaultdict[str, dict[int, LocalTensor]] = defaultdict(dict)  # by parameter and rank
+        self.losses: list[LocalTensor] = []
         self._writers: list[dict[str, Op]] = [{} for _ in ranks]
         self._also: Hook | None = None
 
     def start(self) -> None:
         for machine in self.machines:
-            machine.hooks = Hooks(after=self._after)
+            machine.before, machine.after = None, self._after
         self._run("startup")
 
     def step(self, batch: list[Batch], step: int, loss: str, also: Hook | None = None) -> None:
         """One update. `also` is called after each op."""
-        if (loss := self.manifest.get("loss", loss)) is None:
-            raise RunError("the manifest names no loss")
+        if self.manifest.exists:
+            if self.manifest.loss is None:
+                raise RunError("the manifest names no loss")
+            loss = self.manifest.loss
         self.gradients.clear()
         self.losses, self._also = [], also
         for micro in range(self.micro_steps):
             for machine, programs in zip(self.machines, self.ranks):
-                index = replica_of(self.mesh, machine.rank) * self.micro_steps + micro
+                index = self.mesh.replicas.position(machine.rank) * self.micro_steps + micro
                 machine.forget_temporaries(programs["main"])
                 machine.values.update(batch[index])
-                machine.hooks = Hooks(self._before, self._after)
+                machine.before, machine.after = self._before, self._after
                 self.draws.moments[machine.rank] = step, index
             self._run("main")
-            self.losses += [self.piece(rank, loss) for rank in range(len(self.ranks))]
+            self.losses += [self.local(rank, loss) for rank in range(len(self.ranks))]
 
-    def piece(self, rank: int, name: str, axes: Sequence[int] = ()) -> Piece:
+    def local(self, rank: int, name: str, axes: Sequence[int] = ()) -> LocalTensor:
         if name not in self.machines[rank].values:
             raise RunError(f"{name} holds no value", rank)
-        return Piece(rank, name, self.machines[rank].values[name], axes, self._writers[rank].get(name))
+        return LocalTensor(rank, name, self.machines[rank].values[name], axes, self._writers[rank].get(name))
 
-    def state(self, name: str) -> list[Piece]:
+    def state(self, name: str) -> list[LocalTensor]:
         """The most precise value of a serial tensor: on the ranks that the manifest names, and on any that reads it."""
         return self.everywhere(name, 0 if name in self.statistics else None)
 
-    def everywhere(self, name: str, replica: int | None = None) -> list[Piece]:
+    def everywhere(self, name: str, replica: int | None = None) -> list[LocalTensor]:
         """As `state`, but a statistic too is taken from every replica, or from the one given."""
-        plain: dict[str, Any] = {"variable": name, "dims_mapping": [], "ranks": [0]}
-        entry = self.manifest["state"].get(name) if self.manifest else plain
+        entry = self.manifest.state.get(name) if self.manifest.exists else StateEntry(name, [], [0])
         if entry is None:
             raise RunError(f"the manifest has no state entry for {name}")
-        variable = entry["variable"]
+        variable = entry.variable
         readers = [
             rank
             for rank, main in enumerate(programs["main"] for programs in self.ranks)
             if variable in main.vars and main.vars[variable].persistable and flow_of(main).readers(variable)
-            if replica in (None, replica_of(self.mesh, rank))
+            if replica in (None, self.mesh.replicas.position(rank))
         ]
-        ranks = dict.fromkeys(readers if replica else entry["ranks"] + readers)
-        return [self.piece(rank, variable, entry["dims_mapping"]) for rank in ranks]
+        ranks = dict.fromkeys(readers if replica else [*entry.ranks, *readers])
+        return [self.local(rank, variable, entry.dims_mapping) for rank in ranks]
 
     def align_statistics(self, state: dict[str, Array]) -> None:
         """Every replica goes on from these, so that each update is compared alone."""
         for name in filter(state.__contains__, self.statistics):
-            for piece in self.everywhere(name):
-                part = part_of(self.mesh, piece.rank, piece.axes, state[name].shape)
-                self.machines[piece.rank].values[piece.variable] = np.asarray(state[name][part])
+            for local in self.everywhere(name):
+                where = shard_index(self.mesh, local.rank, local.axes, state[name].shape)
+                self.machines[local.rank].values[local.variable] = np.asarray(state[name][where])
 
-    def working_copies(self, name: str) -> Iterator[Piece]:
+    def working_copies(self, name: str) -> Iterator[LocalTensor]:
         """The half parameter that the model reads, where a master stands behind it."""
-        pieces = self.state(name)
-        for rank, programs in enumerate(self.ranks) if pieces and pieces[0].variable != name else ():
+        shards = self.state(name)
+        if not shards or shards[0].variable == name:
+            return
+        for rank, programs in enumerate(self.ranks):
             var = programs["main"].vars.get(name)
             if var is not None and var.persistable:
-                yield self.piece(rank, name, pieces[0].axes)
+                yield self.local(rank, name, shards[0].axes)
 
-    def joined(self, pieces: Sequence[Piece]) -> Array:
-        """The whole tensor. Where ranks hold the same part, the first one's counts."""
-        first = pieces[0]
+    def joined(self, shards: Sequence[LocalTensor]) -> Array:
+        """The whole tensor. Where ranks hold the same shard, the first one's counts."""
+        first = shards[0]
         whole = np.empty(whole_shape(self.mesh, first.axes, first.value.shape), first.value.dtype)
         filled = np.zeros(whole.shape, bool)
-        for piece in reversed(pieces):
-            part = part_of(self.mesh, piece.rank, piece.axes, whole.shape)
-            if whole[part].shape != piece.value.shape:
-                raise RunError(f"{piece.variable} has another shape than on rank {first.rank}", piece.rank, piece.op)
-            whole[part], filled[part] = piece.value, True
+        for local in reversed(shards):
+            where = shard_index(self.mesh, local.rank, local.axes, whole.shape)
+            if whole[where].shape != local.value.shape:
+                raise RunError(f"{local.variable} has another shape than on rank {first.rank}", local.rank, local.op)
+            whole[where], filled[where] = local.value, True
         if not filled.all():
             raise RunError(f"only a part of {first.variable} reaches the update, and no rank has the rest")
         return whole
 
     def _run(self, title: str) -> None:
-        runs = [
-            machine.play(programs[title]) for machine, programs in zip(self.machines, self.ranks) if title in programs
-        ]
-        run_together(runs, self.manifest.get("rings", {}))
+        runs = [machine.play(own[title]) for machine, own in zip(self.machines, self.ranks) if title in own]
+        run_together(runs, self.manifest.rings)
 
     def _before(self, machine: Machine, op: Op) -> None:
         """Note each gradient as the model's own update first gets it, past all that the passes do to it."""
-        if op.role & Role.BACKWARD or op.type == UNSCALE or table.is_gradient(op.type):
+        if op.role & Role.BACKWARD or table.has(op, Trait.UNSCALES) or table.is_gradient(op.type):
             return
-        for name in op.reads:
-            parameter = forward_name(name)
-            if parameter != name and machine.rank not in self.gradients.get(parameter, ()) and self._is_models(op):
-                axes = split_axes(self.mesh, machine.variables.get(name))
-                self.gradients[parameter][machine.rank] = self.piece(machine.rank, name, axes)
-
-    def _is_models(self, op: Op) -> bool:
-        """An op of the model, or one that stands in for such an op and makes its result."""
-        return op.origin is None or any(name in self.names.serial and forward_name(name) == name for name in op.writes)
+        for var in filter(None, map(machine.variables.get, op.reads)):
+            parameter = var.identity.gradient_of
+            is_new = machine.rank not in self.gradients.get(parameter or "", ())
+            if parameter and is_new and _is_models(op, machine.variables):
+                self.gradients[parameter][machine.rank] = self.local(machine.rank, var.name, split_axes(self.mesh, var))
 
     def _after(self, machine: Machine, op: Op) -> None:
-        writers = self._writers[machine.rank]
-        for name in op.writes + machine.views_of(op.writes):
-            writers[name] = op
+        self._writers[machine.rank].update(dict.fromkeys(op.writes + machine.views_of(op.writes), op))
         if self._also is not None:
             self._also(machine, op)
+
+
+def _is_models(op: Op, variables: dict[str, Var]) -> bool:
+    """An op of the model, or one that stands in for such an op and makes its result."""
+    results = filter(None, map(variables.get, op.writes))
+    return op.origin is None or any(not var.inserted and var.identity.gradient_of is None for var in results)

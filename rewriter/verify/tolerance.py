@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshpass.ir import DType
-from meshpass.ir.numbers import Array
+from ..ir import DType
+from ..ir.numbers import Array
 
 
 class Tolerance(NamedTuple):

@@ -9,21 +9,21 @@ from functools import cache, partial
 
 import numpy as np
 
-from meshpass import ops as table
-from meshpass.analysis.step import forward_name
-from meshpass.errors import MeshpassError
-from meshpass.ir import Op, Role
-from meshpass.ir.numbers import Array
-from meshpass.simulate.machine import Hook, Machine, RunError
-from meshpass.verify import tolerance as measure
-from meshpass.verify.feeds import Feeds
-from meshpass.verify.parts import part_of, replica_of
-from meshpass.verify.reference import Expected, Jitter, Reference, Values
-from meshpass.verify.result import Mismatch, UnfitBatchError, Verdict
-from meshpass.verify.scaling import LossScale
-from meshpass.verify.subject import Piece, Subject
-from meshpass.verify.tolerance import Tolerance, distance, finite_norm, norm
-from meshpass.verify.trace import Tracer
+from .. import ops as table
+from ..errors import MeshpassError
+from ..ir import Op, Role
+from ..ir.identity import final_gradients
+from ..ir.numbers import Array
+from ..simulate.machine import Hook, Machine, RunError
+from . import tolerance as measure
+from .feeds import Feeds
+from .reference import Expected, Jitter, Reference, Values
+from .result import Mismatch, UnfitBatchError, Verdict
+from .scaling import LossScale
+from .shards import shard_index
+from .subject import LocalTensor, Subject
+from .tolerance import Tolerance, distance, finite_norm, norm
+from .trace import Tracer
 
 Noisy = Callable[[int], Expected]  # the serial run with jitter, by seed
 
@@ -46,11 +46,12 @@ class Trial:
     def start(self) -> None:
         expected = self.reference.start()
         self.subject.start()
-        if extra := self.subject.manifest.get("state", {}).keys() - self.subject.names.serial:
+        declared = self.reference.main.declared() | self.reference.startup.declared()
+        if extra := self.subject.manifest.state.keys() - declared:
             raise Mismatch("the job has this state, and the serial program has not", min(extra))
         for name, value in expected.items():
             rounding = self._rounding(name, value) + measure.storage_error(value)
-            self._demand(self.subject.everywhere(name), value, rounding, "it starts from other values")
+            self._require(self.subject.everywhere(name), value, rounding, "it starts from other values")
         self._take_state(expected)
         self.scale.start()
 
@@ -82,7 +83,7 @@ class Trial:
                 self.reference.gradients(before, self.feeds.batch(step), step).finite()
             if overflow is None:
                 raise Mismatch("no gradient reached the update")
-            self._demand_unchanged(before)
+            self._require_unchanged(before)
             if not self.scale.is_dynamic:
                 break
             self.verdict.note("the loss scale overflows on these batches, so it was lowered faster than the job would")
@@ -90,19 +91,20 @@ class Trial:
         raise overflow or Mismatch("every update is skipped")
 
     def overflow(self, parameter: str) -> None:
-        """An infinity in one replica's gradient, and where that is split, in one part of it alone."""
+        """An infinity in one replica's gradient, and where that is split, in one shard of it alone."""
         before, mesh = self.state, self.subject.mesh
         is_split = any(axis >= 0 for axis in self.subject.state(parameter)[0].axes)
-        ranks = [rank for rank in range(mesh.ranks) if replica_of(mesh, rank) == 0][-1 if is_split else 0 :]
+        ranks = [rank for rank in range(mesh.ranks) if mesh.replicas.position(rank) == 0][-1 if is_split else 0 :]
 
         def poison(machine: Machine, op: Op) -> None:
-            for name in op.writes if machine.rank in ranks and op.role & Role.BACKWARD and op.origin is None else ():
-                if name != parameter and forward_name(name) == parameter:
-                    machine.values[name] = np.full_like(machine.values[name], np.inf)
+            if machine.rank in ranks and op.role & Role.BACKWARD and op.origin is None:
+                for var in filter(None, map(machine.variables.get, op.writes)):
+                    if var.identity.gradient_of == parameter:
+                        machine.values[var.name] = np.full_like(machine.values[var.name], np.inf)
 
         self.scale.about_to_shrink()
         self._run(poison)
-        self._demand_unchanged(before)
+        self._require_unchanged(before)
         self.scale.about_to_grow()
         self.verdict.overflows += 1
 
@@ -111,7 +113,9 @@ class Trial:
         found: list[Mismatch] = []
 
         def watch(machine: Machine, op: Op) -> None:
-            for name in () if found or not table.is_gradient(op.type) else op.writes:
+            if found or not table.is_gradient(op.type):
+                return
+            for name in op.writes:
                 if name in machine.values and not np.isfinite(machine.values[name]).all():
                     found.append(Mismatch("it overflows, and every update is skipped", name, machine.rank, op))
 
@@ -130,9 +134,8 @@ class Trial:
         after = self.reference.update(expected, applied)
         for name, value in after.items():
             again = partial(lambda name, seed: self.reference.update(noisy(seed), applied)[name], name)
-            self._compare_state(
-                name, self.subject.state(name), value, again if name in self.subject.statistics else None
-            )
+            is_statistic = name in self.subject.statistics
+            self._compare_state(name, self.subject.state(name), value, again if is_statistic else None)
         for replica, statistics in list(enumerate(expected.statistics))[1:]:
             for name, value in statistics.items():
                 again = partial(lambda at, name, seed: noisy(seed).statistics[at][name], replica, name)
@@ -143,26 +146,26 @@ class Trial:
 
     def _compare_loss(self, expected: Array, noisy: Noisy) -> None:
         losses, scale = self.subject.losses, max(norm(expected), 1e-6)
-        loss = losses[0]._replace(value=np.asarray(np.mean([np.mean(piece.value) for piece in losses])))
+        loss = losses[0]._replace(value=np.asarray(np.mean([np.mean(local.value) for local in losses])))
         limit = self._limit(loss.value, expected, self.tolerance.loss, scale, lambda seed: noisy(seed).loss)
-        error = self._demand([loss], expected, limit, "the loss differs")
+        error = self._require([loss], expected, limit, "the loss differs")
         self.verdict.loss_error = max(self.verdict.loss_error, error / scale)
 
     def _compare_gradient(self, name: str, expected: Array, scale: float, noisy: Noisy) -> Array:
         """Returns the job's gradient."""
-        pieces, expected, scale = [*self.subject.gradients[name].values()], expected * self.gain, scale * self.gain
-        if not pieces:
+        shards, expected, scale = [*self.subject.gradients[name].values()], expected * self.gain, scale * self.gain
+        if not shards:
             raise Mismatch("its gradient never reaches the update", name)
-        found = self.subject.joined(pieces)
+        found = self.subject.joined(shards)
         limit = self._limit(
             found, expected, self.tolerance.tensor, scale, lambda seed: noisy(seed).gradients[name] * self.gain
         )
-        error = self._demand(pieces, expected, limit, "the gradient that reaches the update differs")
+        error = self._require(shards, expected, limit, "the gradient that reaches the update differs")
         self.verdict.gradient_error = max(self.verdict.gradient_error, error / (scale or 1))
         return found.reshape(expected.shape)
 
     def _compare_state(
-        self, name: str, pieces: list[Piece], expected: Array, noisy: Callable[[int], Array] | None
+        self, name: str, shards: list[LocalTensor], expected: Array, noisy: Callable[[int], Array] | None
     ) -> None:
         """`noisy` is given for a statistic, which the forward pass moves in its own precision."""
         moved = measure.moved(self.state.get(name), expected)
@@ -171,9 +174,9 @@ class Trial:
         limit = self._rounding(name, expected) + measure.storage_error(expected)
         if noisy is None:
             limit += measure.UPDATE * moved
-        elif pieces:
-            limit += self._limit(self.subject.joined(pieces), expected, self.tolerance.tensor, moved, noisy)
-        error = self._demand(pieces, expected, limit, "it differs after the update")
+        elif shards:
+            limit += self._limit(self.subject.joined(shards), expected, self.tolerance.tensor, moved, noisy)
+        error = self._require(shards, expected, limit, "it differs after the update")
         if moved > measure.storage_error(expected) / measure.UPDATE:
             self.verdict.state_error = max(self.verdict.state_error, error / moved)
 
@@ -202,16 +205,15 @@ class Trial:
         is_narrowed = stored and serial and stored.dtype != serial.dtype and not self.reference.step.flow.writers(name)
         return self.tolerance.step * finite_norm(value) if is_narrowed else 0.0
 
-    def _demand(self, pieces: Iterable[Piece], expected: Array, limit: float, problem: str) -> float:
+    def _require(self, shards: Iterable[LocalTensor], expected: Array, limit: float, problem: str) -> float:
         worst = 0.0
-        for piece in pieces:
+        for local in shards:
             wanted = np.asarray(expected)
-            wanted = wanted[part_of(self.subject.mesh, piece.rank, piece.axes, wanted.shape)]
-            error = distance(piece.value, wanted)
+            wanted = wanted[shard_index(self.subject.mesh, local.rank, local.axes, wanted.shape)]
+            error = distance(local.value, wanted)
             if not error <= limit < float("inf"):  # a limit of NaN must not pass everything
-                raise Mismatch(
-                    f"{problem}: {measure.describe(piece.value, wanted)}", piece.variable, piece.rank, piece.op
-                )
+                how = measure.describe(local.value, wanted)
+                raise Mismatch(f"{problem}: {how}", local.variable, local.rank, local.op)
             worst = max(worst, error)
         return worst
 
@@ -219,29 +221,29 @@ class Trial:
         """The job's state, in which replicas must agree, and half parameters with their masters."""
         self.state = {}
         for name in names:
-            pieces = self.subject.state(name)
-            value = self.state[name] = self.subject.joined(pieces)
+            shards = self.subject.state(name)
+            value = self.state[name] = self.subject.joined(shards)
             slack = measure.storage_error(value)
-            self._demand(pieces, value, slack, f"it differs from its replica on rank {pieces[0].rank}")
-            slack += self.tolerance.step * finite_norm(value) + (
-                value.size**0.5 * 2.0**-24 if self.tolerance.step else 0
-            )
-            self._demand(self.subject.working_copies(name), value, slack, "it differs from its master")
+            self._require(shards, value, slack, f"it differs from its replica on rank {shards[0].rank}")
+            subnormal = value.size**0.5 * 2.0**-24 if self.tolerance.step else 0
+            slack += self.tolerance.step * finite_norm(value) + subnormal
+            self._require(self.subject.working_copies(name), value, slack, "it differs from its master")
         self.subject.align_statistics(self.state)
 
-    def _demand_unchanged(self, before: Values) -> None:
+    def _require_unchanged(self, before: Values) -> None:
         step = self.reference.step
         for name in dict.fromkeys(name for op in step.update for name in step.flow.writes[op] if name in before):
-            self._demand(self.subject.state(name), before[name], 0.0, "it changed in a step that overflows")
+            self._require(self.subject.state(name), before[name], 0.0, "it changed in a step that overflows")
         self._take_state(before)
         self.scale.follow(overflowed=True)
 
     def _trace(self, before: Values, step: int, saved: list[Values]) -> None:
         """Run the step again beside the serial values, and raise at the first op that gives others."""
-        parts = enumerate(self.feeds.batch(step))
-        serial = [self.reference.one_part(before, part, (step, index)).values for index, part in parts]
+        batch = enumerate(self.feeds.batch(step))
+        serial = [self.reference.one_micro_batch(before, feeds, (step, index)).values for index, feeds in batch]
         for machine, values in zip(self.subject.machines, saved):
             machine.values = values
         self.subject.draws.again()
         self.steps = step
-        self._run(Tracer(self.subject, serial, self.loss, 10 * self.tolerance.tensor))
+        loss_gradient = final_gradients(self.reference.main).get(self.loss, "")
+        self._run(Tracer(self.subject, serial, loss_gradient, 10 * self.tolerance.tensor))

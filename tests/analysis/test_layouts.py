@@ -3,7 +3,7 @@
 import pytest
 
 from meshpass import ops
-from meshpass.analysis.layouts import agreeing_cuts, laid_out, mapping_problem, operands, partial_axes, whole
+from meshpass.analysis.layouts import agreed_sharding, laid_out, mapping_problem, operands, partial_axes, whole
 from meshpass.ir import DType, Mesh, Role, Var, make_op
 
 MESH = Mesh(("a", "b"), (2, 2))
@@ -83,8 +83,8 @@ def runs_as_is(op, variables, mappings):
     """Whether the op needs no resharding, but for the sum of a partial result. An operand with no mapping is whole."""
     factors = ops.factors(op, variables)
     every = [(variables[name], dims) for slots in (op.inputs, op.outputs) for _, name, dims in operands(slots, factors)]
-    cuts = agreeing_cuts(((dims, mappings.get(var.name, ())) for var, dims in every), factors)
-    return all(mappings.get(var.name, whole(var)) == laid_out(var, dims, cuts) for var, dims in every)
+    sharding = agreed_sharding(((dims, mappings.get(var.name, ())) for var, dims in every), factors)
+    return all(mappings.get(var.name, whole(var)) == laid_out(var, dims, sharding) for var, dims in every)
 
 
 def verdict(op, ranks, spelled):
@@ -95,8 +95,8 @@ def verdict(op, ranks, spelled):
     if not runs_as_is(op, variables, mappings):
         return RESHARDED
     factors = ops.factors(op, variables)
-    cuts = agreeing_cuts(((dims, mappings[name]) for _, name, dims in operands(op.inputs, factors)), factors)
-    partial = any(partial_axes(slot, dims, factors, cuts) for slot, _, dims in operands(op.outputs, factors))
+    sharding = agreed_sharding(((dims, mappings[name]) for _, name, dims in operands(op.inputs, factors)), factors)
+    partial = any(partial_axes(slot, dims, factors, sharding) for slot, _, dims in operands(op.outputs, factors))
     return PARTIAL if partial else AS_IS
 
 

@@ -32,7 +32,7 @@ def reads_too_early(edit, first, second):
 
 
 def reads_what_is_written_only_sometimes(edit, first, second):
-    edit.main.place(first, gates=("x",))
+    edit.main.place(first, predicates=("x",))
 
 
 def forgets_startup(edit, first, second):

@@ -6,7 +6,7 @@ python floor.py FOLDER OUT
 import sys
 from pathlib import Path
 
-from meshpass.proto.text import program_class
+from meshpass.proto.schema import program_class
 
 source, out = map(Path, sys.argv[1:])
 out.mkdir()

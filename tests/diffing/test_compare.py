@@ -1,6 +1,6 @@
 import json
 
-from meshpass.diffing import Edit, compare
+from meshpass.diffing import FieldChange, compare
 from meshpass.ir import DType, Origin, make_op
 from support.sketch import annotated, changed, diff_of, inserted, op, program, runs, tensor
 
@@ -30,7 +30,7 @@ def test_a_redirected_input_is_a_change_with_its_pass():
     cast = inserted(op("cast", "x.half", "x"))
     diff = diff_of(MODEL, program([cast, changed(op("matmul_v2", "a", "x.half", "w")), RELU, MEAN, UPDATE]))
     assert outline(diff) == [("inserted", "cast"), ("changed", "matmul_v2")]
-    assert diff.changes[1].edits == (Edit("input", "X"),)
+    assert diff.changes[1].edits == (FieldChange("input", "X"),)
     assert diff.changes[1].origins == [Origin("amp", "runs in half")]
 
 
@@ -38,7 +38,7 @@ def test_a_new_type_with_a_redirected_output_is_one_changed_op():
     ops = [op("c_matmul", "a.partial", "x", "w"), inserted(op("all_reduce", "a", "a.partial")), RELU, MEAN, UPDATE]
     diff = diff_of(MODEL, program(ops))
     assert outline(diff) == [("changed", "c_matmul"), ("inserted", "all_reduce")]
-    assert diff.changes[0].edits == (Edit("type"), Edit("output", "Out"))
+    assert diff.changes[0].edits == (FieldChange("type"), FieldChange("output", "Out"))
 
 
 def test_a_replayed_copy_never_stands_for_the_original():
@@ -48,7 +48,7 @@ def test_a_replayed_copy_never_stands_for_the_original():
 
 def test_another_parameter_is_not_a_renaming():
     diff = diff_of(program([MATMUL]), program([op("matmul_v2", "a", "x", "w2")]))
-    assert [change.edits for change in diff.changes] == [(Edit("input", "Y"),)]
+    assert [change.edits for change in diff.changes] == [(FieldChange("input", "Y"),)]
 
 
 def test_swapped_operands_are_not_a_renaming():

@@ -1,7 +1,7 @@
 import pytest
 
 from meshpass.diffing import op_text, printable, variable_text
-from meshpass.ir import Var, VarKind, make_op
+from meshpass.ir import Layout, Var, VarKind, make_op
 from support.sketch import annotated, op, tensor
 
 
@@ -29,7 +29,7 @@ def test_op_text(made, text):
     [
         (annotated(tensor("a"), 0, -1), "a: float32[-1, 16] {dp, -}"),
         (annotated(tensor("a"), 5, -1), "a: float32[-1, 16] {5, -}"),
-        (tensor("w", shape=(4,), persistable=True, mapping=("mp",)), "w: float32[4] {mp} persistable"),
+        (tensor("w", shape=(4,), persistable=True, layout=Layout(("mp",))), "w: float32[4] {mp} persistable"),
         (Var("scope", kind=VarKind.STEP_SCOPES), "scope: step_scopes"),
     ],
 )

@@ -13,14 +13,14 @@ import pytest
 
 from meshpass.errors import MeshpassError
 from meshpass.files.locate import LARGEST_FILE, read_bytes
-from meshpass.proto.wire import framed_field, integer_field
+from meshpass.proto.schema import as_field
 from support.commands import refusal, rewrite
 from support.inference import saved
 
 PIR = b'{"base_code":{"magic":"pir","trainable":false,"version":1},"program":{}}'
-ONNX = integer_field(1, 8) + framed_field(2, b"pytorch") + framed_field(7, framed_field(2, b"g" * 100_000))
-VARIABLE_OF_2017 = framed_field(1, b"x") + integer_field(2, 1) + integer_field(3, 0)
-BINARY_OF_2017 = framed_field(1, integer_field(1, 0) + integer_field(2, -1) + framed_field(3, VARIABLE_OF_2017))
+ONNX = b"\x08\x08" + as_field(2, b"pytorch") + as_field(6, b"note: x") + as_field(7, as_field(2, b"g" * 100_000))
+VARIABLE_OF_2017 = as_field(1, b"x") + b"\x10\x01\x18\x00"  # its type is the number 1
+BINARY_OF_2017 = as_field(1, b"\x08\x00\x10" + b"\xff" * 9 + b"\x01" + as_field(3, VARIABLE_OF_2017))
 
 
 def tar():

@@ -26,6 +26,16 @@ def then_signal(*arguments):
     os.kill(os.getpid(), {number})
 module.{function} = then_signal
 """
+# The same, after a given number of renames.
+SIGNALLED_IN_RENAMES = """
+import itertools, os, pathlib
+count = itertools.count(1)
+def then_signal(path, target):
+    os.replace(path, target)
+    if next(count) == {renames}:
+        os.kill(os.getpid(), {number})
+pathlib.Path.rename = pathlib.Path.replace = then_signal
+"""
 PARALLEL = "--mesh", "dp=2", "-p", "data-parallel"
 HALF = "-p", "amp:level=o2"
 
@@ -87,29 +97,46 @@ def test_a_signal_in_mid_write_changes_nothing(replacing, tmp_path, number, stat
     assert (contents(tmp_path), set(tmp_path.iterdir())) == (before, names)
 
 
-def test_a_kill_changes_nothing_and_the_next_write_clears_its_scratch(replacing, tmp_path):
+def test_a_kill_in_mid_write_leaves_only_a_hidden_folder(replacing, tmp_path):
     before = contents(tmp_path)
     assert child(replacing, SIGNALLED.format(module="save", function="_write", number=9)).returncode == -9
     assert list(tmp_path.glob(".meshpass-*"))
     assert {name: data for name, data in contents(tmp_path).items() if not name.startswith(".meshpass-")} == before
     run(*replacing)
-    assert not list(tmp_path.glob(".meshpass-*"))
 
 
-def test_a_write_leaves_the_scratch_of_one_that_is_running(model, tmp_path):
+def test_a_hangup_that_is_ignored_stays_ignored(model, tmp_path):
+    nohup = SIGNALLED.format(module="save", function="_write", number=1) + "signal.signal(1, signal.SIG_IGN)"
+    assert child(["apply", model("line"), "-o", tmp_path / "job"], nohup).returncode == 0
+    assert contents(tmp_path / "job") == contents(rewrite(model("line")))
+
+
+def test_a_write_leaves_the_hidden_folder_of_one_that_is_running(model, tmp_path):
     with staged(tmp_path / "slow") as draft:
         draft.write_text("whole")
         run("apply", model("line"), "-o", tmp_path / "job")
     assert (tmp_path / "slow").read_text() == "whole"
 
 
-def test_a_signal_does_not_part_a_model_from_its_weights(tmp_path):
+@pytest.mark.parametrize("renames", [1, 2, 3, 4])
+def test_a_signal_does_not_part_a_model_from_its_weights(tmp_path, renames):
     shutil.copytree(saved("loop").parent, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "model.pdiparams.info").unlink(missing_ok=True)
+    before, whole = contents(tmp_path), contents(rewrite(saved("loop"), *HALF))
+    after = before | {f"model{suffix}": whole[f"main{suffix}"] for suffix in (".pdmodel", ".pdiparams")}
     command = "apply", tmp_path / "model", *HALF, "-o", tmp_path / "model.pdmodel", "--force"
-    assert child(command, SIGNALLED.format(module="atomic", function="_replace", number=15)).returncode == -15
-    whole = rewrite(saved("loop"), *HALF)
-    for suffix in (".pdmodel", ".pdiparams"):
-        assert (tmp_path / f"model{suffix}").read_bytes() == (whole / f"main{suffix}").read_bytes()
+    assert child(command, SIGNALLED_IN_RENAMES.format(renames=renames, number=15)).returncode == -15
+    assert contents(tmp_path) == (after if renames == 4 else before)
+
+
+@pytest.mark.parametrize(("renames", "number"), [(1, signal.SIGTERM), (2, signal.SIGTERM), (1, signal.SIGKILL)])
+def test_a_signal_between_renames_leaves_a_whole_job(model, tmp_path, renames, number):
+    old, new = rewrite(model("line")), rewrite(model("line"), *PARALLEL)
+    job = shutil.copytree(old, tmp_path / "job")
+    command = "apply", model("line"), *PARALLEL, "-o", job, "--force"
+    assert child(command, SIGNALLED_IN_RENAMES.format(renames=renames, number=int(number))).returncode == -number
+    (left,) = tmp_path.iterdir()
+    assert contents(left / "old" if number == signal.SIGKILL else job) == contents(old if renames == 1 else new)
 
 
 def test_force_spares_the_inputs_folder_and_a_folder_with_another_meshpass_json(model, tmp_path):

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from meshpass.registry import parse_pass
-from meshpass.spellings import parse_mesh
+from meshpass.syntax import parse_mesh
 from support.commands import contents, report, rewrite, run
 from support.inference import saved
 

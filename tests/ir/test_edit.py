@@ -47,5 +47,5 @@ def test_fresh_names_avoid_both_programs_and_each_other():
 
 def test_ranks_count_row_major():
     mesh = Mesh(("dp", "mp"), (2, 3))
-    assert mesh.span("dp").groups(mesh.ranks) == [[0, 3], [1, 4], [2, 5]]
-    assert mesh.span("mp").groups(mesh.ranks) == [[0, 1, 2], [3, 4, 5]]
+    assert mesh.group("dp").members(mesh.ranks) == [[0, 3], [1, 4], [2, 5]]
+    assert mesh.group("mp").members(mesh.ranks) == [[0, 1, 2], [3, 4, 5]]

@@ -5,14 +5,15 @@ import json
 import pytest
 
 from meshpass import ops as table
-from meshpass.ir import DType, Guard, Role, Span, build
+from meshpass.ir import DType, ProcessGroup, RankMask, Role, build
 from meshpass.ir.variable import FLOATS, dtype_name
-from meshpass.lower.collectives import legacy_form
+from meshpass.ops import legacy_form
 from meshpass.ops.table import ROWS
 from support.commands import SHARED, needs_shared
 
 # Their kernel does not follow the dtype of their data.
-UNTYPED = table.ORDERING | table.FETCHES | {"assert", "load", "load_combine", "save_combine"}
+UNTYPED = {op_type for op_type, row in ROWS.items() if {table.Trait.ORDERING, table.Trait.FETCH} & set(row.traits)}
+UNTYPED |= {"assert", "load", "load_combine", "save_combine"}
 
 
 def names(dtypes):
@@ -47,7 +48,7 @@ def test_a_gradient_op_has_the_kernels_of_its_forward_op():
     [(DType.BFLOAT16, "c_allreduce_sum", None), (DType.FLOAT16, "c_reduce_sum", 1), (None, "c_reduce_sum", 1)],
 )
 def test_a_legacy_reduce_has_a_kernel_for_its_dtype(dtype, op_type, root):
-    reduce = build.reduce("g", Guard(Span("dp", 1, 2), 1), Role.BACKWARD).with_attrs({"ring_id": 3})
+    reduce = build.reduce("g", RankMask(ProcessGroup("dp", 1, 2), 1), Role.BACKWARD).with_attrs({"ring_id": 3})
     op = legacy_form(reduce, dtype)
     assert (op.type, op.attr("root_id"), op.attr("ring_id"), op.role) == (op_type, root, 3, Role.BACKWARD)
     assert (op.inputs, op.outputs) == ({"X": ("g",)}, {"Out": ("g",)})

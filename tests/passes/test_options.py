@@ -4,7 +4,7 @@ from typing import Literal
 import pytest
 
 from meshpass import MeshpassError, Pass
-from meshpass.passes.options import Size, build, spell_pass
+from meshpass.passes.options import Size, build, format_pass
 from meshpass.registry import parse_pass
 
 
@@ -29,7 +29,7 @@ class Tunable(Pass):
     ],
 )
 def test_a_pass_is_spelled_so_that_it_reads_back(typed, spelled):
-    assert spell_pass(parse_pass(typed)) == spelled
+    assert format_pass(parse_pass(typed)) == spelled
     assert parse_pass(spelled) == parse_pass(typed)
 
 

@@ -7,6 +7,7 @@ import pytest
 
 from meshpass.errors import MeshpassError
 from meshpass.proto import read_program, write_program, write_text
+from meshpass.proto.text import to_binary
 from support.commands import run
 
 
@@ -45,6 +46,10 @@ REFUSED = [
     (b"\x22\x02\x08\x00", "it has no blocks"),
     ("version { version: 0 }", "it has no blocks"),
     (b"\x00" * 64, "not a Paddle program"),
+    (TOP.encode("utf-16")[:-1], "cut off or damaged"),
+    (b"\x0a\x10\x08\x00\x10\x00\x1a\x0a\x0a\x01a\x0a\x01b\x12\x02\x08\x0b", "a variable has no name, or two"),
+    (b"\x0a\x0e\x08\x00\x10\x00\x22\x08\x1a\x01o\x0a\x03\x12\x01v", "a slot has no parameter"),
+    (b"\x0a\x02\x08\x00", "a block has no parent_idx"),
     (pickle.dumps({"w": 1}), "a pickle"),
     ("version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
     ('{"base_code": {"magic": "pir"}}', "Paddle 3 JSON"),
@@ -105,9 +110,15 @@ def test_old_habits_are_tolerated():
     body = "forward_block_idx: 0 " + var() + var("persistable: false") + op("op_role_var", "INTS")
     program = read_program(block(0, 0, body).encode())
     assert (program.blocks[0].forward, list(program.vars)) == (None, ["v"])
-    assert write_program(program) == program.raw
+    assert write_program(program) == to_binary(block(0, 0, body).encode())
     changed = program.ops[0].with_attrs({"op_role_var": ("w", "w@GRAD")})
     assert changed.attrs["op_role_var"].kind.name == "STRINGS"
+
+
+def test_an_absent_tensor_or_scalar_has_its_default():
+    body = 'vars { name: "v" type { type: LOD_TENSOR_ARRAY } }' + op("a", "SCALAR")
+    program = read_program(block(0, -1, body).encode())
+    assert (program.vars["v"].dtype, program.vars["v"].shape, program.ops[0].attr("a")) == (None, (), False)
 
 
 def test_a_cut_off_file_is_refused(saved):

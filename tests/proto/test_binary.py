@@ -162,7 +162,10 @@ def test_fields_in_any_order_and_packed_lists():
     op = b"\x1a\x01o" + b"\x22\x0a\x32\x03\x01\xac\x02\x10\x03\x0a\x01a" + b"\x0a\x06\x12\x01v\x0a\x01X"
     var = b"\x12\x02\x08\x0b\x0a\x01v"
     block = b"\x22%c%b\x1a%c%b\x10\x00\x08\x00" % (len(op), op, len(var), var)
-    program = read_program(UNKNOWN + b"\x0a%c%b" % (len(block), block))
+    data = UNKNOWN + b"\x0a%c%b" % (len(block), block)
+    program = read_program(data)
+    assert write_program(program) == data
+    assert write_program(Program(program.blocks)).endswith(b"\x1a%c%b\x22%c%b" % (len(var), var, len(op), op))
     assert (program.ops[0].type, program.ops[0].inputs, program.ops[0].attr("a")) == ("o", {"X": ("v",)}, (1, 300))
     assert program.vars["v"].kind == VarKind.STEP_SCOPES
     assert program.extra == UNKNOWN
@@ -193,7 +196,7 @@ def test_strings_need_not_be_utf8():
     assert data.count(b"\xff\xfe\xe5") == 3
     program = read_program(data)
     assert (program.ops[0].reads, program.ops[0].attr("a"), list(program.vars)) == ((name,), name, [name])
-    assert read_program(write_text(program)).raw == data
+    assert write_program(read_program(write_text(program))) == data
 
 
 def test_bytes_do_not_depend_on_the_order_of_building():

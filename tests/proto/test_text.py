@@ -11,8 +11,8 @@ from google.protobuf import descriptor_pb2, text_format
 from meshpass import proto
 from meshpass.errors import MeshpassError
 from meshpass.ir import Attr, Block, Op, Program
-from meshpass.proto import read_program, write_text
-from meshpass.proto.text import program_class
+from meshpass.proto import read_program, write_program, write_text
+from meshpass.proto.schema import program_class
 
 PADDLE3_TEXT = """\
 blocks {
@@ -60,8 +60,8 @@ def test_paddle_and_meshpass_read_each_others_text(paddle_pb, saved):
     text = write_text(read_program(saved))
     theirs = text_format.Parse(text, paddle_pb.ProgramDesc())
     assert theirs.SerializeToString() == saved
-    assert read_program(text).raw == saved
-    assert read_program(str(theirs).encode()).raw == saved
+    assert write_program(read_program(text)) == saved
+    assert write_program(read_program(str(theirs).encode())) == saved
 
 
 def test_both_spellings():
@@ -96,9 +96,14 @@ def test_a_kind_with_no_name_is_not_dropped():
         write_text(Program((Block(0, -1, {}, (op,)),)))
 
 
-def test_binary_needs_no_protobuf():
+def test_bytes_that_are_not_utf8_survive_a_bom():
+    text = codecs.BOM_UTF8 + b'blocks { idx: 0 parent_idx: -1 ops { type: "\xb2\xe3" } }'
+    assert read_program(text).ops[0].type == "\udcb2\udce3"
+
+
+def test_help_needs_no_protobuf():
     script = (
-        "import sys; from meshpass.ir import Program; from meshpass.proto import read_program, write_program;"
-        "read_program(write_program(Program.empty())); sys.exit('google.protobuf' in sys.modules)"
+        "import sys; from meshpass.cli.main import cli;"
+        "cli(['--help'], standalone_mode=False); sys.exit('google.protobuf' in sys.modules)"
     )
-    subprocess.run([sys.executable, "-c", script], check=True)
+    subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)

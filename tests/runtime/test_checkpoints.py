@@ -10,6 +10,7 @@ from meshpass import MeshpassError
 from meshpass.runtime import Trainer
 from support import feeds, scenes
 from support.commands import rewrite
+from support.intruder import intrude
 
 # Every op stays float32, so the loss scale can be watched on the CPU.
 SCALED = "amp:custom_black_list=matmul_v2,init_loss_scaling=8,incr_every_n_steps=2"
@@ -108,6 +109,14 @@ def test_only_a_checkpoint_is_replaced(model, tmp_path):
     for path in (tmp_path / "data.npz", tmp_path):
         with pytest.raises(MeshpassError, match="is not a checkpoint, so it is never replaced"):
             Trainer(model("mlp")).save(path)
+
+
+@pytest.mark.parametrize("name", ["saved.npz", "new.npz"])
+def test_a_file_that_appears_during_the_write_is_kept(model, saved, monkeypatch, name):
+    intrude(monkeypatch, saved.with_name(name))
+    with pytest.raises(MeshpassError, match="something else wrote to"):
+        Trainer(model("mlp")).save(saved.with_name(name))
+    assert saved.with_name(name).read_bytes() == b"theirs"
 
 
 def test_a_failed_write_leaves_the_earlier_file(model, saved, monkeypatch):

@@ -60,7 +60,7 @@ def test_each_collective_reaches_its_own_group(model, tmp_path, title, major):
     job = shutil.copytree(rewrite(model("gpt"), *arguments), tmp_path / "job")
     stored, manifest, members, types = Stored(str(job)), manifest_of(job), defaultdict(dict), set()
     for rank in range(stored.ranks):
-        device, made = device_of(rank, stored.ranks, manifest["rings"], major)
+        device, made = device_of(rank, stored.ranks, stored.manifest.rings, major)
         for group_id, place in made.items():
             members[group_id][place] = rank
         for name, program in stored.programs(rank).items():

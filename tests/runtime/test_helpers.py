@@ -12,6 +12,7 @@ from meshpass.ir import DType, Var
 from meshpass.runtime.single_op import run_op
 from support import feeds, scenes
 from support.commands import contents, rewrite
+from support.intruder import intrude
 from support.models import dense
 
 HALVES = {name: Var(name, DType.FLOAT16, (-1, 3)) for name in ("x", "out", "shape")}
@@ -57,6 +58,17 @@ def test_export_replaces_only_an_export_and_only_when_forced(pair, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(MeshpassError, match=r"notes\.txt, which would be lost"):
         runtime.export(main, startup, tmp_path, force=True)
+
+
+@pytest.mark.parametrize("earlier", [False, True])
+def test_export_keeps_what_appears_during_the_write(pair, tmp_path, monkeypatch, earlier):
+    if earlier:
+        runtime.export(*pair[:2], tmp_path / "model")
+    before = contents(tmp_path)
+    intrude(monkeypatch, tmp_path / "model/notes.txt")
+    with pytest.raises(MeshpassError, match="something else wrote to"):
+        runtime.export(*pair[:2], tmp_path / "model", force=earlier)
+    assert contents(tmp_path) == before | {"model/notes.txt": b"theirs"}
 
 
 def test_export_refuses_what_is_no_pair(pair, tmp_path):

@@ -4,7 +4,7 @@ import copy
 import json
 
 from meshpass.passes.options import options_of
-from meshpass.proto.text import program_class
+from meshpass.proto.schema import program_class
 from meshpass.registry import BUILT_IN, pass_class
 
 NUMBERS = [0, 0, 1, 1, 2, 3, 4, 5, 7, -1, -1, -2, 8, 22, 64, 256, 257, 2**20, 2**31 - 1, -(2**31)]

@@ -99,7 +99,7 @@ def entry(**changes):
         ({"rings": {"1": [[0, 1], [1]]}}, "groups of ring 1"),
         ({"rings": {"mp": [[0, 1]]}}, "not a ring's number"),
         *((entry(ranks=ranks), "entry for w") for ranks in ([], [0, 2], [-1, 0], [1, 1])),
-        (entry(ranks=[1]), "do not hold all its parts"),
+        (entry(ranks=[1]), "do not hold all its shards"),
         *((entry(dims_mapping=mapping), "dims_mapping of w") for mapping in ([1], [-2], [0, 0])),
         ({"micro_steps": True}, "wrong form"),
         *(({key: ...}, f"has no {key}") for key in ("mesh", "rings", "micro_steps", "loss", "state")),

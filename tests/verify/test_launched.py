@@ -119,3 +119,22 @@ def test_an_interrupt_leaves_no_rank_behind(tmp_path):
             time.sleep(0.1)
         parent.send_signal(signal.SIGINT)
     assert [Path("/proc", rank.stem).exists() for rank in ranks] == [False, False]
+
+
+def test_sigterm_leaves_no_process_and_no_folder_behind(tmp_path):
+    """Through the command, since importing Paddle replaces its handler."""
+    (tmp_path / "wait.py").write_text("import os, time\nopen(f'{os.getpid()}.pid', 'w')\ntime.sleep(120)\n")
+    script = (
+        "from meshpass.cli.main import main; from meshpass.verify import launched; "
+        "from meshpass.verify.launcher import *; "
+        "launched.record = lambda *_: run([*launcher(2), 'wait.py'], Path(), 120); main()"
+    )
+    job = rewrite("example:mlp", *REPLICATED)
+    command = [sys.executable, "-c", script, "verify", "example:mlp", job, "--launch"]
+    with subprocess.Popen(command, cwd=tmp_path, env=os.environ | {"TMPDIR": str(tmp_path)}) as parent:
+        while len(ranks := list(tmp_path.glob("*.pid"))) < 2 and parent.poll() is None:
+            time.sleep(0.1)
+        parent.terminate()
+    assert parent.returncode == -signal.SIGTERM
+    assert [Path("/proc", rank.stem).exists() for rank in ranks] == [False, False]
+    assert not list(tmp_path.glob("meshpass-*"))

@@ -6,10 +6,9 @@ import json
 from importlib.resources import files
 from string import Template
 
-from meshpass.cli.render.html.changes import changes_data
-from meshpass.cli.render.html.mesh import mesh_data
-from meshpass.cli.render.html.summary import summary_data
-from meshpass.cli.render.report import Report
+from ..report import Report
+from .changes import changes_data
+from .summary import mesh_data, summary_data
 
 _SCRIPTS = ("dom.js", "summary.js", "chart.js", "mesh.js", "ops.js", "steps.js", "start.js")
 

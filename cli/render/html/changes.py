@@ -6,14 +6,13 @@ from itertools import groupby
 from typing import Any
 
 from meshpass.analysis.source import source_line
-from meshpass.cli.render.report import Report
-from meshpass.diffing import Change, Edit, Tally, VariableChange, printable, variable_text
-from meshpass.diffing.attributes import role_name
+from meshpass.diffing import Change, FieldChange, Tally, VariableChange, op_pieces, printable, role_name
 from meshpass.diffing.folding import repeats, variable_groups
-from meshpass.diffing.op_text import op_pieces
-from meshpass.diffing.variable_text import facts
+from meshpass.diffing.variable_text import facts, variable_text
 from meshpass.ir import Op, Origin, Role, Var
 from meshpass.ir.attrs import PASS
+
+from ..report import Report
 
 _PLAIN, _TYPE, _EDITED = " ", "t", "e"
 _STYLES = {"plain": _PLAIN, "type": _TYPE, "new": _EDITED}
@@ -66,7 +65,7 @@ def _sides(change: Change) -> dict[str, list[str]]:
     return {"both": left} if left == right else {"left": left, "right": right}
 
 
-def _code(op: Op, other: Op | None = None, edits: tuple[Edit, ...] = ()) -> list[str]:
+def _code(op: Op, other: Op | None = None, edits: tuple[FieldChange, ...] = ()) -> list[str]:
     """One side's line: of each `old -> new`, only this op's value."""
     own = []
     pieces = iter(op_pieces(op, other, edits))

@@ -88,12 +88,12 @@ function showTensors(rank) {
   const owns = owners.map((ranks) => ranks.includes(rank));
   const standing = ({ splits, owners: set, perReplica }) => {
     if (!owns[set] && !perReplica) return ELSEWHERE;
-    const slices = splits.flatMap((axis, dimension) =>
-      axes[axis] ? [`slice ${place[axis] + 1}/${axes[axis].size} of dimension ${dimension}`] : [],
+    const shards = splits.flatMap((axis, dimension) =>
+      axes[axis] ? [`shard ${place[axis] + 1}/${axes[axis].size} of dimension ${dimension}`] : [],
     );
     const everywhere = owners[set].length === rankCount();
     const whose = perReplica ? "kept by each replica" : everywhere ? "held" : "owned";
-    return slices.length ? `${whose}: ${slices.join(", ")}` : `${whose} whole`;
+    return shards.length ? `${whose}: ${shards.join(", ")}` : `${whose} whole`;
   };
   const name = (alike) =>
     titled(
@@ -107,6 +107,6 @@ function showTensors(rank) {
     return el("details", "", summary, names);
   });
   const title = el("h3", "", `Its share of ${counted(tensors.length, "tensor")}`);
-  const meaning = "Held: every rank has it, or a slice. Owned: a checkpoint reads it from only some ranks";
+  const meaning = "Held: every rank has it, or a shard. Owned: a checkpoint reads it from only some ranks";
   byId("tensors").replaceChildren(titled(title, meaning), ...lists);
 }

@@ -1,25 +1,26 @@
 """Mixed precision: choose each op's precision, insert the casts, keep masters, scale the loss."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Literal
 
-from meshpass import ops as table
-from meshpass.analysis.demands import demand_dense, demand_one_update
-from meshpass.analysis.interface import is_training
-from meshpass.analysis.step import UNSCALE, step_of
-from meshpass.errors import MeshpassError
-from meshpass.ir import DType, Program
-from meshpass.ir.edit import Edit
-from meshpass.ir.job import Job
-from meshpass.passes.amp.casts import insert_casts
-from meshpass.passes.amp.masters import store_in_half
-from meshpass.passes.amp.policy import Lists, Policy
-from meshpass.passes.amp.scaling import Scaling, scale_loss
-from meshpass.passes.base import Pass, option
-from meshpass.spellings import matching
+from ... import ops as table
+from ...analysis.interface import is_training
+from ...analysis.requirements import require_dense, require_one_update
+from ...analysis.step import step_of
+from ...errors import MeshpassError
+from ...ir import DType, Program
+from ...ir.edit import Edit
+from ...ir.job import Job
+from ...ir.plan import LossScaling
+from ...ops import Trait
+from ...syntax import matching
+from ..base import Pass, option
+from .casts import insert_casts
+from .masters import store_in_half
+from .policy import Lists, Policy
+from .scaling import DYNAMIC_OPTIONS, scale_loss
 
-_DYNAMIC = ("incr_every_n_steps", "decr_every_n_nan_or_inf", "incr_ratio", "decr_ratio", "stop_update")
-_SCALING = ("init_loss_scaling", "use_dynamic_loss_scaling", *_DYNAMIC)
+_SCALING = LossScaling._fields
 
 
 @dataclass(frozen=True)
@@ -49,12 +50,13 @@ class Amp(Pass):
     def run(self, job: Job) -> Edit:
         self._check_options()
         step = step_of(job.main)
+        unscaling, dequantizing = table.types_with(Trait.UNSCALES), table.types_with(Trait.DEQUANTIZES)
         for op in job.main.all_ops():
-            if op.type == UNSCALE or (op.origin is not None and op.origin.pass_name == self.name):
+            if op.type in unscaling or (op.origin is not None and op.origin.pass_name == self.name):
                 raise MeshpassError(
                     f"the program is already in mixed precision, as {op} shows. Start from the fp32 one"
                 )
-            if op.type.startswith(("fake_dequantize", "fake_channel_wise_dequantize")) and self.dtype == "float16":
+            if op.type in dequantizing and self.dtype == "float16":
                 raise MeshpassError(
                     f"{op} follows sums of quantised values, which overflow float16. Convert the unquantised model"
                 )
@@ -64,8 +66,8 @@ class Amp(Pass):
             for name in (name for name in self._changed() if name in (*_SCALING, "defer_grad_cast")):
                 raise MeshpassError(f"{name} has no effect on a program with no backward pass")
         elif half is DType.FLOAT16 or self.level == "o2" or self.defer_grad_cast:
-            demand_one_update(step)
-            demand_dense(step)
+            require_one_update(step)
+            require_dense(step)
 
         edit = Edit(job, self.name)
         late = self.defer_grad_cast or self.level == "o2"
@@ -82,11 +84,13 @@ class Amp(Pass):
             edit.note("the weights stay fp32, and are cast at each run. level=o2 stores them in half")
         refreshes = store_in_half(edit, step, policy) if self.level == "o2" else {}
         insert_casts(edit.main, step, policy)
-        gate: tuple[str, ...] = ()
+        predicate: tuple[str, ...] = ()
         if half is DType.FLOAT16 and trains:
-            gate = (scale_loss(edit, step, Scaling(**{name: getattr(self, name) for name in _SCALING})),)
+            scaling = LossScaling(*(getattr(self, name) for name in _SCALING))
+            edit.plan = replace(job.plan, loss_scaling=scaling)
+            predicate = (scale_loss(edit, step, scaling),)
         for op, casts in refreshes.items():
-            edit.main.after(op, casts, "refresh the half parameter from its master", op.place.gates + gate)
+            edit.main.after(op, casts, "refresh the half parameter from its master", op.place.predicates + predicate)
         return edit
 
     def _changed(self) -> list[str]:
@@ -96,7 +100,7 @@ class Amp(Pass):
         for name in self._changed():
             if self.dtype == "bfloat16" and name in _SCALING and name != "use_dynamic_loss_scaling":
                 raise MeshpassError(f"{name} has no effect: bfloat16 has fp32's range and needs no loss scaling")
-            if name in _DYNAMIC and not self.use_dynamic_loss_scaling:
+            if name in DYNAMIC_OPTIONS and not self.use_dynamic_loss_scaling:
                 raise MeshpassError(f"{name} has no effect when use_dynamic_loss_scaling is false")
         if not 1e-30 <= self.init_loss_scaling <= 3e38:
             raise MeshpassError("init_loss_scaling must be a positive number that fits fp32")

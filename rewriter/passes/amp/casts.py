@@ -1,16 +1,13 @@
 """Give every op its operands in its own precision, with one cast for each value."""
 
-from meshpass import ops as table
-from meshpass.analysis.dataflow import outer_effects
-from meshpass.analysis.phases import Phase
-from meshpass.analysis.step import Gradient, Step
-from meshpass.ir import Block, DType, Op, Role, Var, build
-from meshpass.ir.edit import ProgramEdit
-from meshpass.ir.op import Slots
-from meshpass.ir.variable import dtype_name
-from meshpass.passes.amp.policy import Policy
-
-_NO_DATA = ("XShape", "x_shape")  # slots that hold a shape and no memory, which a cast would trip over
+from ... import ops as table
+from ...analysis.dataflow import outer_effects
+from ...analysis.phases import Phase
+from ...analysis.step import Gradient, Step
+from ...ir import Block, DType, Op, Role, Slots, Var, build, dtype_name
+from ...ir.edit import ProgramEdit
+from ...ops import Trait
+from .policy import Policy
 
 
 def insert_casts(edit: ProgramEdit, step: Step, policy: Policy) -> None:
@@ -35,7 +32,7 @@ class _BlockCasts:
     def insert(self) -> None:
         for op in self.block.ops:
             computes = self.step.phase.get(op) not in (Phase.SCHEDULE, Phase.UPDATE)
-            if computes and op.type == "cast":
+            if computes and table.has(op, Trait.CASTS):
                 self._follow_input(op)
             converts = computes and op not in self.policy.accumulations and not op.blocks
             converts = converts and table.row(op.type).precision is not table.Precision.ANY
@@ -59,7 +56,7 @@ class _BlockCasts:
         in_half, full = op in self.policy.in_half, table.row(op.type).full_slots
         inputs = dict(op.inputs)
         for slot, names in op.inputs.items():
-            if names and slot not in _NO_DATA:
+            if names and slot not in table.NO_DATA:  # a cast would trip over these
                 half = in_half and not (full and slot.removesuffix(table.GRAD) in full)
                 dtype = self.policy.half if half else DType.FLOAT32
                 inputs[slot] = tuple([self._value(name, dtype, op) for name in names])
@@ -98,7 +95,6 @@ class _BlockCasts:
             self.edit.before(self.step.update[0], [widen], "the update takes float32, after any reduction")
         else:
             self.copies[name] = copy.name
-            self.edit.after(
-                op, [build.cast(copy, self.vars[name], op.role & Role.BACKWARD)], "its readers expect float32"
-            )
+            widen = build.cast(copy, self.vars[name], op.role & Role.BACKWARD)
+            self.edit.after(op, [widen], "its readers expect float32")
         return copy.name

@@ -6,15 +6,16 @@ not used: its CPU kernels ignore it, and it would tie the gradient's dtype to th
 
 from collections import defaultdict
 
-from meshpass import ops as table
-from meshpass.analysis.dataflow import flow_of
-from meshpass.analysis.phases import Phase
-from meshpass.analysis.step import Step
-from meshpass.errors import MeshpassError
-from meshpass.ir import Op, Role, build
-from meshpass.ir.attrs import MASTER_OF
-from meshpass.ir.edit import Edit
-from meshpass.passes.amp.policy import Policy
+from ... import ops as table
+from ...analysis.dataflow import flow_of
+from ...analysis.phases import Phase
+from ...analysis.step import Step
+from ...errors import MeshpassError
+from ...ir import Op, Role, build
+from ...ir.attrs import MASTER_OF
+from ...ir.edit import Edit
+from ...ops import Trait
+from .policy import Policy
 
 
 def store_in_half(edit: Edit, step: Step, policy: Policy) -> dict[Op, list[Op]]:
@@ -42,9 +43,8 @@ def store_in_half(edit: Edit, step: Step, policy: Policy) -> dict[Op, list[Op]]:
             edit.startup.declare(exact)
             masters[name] = exact.name
             # A layer may run between two writes, such as the optimizer's and a clamp's.
-            seen = {
-                step.flow.producer(name, op) for op in step.flow.readers(name) if step.phase[op] is not Phase.UPDATE
-            }
+            readers = (op for op in step.flow.readers(name) if step.phase[op] is not Phase.UPDATE)
+            seen = {step.flow.producer(name, op) for op in readers}
             for op in (op for op in updates if op in seen or op is updates[-1]):
                 refreshes[op].append(build.cast(exact, stored, Role.OPTIMIZE))
         else:
@@ -65,16 +65,15 @@ def _worth_storing(edit: Edit, step: Step, policy: Policy) -> list[str]:
     nested = {name for block in edit.job.main.blocks[1:] for op in block.ops for name in op.reads + op.writes}
     # Views of one buffer, such as an RNN's weights, must keep their place in it.
     both = edit.job.startup.ops + edit.job.main.ops
-    views = {name for op in both if op.type == "coalesce_tensor" for name in op.reads + op.writes}
+    views = {name for op in both if table.has(op, Trait.FUSES) for name in op.reads + op.writes}
     found = []
     for name in sorted(taken - nested - views):
         writers, readers = step.flow.writers(name), step.flow.readers(name)
-        if any(op.blocks or op.type in table.FETCHES for op in readers):
+        if any(op.blocks or table.has(op, Trait.FETCH) for op in readers):
             continue
         if policy.serves and not all(op in policy.in_half for op in readers):
             continue  # no master would stand behind it
-        if (writers and all(step.phase[op] is Phase.UPDATE for op in writers)) or (
-            not writers and all(step.phase[op] in (Phase.FORWARD, Phase.BACKWARD) for op in readers)
-        ):
+        allowed = (Phase.UPDATE,) if writers else (Phase.FORWARD, Phase.BACKWARD)
+        if all(step.phase[op] in allowed for op in writers or readers):
             found.append(name)
     return found

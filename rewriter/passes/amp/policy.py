@@ -2,20 +2,17 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
 from itertools import chain
 from typing import NamedTuple
 
-from meshpass import ops as table
-from meshpass.analysis.interface import fetch_names, is_training
-from meshpass.analysis.phases import Phase
-from meshpass.analysis.step import Step, forward_name
-from meshpass.ir import DType, Op, Program, Role, Var, VarKind
-from meshpass.ir.attrs import RECOMPUTED
-from meshpass.ir.job import Job
-from meshpass.ir.op import Slots
-from meshpass.ir.variable import FLOATS
-from meshpass.ops import Precision
+from ... import ops as table
+from ...analysis.interface import fetch_names, is_training
+from ...analysis.phases import Phase
+from ...analysis.step import Step
+from ...ir import FLOATS, DType, Op, Program, Role, Slots, VarKind
+from ...ir.attrs import RECOMPUTED
+from ...ir.job import Job
+from ...ops import Precision, Trait
 
 _FLOAT16_RANGE = (2.0**-14, 65504.0)  # of normal numbers
 
@@ -34,10 +31,10 @@ class Policy:
 
     def __init__(self, job: Job, step: Step, half: DType, lists: Lists, *, eager: bool, late: bool) -> None:
         program = job.main
-        self.half, self.late = half, late
+        self.half, self.late, self._gradient_of = half, late, step.gradient_of
         self.serves = not is_training(program)
         self.in_half: set[Op] = set()
-        self.floats = {var.name for var in program.all_vars() if _is_fp32(var)}
+        self.floats = {v.name for v in program.all_vars() if v.dtype == DType.FLOAT32 and v.kind == VarKind.DENSE}
         self.parameters = _parameters(program, step)
         self.accumulations = {gradient.writer for gradient in step.gradients if gradient.accumulated}
         self.pinned = _pinned(program, step)
@@ -55,19 +52,16 @@ class Policy:
         self._neutral = self.parameters - self._huge  # weights and modest constants, and what is made of them alone
         written = {name for op in program.all_ops() for name in op.writes}
         self._unsure = (self.floats - self.parameters - written) | self._huge
-        for block in program.blocks:
-            for op in block.ops:
-                if op.type != "nop" and step.phase.get(op) not in (Phase.SCHEDULE, Phase.UPDATE):
-                    self._decide(op)
+        for op in program.all_ops():
+            if not table.has(op, Trait.ORDERING) and step.phase.get(op) not in (Phase.SCHEDULE, Phase.UPDATE):
+                self._decide(op)
 
-    def convertible(self, op: Op, slots: Slots) -> Iterator[str]:
+    def convertible(self, op: Op, slots: Slots) -> list[str]:
         """The operands that are half when the op runs in half."""
         full = table.row(op.type).full_slots
-        for slot, names in slots.items():
-            if not full or slot.removesuffix(table.GRAD) not in full:
-                for name in names:
-                    if name in self.floats:
-                        yield name
+        if full:
+            slots = {slot: names for slot, names in slots.items() if slot.removesuffix(table.GRAD) not in full}
+        return [name for names in slots.values() for name in names if name in self.floats]
 
     def _huge_state(self, startup: Program) -> set[str]:
         """What startup fills with a constant that is too large, such as a stored mask."""
@@ -78,7 +72,7 @@ class Policy:
         return {name for name in huge if name in startup.vars and startup.vars[name].persistable}
 
     def _decide(self, op: Op) -> None:
-        inputs, outputs = list(self.convertible(op, op.inputs)), list(self.convertible(op, op.outputs))
+        inputs, outputs = self.convertible(op, op.inputs), self.convertible(op, op.outputs)
         if inputs and self._may_be_half(op) and self._wants_half(op, inputs):
             self.in_half.add(op)
             self._halves.update(name for name in outputs if name not in self.pinned)
@@ -87,7 +81,7 @@ class Policy:
         if not table.is_gradient(op.type):
             if self._neutral.issuperset(op.reads) and self._unsure.isdisjoint(outputs):
                 self._neutral.update(op.writes)
-            # An op that a pass added, such as the sum of a partial result, stands for the one before it.
+            # An op that a pass added, such as the reduction of a partial sum, stands for the one before it.
             maker = self._made_by.get(op.reads[0], op) if op.origin is not None and op.reads else op
             self._made_by.update(dict.fromkeys(op.writes, maker))
 
@@ -95,8 +89,9 @@ class Policy:
         op_type = table.forward_type(op.type)
         if op_type in self._lists.black:
             return Precision.FULL
-        is_square = op_type == "elementwise_mul" and op.input("X") == op.input("Y")  # leaves float16's range at 256
-        precision = table.row("square" if is_square else op_type).precision
+        row = table.row(op_type)
+        is_square = Trait.MULTIPLIES in row.traits and op.input("X") == op.input("Y")  # leaves float16's range at 256
+        precision = Precision.FULL if is_square else row.precision
         # An op with a dtype of its own would not write half, whatever the lists say.
         takes_half = precision is not Precision.ANY and op.attr("dtype", -1) == op.attr("out_dtype", -1) == -1
         return Precision.HALF if op_type in self._lists.white and takes_half else precision
@@ -120,7 +115,7 @@ class Policy:
             return self._huge.isdisjoint(inputs)
         if precision is not Precision.FOLLOW or self._misfit(op) is not None:
             return False
-        if op.role & Role.BACKWARD and RECOMPUTED not in op.attrs:  # such as the sum of a gradient's pieces
+        if op.role & Role.BACKWARD and RECOMPUTED not in op.attrs:  # such as the sum that accumulates a gradient
             return self._halves.issuperset(inputs) and self._full_gradients.isdisjoint(op.writes)
         if self._eager:
             return self._unsure.isdisjoint(inputs) and any(n in self._halves or n in self.parameters for n in inputs)
@@ -128,11 +123,10 @@ class Policy:
         return bool(activations) and self._halves.issuperset(activations)
 
     def _forward_of(self, op: Op) -> Op | None:
-        for slot, names in op.inputs.items():
-            for name in names if slot.endswith(table.GRAD) else ():
-                forward = self._made_by.get(forward_name(name))
-                if forward is not None and forward.type == table.forward_type(op.type):
-                    return forward
+        for name in (name for slot, names in op.inputs.items() if slot.endswith(table.GRAD) for name in names):
+            forward = self._made_by.get(self._gradient_of.get(name, name))
+            if forward is not None and forward.type == table.forward_type(op.type):
+                return forward
         return None
 
     def _misfit(self, op: Op) -> float | None:
@@ -140,40 +134,24 @@ class Policy:
         if self.half is not DType.FLOAT16:
             return None
         least, most = _FLOAT16_RANGE
-        if not (table.row(op.type).constants or op.type == "assign_value" or "str_value" in op.attrs):
-            return None
-        sizes = [size for size in map(abs, _constants(op)) if 0 < size < least or most < size < math.inf]
+        sizes = [size for size in map(abs, table.constants(op)) if 0 < size < least or most < size < math.inf]
         return max(sizes) if sizes else None
 
     def _follow_range(self, op: Op, outputs: list[str]) -> None:
         misfit, passes_on = self._misfit(op), self._precision(op) is not Precision.FULL
-        if (misfit is not None and misfit > 1 and op.type != "clip") or (passes_on and self._huge & {*op.reads}):
+        overflows = misfit is not None and misfit > 1 and not table.has(op, Trait.CLAMPS)
+        if overflows or (passes_on and self._huge & {*op.reads}):
             self._huge.update(outputs)
         if passes_on:
             modest = self._unsure.isdisjoint(op.reads)
         else:
-            modest = op.type == "softmax" or op.type.startswith(("fill_", "assign_value"))
+            modest = table.has(op, Trait.BOUNDED) or table.has(op, Trait.CONSTANT)
         if misfit is not None or not modest:
             self._unsure.update(outputs)
 
 
 def _is_result(step: Step, name: str) -> bool:
-    return any(name not in op.outputs.get("XShape", ()) for op in step.flow.writers(name))
-
-
-def _is_fp32(var: Var) -> bool:
-    return var.dtype == DType.FLOAT32 and var.kind == VarKind.DENSE
-
-
-def _constants(op: Op) -> Iterator[float]:
-    names = ("fp32_values", "values") if op.type == "assign_value" else table.row(op.type).constants
-    for name in names:
-        value = op.attr(name)
-        yield from (item for item in (value if isinstance(value, tuple) else (value,)) if isinstance(item, float))
-    try:
-        yield float(op.attr("str_value"))
-    except (TypeError, ValueError):
-        return
+    return any(name in table.values_written(op) for op in step.flow.writers(name))
 
 
 def _parameters(program: Program, step: Step) -> set[str]:
@@ -192,11 +170,11 @@ def _pinned(program: Program, step: Step) -> set[str]:
     blocks: Counter[str] = Counter()
     writers: Counter[str] = Counter()
     for block in program.blocks:
-        ops = [op for op in block.ops if op.type != "nop"]
+        ops = [op for op in block.ops if not table.has(op, Trait.ORDERING)]
         writers.update(chain.from_iterable([op.writes for op in ops]))
         if len(program.blocks) > 1:
             blocks.update({name for op in ops for name in op.reads + op.writes})
         for op in ops:
-            if op.type in table.FETCHES or op.blocks or step.phase.get(op) in (Phase.SCHEDULE, Phase.UPDATE):
+            if table.has(op, Trait.FETCH) or op.blocks or step.phase.get(op) in (Phase.SCHEDULE, Phase.UPDATE):
                 pinned.update(op.reads, op.writes)
     return pinned | {name for counts in (blocks, writers) for name, count in counts.items() if count > 1}

@@ -1,29 +1,22 @@
 """Loss scaling, and the skipping of updates that overflow."""
 
 from collections import defaultdict
-from typing import NamedTuple
 
-from meshpass import ops as table
-from meshpass.analysis.step import UNSCALE, Step
-from meshpass.errors import MeshpassError
-from meshpass.ir import DType, Op, Role, Var, build, make_op
-from meshpass.ir.edit import Edit, ProgramEdit
+from ... import ops as table
+from ...analysis.step import Step
+from ...errors import MeshpassError
+from ...ir import DType, Op, Role, Var, build
+from ...ir.edit import Edit, ProgramEdit
+from ...ir.plan import LossScaling
+from ...ir.variable import Identity
+from ...ops import Trait
 
 _SCALAR = Var("", DType.FLOAT32, (1,))
 ROLE = Role.OPTIMIZE
+DYNAMIC_OPTIONS = ("incr_every_n_steps", "decr_every_n_nan_or_inf", "incr_ratio", "decr_ratio", "stop_update")
 
 
-class Scaling(NamedTuple):
-    init_loss_scaling: float
-    use_dynamic_loss_scaling: bool
-    incr_every_n_steps: int
-    decr_every_n_nan_or_inf: int
-    incr_ratio: float
-    decr_ratio: float
-    stop_update: bool
-
-
-def scale_loss(edit: Edit, step: Step, scaling: Scaling) -> str:
+def scale_loss(edit: Edit, step: Step, scaling: LossScaling) -> str:
     """Returns the condition under which the update now runs: that every gradient is finite.
 
     A conditional block serves every optimizer, where only some have a SkipUpdate input.
@@ -37,12 +30,12 @@ def scale_loss(edit: Edit, step: Step, scaling: Scaling) -> str:
         scale = edit.state("loss_scaling", _SCALAR, scaling.init_loss_scaling, "the loss scale")
         _multiply(main, step, scale)
         found = _unscale(main, step, scale)
-        main.before(first, [build.unary("logical_not", found.name, finite.name, ROLE)], skip)
+        main.before(first, [build.logical_not(found.name, finite.name, ROLE)], skip)
         if scaling.use_dynamic_loss_scaling:
             main.before(first, _adapt(edit, scale, found, scaling), "grow or shrink the loss scale")
     for op in step.update:
         if op not in step.clears:
-            main.place(op, gates=(*op.place.gates, finite.name))
+            main.place(op, predicates=(*op.place.predicates, finite.name))
     return finite.name
 
 
@@ -55,10 +48,10 @@ def _multiply(edit: ProgramEdit, step: Step, scale: Var) -> None:
     (seed,) = step.seeds
     loss, gradient = step.vars[step.loss], step.vars[seed.writes[0]]
     for op in step.backward:
-        if op.type == "data_norm_grad":
+        if table.is_gradient(op.type) and Trait.STATISTICS_AS_GRADIENTS in table.row(op.type).traits:
             raise MeshpassError(f"{op} writes statistics as gradients, which unscaling would spoil. Use dtype=bfloat16")
-    scaled = edit.temporary("scaled_loss", loss, dtype=DType.FLOAT32, shape=loss.shape or (1,))
-    scaled_gradient = edit.temporary(scaled.name + table.GRAD, scaled)
+    scaled = edit.temporary("scaled_loss", loss, dtype=DType.FLOAT32, shape=loss.shape or (1,), identity=Identity())
+    scaled_gradient = edit.temporary(scaled.name + table.GRAD, scaled, identity=Identity(gradient_of=scaled.name))
     forward: list[Op] = []
     back: list[Op] = []
     wide, wide_gradient = loss, gradient
@@ -66,9 +59,8 @@ def _multiply(edit: ProgramEdit, step: Step, scale: Var) -> None:
         wide, wide_gradient = (edit.temporary(f"{v.name}.float32", v, dtype=DType.FLOAT32) for v in (loss, gradient))
         forward.append(build.cast(loss, wide, Role.FORWARD))
         back.append(build.cast(wide_gradient, gradient, Role.BACKWARD))
-    forward.append(build.binary("elementwise_mul", wide.name, scale.name, scaled.name, Role.FORWARD))
-    inputs = {"X": wide.name, "Y": scale.name, "Out@GRAD": scaled_gradient.name}
-    back.insert(0, make_op("elementwise_mul_grad", inputs, {"X@GRAD": wide_gradient.name}, Role.BACKWARD, axis=-1))
+    forward.append(build.multiply(wide.name, scale.name, scaled.name, Role.FORWARD))
+    back.insert(0, build.multiply_gradient(wide.name, scale.name, scaled_gradient.name, wide_gradient.name))
 
     start = edit.current(seed).renamed({}, {gradient.name: scaled_gradient.name})
     start = start.with_attrs({"dtype": DType.FLOAT32})
@@ -93,12 +85,10 @@ def _unscale(edit: ProgramEdit, step: Step, scale: Var) -> Var:
             divisor = edit.temporary(f"{scale.name}.float64", scale, dtype=dtype)
             ops.append(build.cast(scale, divisor, ROLE))
         flag = edit.temporary("found_infinite", _SCALAR, dtype=DType.BOOL)
-        ops.append(
-            make_op(UNSCALE, {"X": names, "Scale": divisor.name}, {"Out": names, "FoundInfinite": flag.name}, ROLE)
-        )
+        ops.append(build.unscale(names, divisor.name, flag.name))
         if flags:
             either = edit.temporary("found_infinite", flag)
-            ops.append(make_op("logical_or", {"X": flags[-1].name, "Y": flag.name}, {"Out": either.name}, ROLE))
+            ops.append(build.logical_or(flags[-1].name, flag.name, either.name, ROLE))
             flag = either
         flags.append(flag)
     edit.before(step.update[0], ops, "unscale before the clip and the decay, and look for overflow")
@@ -114,37 +104,19 @@ def _check_by_norms(edit: ProgramEdit, step: Step, finite: Var) -> list[Op]:
             var, source = edit.temporary(f"{var.name}.float32", var, dtype=DType.FLOAT32), var
             ops.append(build.cast(source, var, ROLE))
         terms.append(edit.temporary(f"{gradient.name}.square", _SCALAR).name)
-        ops.append(build.unary("squared_l2_norm", var.name, terms[-1], ROLE))
+        ops.append(build.squared_norm(var.name, terms[-1], ROLE))
     total = edit.temporary("gradients_square", _SCALAR)
-    return [
-        *ops,
-        build.unary("sum", terms, total.name, ROLE),
-        build.unary("isfinite_v2", total.name, finite.name, ROLE),
-    ]
+    return [*ops, build.add_n(terms, total.name, ROLE), build.is_finite(total.name, finite.name, ROLE)]
 
 
-def _adapt(edit: Edit, scale: Var, found: Var, scaling: Scaling) -> list[Op]:
+def _adapt(edit: Edit, scale: Var, found: Var, scaling: LossScaling) -> list[Op]:
     good, bad = (
         edit.state(f"{scale.name}.{kind}_steps", _SCALAR, 0, f"counts {kind} updates in a row", dtype=DType.INT32).name
         for kind in ("good", "bad")
     )
     # The op insists on tensors to zero after an overflow. The skipped update makes that needless for the gradients.
     spare = edit.main.temporary(f"{scale.name}.spare", _SCALAR)
-    update = make_op(
-        "update_loss_scaling",
-        {
-            "X": spare.name,
-            "FoundInfinite": found.name,
-            "PrevLossScaling": scale.name,
-            "InGoodSteps": good,
-            "InBadSteps": bad,
-        },
-        {"Out": spare.name, "LossScaling": scale.name, "OutGoodSteps": good, "OutBadSteps": bad},
-        ROLE,
-        incr_every_n_steps=scaling.incr_every_n_steps,
-        decr_every_n_nan_or_inf=scaling.decr_every_n_nan_or_inf,
-        incr_ratio=float(scaling.incr_ratio),
-        decr_ratio=float(scaling.decr_ratio),
-        stop_update=scaling.stop_update,
-    )
+    options = {name: getattr(scaling, name) for name in DYNAMIC_OPTIONS}
+    options |= {"incr_ratio": float(scaling.incr_ratio), "decr_ratio": float(scaling.decr_ratio)}
+    update = build.update_loss_scaling(spare.name, found.name, scale.name, good, bad, **options)
     return [build.fill(spare, 0.0, ROLE), update]

@@ -2,19 +2,18 @@
 
 from dataclasses import dataclass
 
-from meshpass.analysis.demands import demand_backward
-from meshpass.analysis.step import step_of
-from meshpass.errors import MeshpassError
-from meshpass.ir.attrs import RECOMPUTED
-from meshpass.ir.edit import Edit
-from meshpass.ir.job import Job
-from meshpass.passes.base import Pass, option
-from meshpass.passes.options import Size
-from meshpass.passes.recompute import segments
-from meshpass.passes.recompute.budget import fit
-from meshpass.passes.recompute.forward import Forward
-from meshpass.passes.recompute.replay import Replay
-from meshpass.spellings import matching
+from ...analysis.requirements import require_backward
+from ...analysis.step import step_of
+from ...errors import MeshpassError
+from ...ir.attrs import RECOMPUTED
+from ...ir.edit import Edit
+from ...ir.job import Job
+from ...syntax import matching
+from ..base import Pass, option
+from ..options import Size
+from . import segments
+from .forward import Forward
+from .replay import Replay
 
 _USUAL_BATCH = 64  # the best cuts hardly depend on it
 
@@ -35,26 +34,21 @@ class Recompute(Pass):
     batch: int | None = option(None, "The micro-batch size, for each size that the file leaves open", least=1)
 
     def run(self, job: Job) -> Edit:
+        """A budget depends on the passes after this one, so `meshpass.budget` searches for what to drop."""
+        forward, droppable = self.choices(job)
+        edit = Replay(Edit(job, self.name), forward, droppable).insert()
+        if not edit.main:
+            edit.note("these segments hold nothing that can be replayed")
+        return edit
+
+    def choices(self, job: Job) -> tuple[Forward, set[str]]:
+        """The forward pass, and those of its values that may be dropped."""
         step = step_of(job.main)
-        demand_backward(step)
+        require_backward(step)
         for op in step.backward:
             if RECOMPUTED in op.attrs:
                 raise MeshpassError(f"{op} is a replay already. Give the pass once")
-        forward = Forward(step, self.batch or _USUAL_BATCH)
-        droppable = self._droppable(forward)
-        if self.budget is None:
-            edit = Replay(Edit(job, self.name), forward, droppable).insert()
-        else:
-            if self.batch is None and any(var.is_feed and -1 in var.shape for var in step.vars.values()):
-                raise MeshpassError("the file leaves the batch size open, so a budget needs batch=N")
-            edit = fit(job, self.name, forward, droppable, self.budget)
-        if not edit.main:
-            edit.note(
-                "nothing needs to be replayed" if self.budget else "these segments hold nothing that can be replayed"
-            )
-        return edit
-
-    def _droppable(self, forward: Forward) -> set[str]:
+        forward = Forward(job.main, self.batch or _USUAL_BATCH)
         candidates = forward.activations() if self.checkpoints else []
         kept = set(matching(self.checkpoints, candidates, "activation of the forward pass"))
         found = segments.between(forward, kept) if kept else segments.marked(forward) or segments.best(forward)
@@ -62,4 +56,4 @@ class Recompute(Pass):
             if not 0 <= index < len(found):
                 raise MeshpassError(f"no_recompute_segments names segment {index}, but there are {len(found)}, from 0")
         chosen = [segment for index, segment in enumerate(found) if index not in self.no_recompute_segments]
-        return forward.dropped(chosen) - kept - segments.excluded(forward)
+        return forward, forward.dropped(chosen) - kept - segments.excluded(forward)

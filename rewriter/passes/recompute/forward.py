@@ -3,21 +3,22 @@
 from collections.abc import Iterable
 from functools import cached_property
 
-from meshpass import ops as table
-from meshpass.analysis.phases import Phase
-from meshpass.analysis.sizes import Sizes
-from meshpass.analysis.step import Step
-from meshpass.ir import Op, VarKind
+from ... import ops as table
+from ...analysis.phases import Phase
+from ...analysis.shapes import Shapes
+from ...analysis.step import step_of
+from ...ir import Op, Program, VarKind
+from ...ops import Trait
 
 
 class Forward:
-    def __init__(self, step: Step, batch: int) -> None:
-        self.step, self.batch = step, batch
-        flow = step.flow
+    def __init__(self, program: Program, batch: int) -> None:
+        self.program, self.step, self.batch = program, step_of(program), batch
+        step, flow = self.step, self.step.flow
         start = flow.position[step.backward[0]]
         self.ops = [op for op in step.forward if flow.position[op] < start]
         self.index = {op: index for index, op in enumerate(self.ops)}
-        self.needed = {name for op in step.backward for name in values_read(op)}
+        self.needed = {name for op in step.backward for name in table.values_read(op)}
         self.maker: dict[str, Op] = {}  # the values that can be dropped, and the op that would make each again
         self.last_read: dict[str, int] = {}  # by a forward op
         for op in filter(self._is_replayable, self.ops):
@@ -28,8 +29,8 @@ class Forward:
                     self.last_read[name] = max((self.index.get(r, 0) for r in readers), default=0)
 
     @cached_property
-    def sizes(self) -> Sizes:
-        return Sizes(self.ops, self.step.vars)
+    def shapes(self) -> Shapes:
+        return Shapes(self.program).follow(self.ops)
 
     def nbytes(self, name: str) -> int:
         return self.step.vars[name].nbytes(self.batch)
@@ -58,21 +59,18 @@ class Forward:
         if not seed:
             return True
         source = self.step.flow.producer(seed, dropout)
-        if source is not None and source.type == "fill_constant" and not source.reads:
+        if source is not None and table.has(source, Trait.FILLS) and not source.reads:
             return bool(source.attr("value")) and source.attr("str_value", "") not in ("0", "0.0")
-        return source is not None and source.type == "seed"
+        return source is not None and table.has(source, Trait.DRAWS_SEED)
 
     def _is_replayable(self, op: Op) -> bool:
         """Whether a second run, during the backward pass, gives the same values and has no other effect."""
         row, flow, variables = table.row(op.type), self.step.flow, self.step.vars
-        repeatable = self._can_repeat_mask(op) if op.type == "dropout" else row.effect is table.Effect.PURE
+        repeatable = self._can_repeat_mask(op) if table.has(op, Trait.TAKES_SEED) else row.effect is table.Effect.PURE
         if not repeatable or "ring_id" in op.attrs:
             return False
-        statistics = {
-            name
-            for source, target in row.statistics.items()
-            for name in op.inputs.get(source, ()) + op.outputs.get(target, ())
-        }
+        statistics = {name for slot in row.statistics for name in op.inputs.get(slot, ())}
+        statistics |= {name for slot in row.statistics.values() for name in op.outputs.get(slot, ())}
         for name in op.reads + op.writes:
             var = variables.get(name)
             if var is None or var.kind != VarKind.DENSE:
@@ -80,7 +78,7 @@ class Forward:
             writers = flow.writers(name)
             if name in statistics:
                 # A norm that goes by its running statistics would see them as another use of the layer left them.
-                if _is_frozen(op) and not all(map(_is_frozen, writers)):
+                if table.is_frozen(op) and not all(map(table.is_frozen, writers)):
                     return False
             elif name in op.writes:
                 if var.persistable or len(writers) > 1 or name in op.reads:
@@ -88,12 +86,3 @@ class Forward:
             elif any(flow.position[op] < flow.position[w] <= flow.position[self.step.backward[-1]] for w in writers):
                 return False
         return True
-
-
-def _is_frozen(norm: Op) -> bool:
-    return bool(norm.attr("use_global_stats") or (norm.attr("is_test") and not norm.attr("trainable_statistics")))
-
-
-def values_read(op: Op) -> list[str]:
-    unread = table.shape_only(op)
-    return [name for slot, names in op.inputs.items() if slot not in unread for name in names]

@@ -1,11 +1,11 @@
 """Insert the replays: each just before the first backward op that needs it, and only those that one needs."""
 
-from meshpass import ops as table
-from meshpass.analysis.step import forward_name
-from meshpass.ir import Op, Role, build
-from meshpass.ir.attrs import RECOMPUTED
-from meshpass.ir.edit import Edit
-from meshpass.passes.recompute.forward import Forward, values_read
+from ... import ops as table
+from ...ir import Op, Role, build
+from ...ir.attrs import RECOMPUTED
+from ...ir.edit import Edit
+from ...ops import Trait
+from .forward import Forward
 
 
 class Replay:
@@ -20,7 +20,7 @@ class Replay:
         latest: tuple[str, ...] = ()
         for op in self.forward.step.backward:
             if not self.dropped.isdisjoint(op.reads):
-                if missing := self._missing(values_read(op)):
+                if missing := self._missing(list(table.values_read(op))):
                     self._replay(missing, op, [name for name in op.reads if name in gradients][:1] or list(latest))
                 self._redirect(op)
             gradients.update(op.writes)
@@ -45,7 +45,7 @@ class Replay:
         held: list[str] = []
         for op in copies:
             if made.isdisjoint(op.reads):  # the others wait for these
-                held.append(next((name for slot, names in op.outputs.items() if slot != "XShape" for name in names)))
+                held.append(table.values_written(op)[0])
             made.update(op.writes)
         if until:
             tie = build.hold_back(held, until, Role.BACKWARD)
@@ -55,7 +55,7 @@ class Replay:
 
     def _copy(self, op: Op) -> list[Op]:
         main = self.edit.main
-        if op.type == "dropout":
+        if table.has(op, Trait.TAKES_SEED):
             self._share_seed(op)
         inputs = {name: self.copies[name] for name in op.reads if name in self.copies}
         outputs = {name: main.temporary(f"{name}.replay", self.vars[name]).name for name in op.writes}
@@ -64,7 +64,7 @@ class Replay:
             # Running statistics move once: the replay moves a copy, which is thrown away.
             for name, result in zip(op.inputs.get(source, ()), op.outputs.get(target, ())):
                 inputs[name] = outputs[result]
-                ops.append(build.unary("assign", name, outputs[result], Role.BACKWARD))
+                ops.append(build.assign(name, outputs[result], Role.BACKWARD))
         self.copies.update((name, copy) for name, copy in outputs.items() if name in self.dropped)
         ops.append(main.current(op).renamed(inputs, outputs))
         return [each.with_attrs({"op_role": Role.BACKWARD, RECOMPUTED: True}) for each in ops]
@@ -93,8 +93,8 @@ class Replay:
         """For an input that gives only its shape. Paddle keeps a freed tensor's shape, so that needs no replay."""
         gradient = op.input("Out" + table.GRAD)
         if gradient in self.vars and self.vars[gradient].dtype == self.vars[name].dtype:
-            result, sizes = forward_name(gradient), self.forward.sizes
+            result, shapes = self.forward.step.gradient_of.get(gradient, gradient), self.forward.shapes
             alike = result in self.vars and self.vars[gradient].shape == self.vars[name].shape
-            if alike and sizes.equal(result, name):
+            if alike and shapes.symbolic(result) == shapes.symbolic(name):
                 return gradient
         return self.copies.get(name, name)

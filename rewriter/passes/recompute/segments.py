@@ -4,7 +4,7 @@ import heapq
 import re
 from itertools import accumulate, groupby, pairwise
 
-from meshpass.passes.recompute.forward import Forward
+from .forward import Forward
 
 _MARK = re.compile(r"/auto_parallel/rc_\d+")
 _EXCLUDED = "exclude_rc"

@@ -2,16 +2,17 @@
 
 from collections import defaultdict
 
-from meshpass import ops as table
-from meshpass.analysis.layouts import whole
-from meshpass.analysis.step import Step
-from meshpass.errors import MeshpassError
-from meshpass.ir import Mapping, Shape, Var, VarKind
-from meshpass.ir.edit import Edit
-from meshpass.ir.job import Job, Shard
-from meshpass.ir.mesh import BATCH_AXIS
-from meshpass.passes.shards import given_mappings
-from meshpass.passes.tensor_parallel.pairs import find_pairs
+from ... import ops as table
+from ...analysis.layouts import whole
+from ...analysis.step import Step
+from ...errors import MeshpassError
+from ...ir import BATCH_AXIS, Mapping, Shape, Var, VarKind
+from ...ir.edit import Edit
+from ...ir.job import Job
+from ...ir.plan import ShardRule
+from ...ops import Trait
+from ..shards import given_mappings
+from .pairs import find_pairs
 
 _MOST_NAMED = 6
 _MOST_ALIKE = 4
@@ -20,7 +21,7 @@ _MOST_ALIKE = 4
 def first_mappings(edit: Edit, step: Step, axes: list[str]) -> dict[str, Mapping]:
     """`axes` are those to split along."""
     given, fixed = _given_along(edit.job, step, axes), _must_stay_whole(edit.job, step)
-    if axes and not edit.job.shards and not any(map(any, given.values())):
+    if axes and not edit.job.plan.shard_rules and not any(map(any, given.values())):
         given = _pair_up(edit, step, axes[0], fixed)
     for name, why in fixed.items():
         if any(given.get(name, ())):
@@ -49,10 +50,10 @@ def _must_stay_whole(job: Job, step: Step) -> dict[str, str]:
         elif not var.persistable and not flow.writers(name):
             found[name] = "it is fed"
     for op in flow.ops:
-        if op.blocks or op.type == "feed" or op.type in table.FETCHES or "ring_id" in op.attrs:
+        if op.blocks or table.has(op, Trait.FEED) or table.has(op, Trait.FETCH) or "ring_id" in op.attrs:
             found.update(dict.fromkeys(flow.reads[op] + flow.writes[op], f"{op.type} uses it"))
     for op in job.startup.ops:
-        if op.type == "coalesce_tensor" or op.blocks:
+        if table.has(op, Trait.FUSES) or op.blocks:
             found.update(dict.fromkeys(op.reads + op.writes, f"{op.type} in startup uses it"))
     if step.loss is not None:
         found[step.loss] = "it is the loss"
@@ -60,7 +61,7 @@ def _must_stay_whole(job: Job, step: Step) -> dict[str, str]:
 
 
 def _pair_up(edit: Edit, step: Step, axis: str, fixed: dict[str, str]) -> dict[str, Mapping]:
-    size = edit.job.mesh.span(axis).size
+    size = edit.job.mesh.group(axis).size
     pairs = find_pairs(step, size, fixed.keys())
     if not pairs:
         raise MeshpassError(
@@ -72,7 +73,7 @@ def _pair_up(edit: Edit, step: Step, axis: str, fixed: dict[str, str]) -> dict[s
     for pair in pairs:
         for name, split in (pair.columns | pair.rows).items():
             chosen[name] = tuple(axis if dim == split else None for dim in range(len(step.vars[name].shape)))
-        columns, rows = (" ".join(str(Shard(n, chosen[n])) for n in side) for side in (pair.columns, pair.rows))
+        columns, rows = (" ".join(str(ShardRule(n, chosen[n])) for n in side) for side in (pair.columns, pair.rows))
         shapes = tuple(step.vars[name].shape for name in pair.columns | pair.rows)
         alike[shapes].append(f"by column {columns}, then by row {rows}")
     for choices in alike.values():

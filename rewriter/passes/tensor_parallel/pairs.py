@@ -8,11 +8,11 @@ from collections import defaultdict
 from collections.abc import Container
 from dataclasses import dataclass, field
 
-from meshpass import ops as table
-from meshpass.analysis.layouts import operands
-from meshpass.analysis.open_sizes import factors_of
-from meshpass.analysis.step import Step
-from meshpass.ir import Op
+from ... import ops as table
+from ...analysis.layouts import operands
+from ...analysis.step import Step
+from ...ir import Op
+from ...ops import Trait
 
 Dimension = tuple[str, int]  # of a variable
 
@@ -23,10 +23,10 @@ class Pair:
     rows: dict[str, int] = field(default_factory=dict)
 
 
-def find_pairs(step: Step, parts: int, fixed: Container[str]) -> list[Pair]:
+def find_pairs(step: Step, shards: int, fixed: Container[str]) -> list[Pair]:
     sets = _Sets(step)
     for op in step.forward:
-        if op.type != "nop":
+        if not table.has(op, Trait.ORDERING):
             sets.join_along(op)
     members: defaultdict[Dimension, list[Dimension]] = defaultdict(list)
     for dimension in list(sets.parent):
@@ -39,16 +39,16 @@ def find_pairs(step: Step, parts: int, fixed: Container[str]) -> list[Pair]:
     for root, pair in sorted(sets.candidates().items(), key=lambda entry: len(entry[1].rows) > 1):
         weights = {*pair.columns, *pair.rows}
         is_free = not any(weight in taken or weight in fixed for weight in weights)
-        if pair.columns and pair.rows and is_free and root not in blocked and _can_cut(step, members[root], parts):
+        if pair.columns and pair.rows and is_free and root not in blocked and _can_shard(step, members[root], shards):
             chosen.append(pair)
             taken |= weights
     return chosen
 
 
-def _can_cut(step: Step, dimensions: list[Dimension], parts: int) -> bool:
+def _can_shard(step: Step, dimensions: list[Dimension], shards: int) -> bool:
     """Each size divides, and no variable would use the axis twice."""
     sizes = [step.vars[name].shape[dim] for name, dim in dimensions]
-    return len(dict(dimensions)) == len(dimensions) and all(size > 0 and size % parts == 0 for size in sizes)
+    return len(dict(dimensions)) == len(dimensions) and all(size > 0 and size % shards == 0 for size in sizes)
 
 
 class _Sets:
@@ -78,7 +78,7 @@ class _Sets:
         return pairs
 
     def join_along(self, op: Op) -> None:
-        factors = factors_of(op, self.vars)
+        factors = table.factors(op, self.vars)
         sources = {self.weights.get(name) for name in op.reads}
         if len(sources) == 1 and (source := sources.pop()) is not None:
             self.weights.update(dict.fromkeys(op.writes, source))

@@ -1,13 +1,11 @@
 """A job's files suit any device. This package adapts them, at load, to the one that a rank runs on."""
 
-from meshpass.analysis.collectives import Rings
-from meshpass.runtime.device.base import Device
-from meshpass.runtime.device.cpu import Cpu
-from meshpass.runtime.device.gpu import Gpu
-from meshpass.runtime.device.probe import require_own_groups
-from meshpass.runtime.peers import Peers
-
-__all__ = ["Device", "open_device"]
+from ...ir.manifest import Rings
+from ..peers import Peers
+from .base import Device
+from .cpu import Cpu
+from .gpu import Gpu
+from .probe import require_own_groups
 
 
 def open_device(peers: Peers, rings: Rings) -> Device:

@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from meshpass.analysis.collectives import Rings, group_of
-from meshpass.errors import MeshpassError
-from meshpass.ir import Program
-from meshpass.runtime.backend import Array, failures, loaded, paddle, static_mode, widened
-from meshpass.runtime.peers import Peers
+from ...errors import MeshpassError
+from ...ir import Program
+from ...ir.manifest import Rings, group_of
+from ..backend import Array, failures, loaded, paddle, static_mode, widened
+from ..peers import Peers
 
 
 class Device(ABC):
     def __init__(self, peers: Peers, rings: Rings, place: Any) -> None:
         self.peers, self.place = peers, place
-        found = {int(ring): group_of(rings, ring, peers.process.rank) for ring in rings}
+        found = {ring: group_of(rings, ring, peers.process.rank) for ring in rings}
         self.groups = {ring: group for ring, group in sorted(found.items()) if group}  # this rank's, by ring id
         with static_mode():
             self._executor = paddle.static.Executor(place)
@@ -49,7 +49,6 @@ class Device(ABC):
         with self._communicating(doing), failures(doing), static_mode():
             values = self._executor.run(program, dict(feed or {}), list(fetch), scope=scope)
             if empty := [name for name, value in zip(fetch, values) if value is None]:
-                raise MeshpassError(
-                    f"rank {self.peers.process.rank} holds no value of {empty[0]}. `state` gives all state"
-                )
+                rank = self.peers.process.rank
+                raise MeshpassError(f"rank {rank} holds no value of {empty[0]}. `state` gives all state")
             return {name: widened(np.array(value)) for name, value in zip(fetch, values)}

@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from meshpass.analysis.collectives import Exchange, Rings, exchange_of
-from meshpass.errors import MeshpassError
-from meshpass.ir import AttrKind, Op, Program, make_op
-from meshpass.ir.attrs import make_attr
-from meshpass.ir.numbers import NUMPY_TYPES, collective_results
-from meshpass.ir.variable import HALF
-from meshpass.runtime.backend import Array, core, paddle, widened
-from meshpass.runtime.connections import Message
-from meshpass.runtime.device.base import Device
-from meshpass.runtime.device.half import emulate_half
-from meshpass.runtime.peers import Peers, Replies
+from ...errors import MeshpassError
+from ...ir import HALF, Op, Program, build
+from ...ir.manifest import Rings
+from ...ir.numbers import NUMPY_TYPES
+from ...ops import Exchange, exchange_of
+from ...ops.collective_results import collective_results
+from ..backend import Array, core, paddle, widened
+from ..connections import Message
+from ..peers import Peers, Replies
+from .base import Device
+from .half import emulate_half
 
 
 class Cpu(Device):
@@ -71,16 +71,7 @@ class Cpu(Device):
             # Paddle lets go of its callbacks after Python has shut down, and aborts if that frees one.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(callback))
             self._callbacks[key] = core._append_python_callable_object_and_return_id(callback)
-        return make_op(
-            "py_func",
-            {"X": op.reads},
-            {"Out": op.writes},
-            op.role,
-            ring_id=key[0],  # the executor keeps the ops that have one in file order
-            forward_callable_id=self._callbacks[key],
-            backward_callable_id=-1,
-            backward_skip_vars=make_attr("backward_skip_vars", (), AttrKind.STRINGS),
-        )
+        return build.call_python(op, self._callbacks[key])
 
 
 class _Collective:
@@ -93,7 +84,7 @@ class _Collective:
 
     def __call__(self, tensor: Any) -> tuple[Any]:
         own = Message(arrays={"value": np.array(tensor)})
-        call = f"a step's {self.exchange.kind} among the ranks {list(self.group)}"
+        call = f"a step's {self.exchange.pattern.value} among the ranks {list(self.group)}"
         try:
             reply = self.peers.gather_and_reply(call, own, self._results, self.group)
         except MeshpassError as error:
@@ -106,5 +97,5 @@ class _Collective:
 
     def _results(self, messages: list[Message]) -> Replies:
         with np.errstate(all="ignore"):  # an overflow is for the job to find
-            results = collective_results(*self.exchange, [message.arrays["value"] for message in messages])
+            results = collective_results(self.exchange, [message.arrays["value"] for message in messages])
         return lambda position: Message(arrays={"value": results[position]})

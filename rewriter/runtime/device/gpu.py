@@ -11,15 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from meshpass.analysis.collectives import Rings, exchange_of
-from meshpass.ir import DType, Op, Program, Var
-from meshpass.ir.numbers import rounded
-from meshpass.ir.variable import dtype_name
-from meshpass.lower.collectives import current_form, legacy_form
-from meshpass.runtime.backend import Array, core, failures, is_paddle3, paddle
-from meshpass.runtime.device.base import Device
-from meshpass.runtime.launch import store, watchdog
-from meshpass.runtime.peers import Peers
+from ...ir import DType, Op, Program, Var, dtype_name
+from ...ir.manifest import Rings
+from ...ir.numbers import rounded
+from ...ops import current_form, exchange_of, legacy_form
+from ..backend import Array, core, failures, is_paddle3, paddle
+from ..launch import store, watchdog
+from ..peers import Peers
+from .base import Device
 
 # Groups meet in the store under their id, so each needs its own. Paddle counts those of a script up from 10.
 _FIRST_GROUP_ID = 2**20
@@ -31,8 +30,8 @@ _made: dict[int, Any] = {}
 class Gpu(Device):
     def __init__(self, peers: Peers, rings: Rings) -> None:
         super().__init__(peers, rings, paddle.CUDAPlace(peers.process.gpu))
-        for ring in sorted(map(int, rings)):
-            for group in rings[str(ring)]:
+        for ring in sorted(rings):
+            for group in rings[ring]:
                 _group_ids.setdefault((ring, tuple(group)), _FIRST_GROUP_ID + len(_group_ids))
         self.ids = {ring: _group_ids[ring, tuple(group)] for ring, group in self.groups.items()}
         for ring, group_id in self.ids.items():
@@ -53,10 +52,8 @@ class Gpu(Device):
         return [core.default_cpu_generator(), core.default_cuda_generator(self.peers.process.gpu)]
 
     def _communicating(self, doing: str) -> AbstractContextManager[None]:
-        process = self.peers.process
-        return (
-            watchdog(process.rank, self.peers.timeout, f"the other ranks to {doing}") if self.groups else nullcontext()
-        )
+        rank, timeout = self.peers.process.rank, self.peers.timeout
+        return watchdog(rank, timeout, f"the other ranks to {doing}") if self.groups else nullcontext()
 
     def _make(self, group_id: int, group: Sequence[int]) -> Any:
         position = group.index(self.peers.process.rank)

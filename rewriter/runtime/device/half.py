@@ -6,12 +6,10 @@ A half variable is held as float32. After each op that computes it, a cast down 
 from collections.abc import Iterator
 from dataclasses import replace
 
-from meshpass import ops as table
-from meshpass.ir import AttrKind, Block, DType, Op, Program, Var, VarKind, build
-from meshpass.ir.edit import Names
-from meshpass.ir.variable import HALF
-
-_MAY_HOLD_NO_DATA = frozenset({"XShape", "x_shape", "InnerCache", "ReserveSpace"})  # output slots
+from ... import ops as table
+from ...ir import HALF, AttrKind, Block, DType, Op, Program, Var, VarKind, build
+from ...ir.edit import Names
+from ...ops import Trait
 
 
 def half_dtypes(program: Program) -> set[int | None]:
@@ -21,10 +19,9 @@ def half_dtypes(program: Program) -> set[int | None]:
 def emulate_half(program: Program) -> Program:
     if not half_dtypes(program):
         return program
-    names = Names(program)
-    return Program(
-        tuple(_emulated(block, program.visible(block.index), names) for block in program.blocks), program.extra
-    )
+    names = Names(program, Program.empty())
+    blocks = (_emulated(block, program.visible(block.index), names) for block in program.blocks)
+    return Program(tuple(blocks), program.extra)
 
 
 def with_float32_attrs(op: Op) -> Op:
@@ -35,19 +32,15 @@ def with_float32_attrs(op: Op) -> Op:
 
 
 def _emulated(block: Block, visible: dict[str, Var], names: Names) -> Block:
-    variables = {
-        name: var.replace(dtype=DType.FLOAT32) if var.dtype in HALF else var for name, var in block.vars.items()
-    }
+    variables = block.vars | {n: var.replace(dtype=DType.FLOAT32) for n, var in block.vars.items() if var.dtype in HALF}
     ops: list[Op] = []
     for op in block.ops:
         ops += _updating_masters(with_float32_attrs(op))
         for name in _computed(op):
             var = visible.get(name)
             if var is not None and var.dtype in HALF and var.kind == VarKind.DENSE:
-                wide, narrow = (
-                    var.replace(dtype=DType.FLOAT32),
-                    Var(names.fresh(f"{name}.rounded"), var.dtype, var.shape),
-                )
+                wide = var.replace(dtype=DType.FLOAT32)
+                narrow = Var(names.fresh(f"{name}.rounded"), var.dtype, var.shape)
                 variables[narrow.name] = narrow
                 ops += [build.cast(wide, narrow, op.role), build.cast(narrow, wide, op.role)]
     return replace(block, vars=variables, ops=tuple(ops))
@@ -55,8 +48,8 @@ def _emulated(block: Block, visible: dict[str, Var], names: Names) -> Block:
 
 def _computed(op: Op) -> Iterator[str]:
     """The outputs that get new values from the op itself."""
-    if not (op.blocks or op.type in table.ORDERING or "FusedOutput" in op.outputs):
-        yield from (name for slot, names in op.outputs.items() if slot not in _MAY_HOLD_NO_DATA for name in names)
+    if not (op.blocks or table.has(op, Trait.ORDERING) or table.has(op, Trait.FUSES)):
+        yield from (name for slot, names in op.outputs.items() if slot not in table.MAY_BE_EMPTY for name in names)
 
 
 def _updating_masters(op: Op) -> list[Op]:
@@ -68,5 +61,5 @@ def _updating_masters(op: Op) -> list[Op]:
         inputs={**op.inputs, "Param": masters, "MasterParam": ()},
         outputs={**op.outputs, "ParamOut": masters, "MasterParamOut": ()},
     )
-    copies = [build.unary("assign", master, name, op.role) for master, name in zip(masters, op.inputs["Param"])]
+    copies = [build.assign(master, name, op.role) for master, name in zip(masters, op.inputs["Param"])]
     return [update.with_attrs({"multi_precision": False}), *copies]

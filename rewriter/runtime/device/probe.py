@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from meshpass.errors import MeshpassError
-from meshpass.ir import Block, DType, Program, Role, Span, Var, build
-from meshpass.runtime.backend import core, paddle
-from meshpass.runtime.device.base import Device
+from ...errors import MeshpassError
+from ...ir import Block, DType, ProcessGroup, Program, Role, Var, build
+from ..backend import core, paddle
+from .base import Device
 
 
 def require_own_groups(device: Device) -> None:
@@ -19,7 +19,7 @@ def require_own_groups(device: Device) -> None:
     sums = []
     for ring, var in marks.items():
         scope.var(var.name).get_tensor().set(np.eye(1, process.ranks, process.rank, "float32")[0], device.place)
-        members = Span(str(ring), 1, len(device.groups[ring]))
+        members = ProcessGroup(str(ring), 1, len(device.groups[ring]))
         sums.append(build.all_reduce(var.name, var.name, members, Role.FORWARD).with_attrs({"ring_id": ring}))
     program = Program((Block(0, -1, {var.name: var for var in marks.values()}, tuple(sums)),))
     found = device.run(device.load(program), scope, "sum over the job's rings", fetch=list(program.vars))

@@ -1,49 +1,12 @@
 """Paddle's ops in numpy, in the families of the op table."""
 
-from meshpass.simulate.call import Function
-from meshpass.simulate.kernels import (
-    activations,
-    control,
-    convolution,
-    creation,
-    draws,
-    elementwise,
-    images,
-    indexing,
-    layout,
-    linear,
-    losses,
-    norms,
-    optimizers,
-    pooling,
-    recurrent,
-    reductions,
-    reshapes,
-    resizing,
-    slicing,
-)
+from importlib import import_module
+from pkgutil import iter_modules
 
-FAMILIES = (
-    activations,
-    control,
-    convolution,
-    creation,
-    draws,
-    elementwise,
-    images,
-    indexing,
-    layout,
-    linear,
-    losses,
-    norms,
-    optimizers,
-    pooling,
-    recurrent,
-    reductions,
-    reshapes,
-    resizing,
-    slicing,
-)
+from ..call import Function
+
+_MODULES = [import_module(f".{found.name}", __name__) for found in iter_modules(__path__)]
+FAMILIES = [module for module in _MODULES if hasattr(module, "KERNELS")]
 
 # A family's key lists, with spaces between them, the op types that share a kernel.
 FUNCTIONS: dict[str, Function] = {

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from meshpass.ir.numbers import Array
-from meshpass.simulate.call import Call, Kernel, Results
-from meshpass.simulate.kernels.operands import number, summed_to
+from ...ir.numbers import Array
+from ..call import Call, Kernel, Results
+from .operands import number, summed_to
 
 Formula = Callable[..., Any]
 
@@ -87,10 +87,6 @@ def _mish_slope(x: Array, threshold: float) -> Any:
 def _logit(x: Array, eps: float) -> Any:
     kept = np.clip(x, eps, 1 - eps) if eps else x
     return np.log(kept / (1 - kept))
-
-
-def _power(call: Call) -> Results:
-    return {"Out": call["X"] ** number(call, "factor", 1.0, "FactorTensor")}
 
 
 def _power_grad(call: Call) -> Results:
@@ -179,7 +175,7 @@ KERNELS = {
     "logit": _each(_logit, lambda x, eps: np.where((x < eps) | (x > 1 - eps), 0, 1 / (x * (1 - x))), eps=1e-6),
     "logsigmoid": _each(lambda x: -np.logaddexp(0, -x), lambda x: _sigmoid(-x)),
     "mish": _each(lambda x, t: x * np.tanh(_softplus(x, 1, t)), _mish_slope, threshold=20.0),
-    "pow": Kernel(_power, _power_grad),
+    "pow": Kernel(lambda call: {"Out": call["X"] ** number(call, "factor", 1.0, "FactorTensor")}, _power_grad),
     "prelu": Kernel(_prelu, _prelu_grad),
     "reciprocal": _each(lambda x: 1 / x, lambda y: -y * y, "Out"),
     "relu": _each(lambda x: np.maximum(x, 0), lambda y: y > 0, "Out"),

@@ -1,6 +1,6 @@
 """Counters, copies, and the ops that join the branches of a condition."""
 
-from meshpass.simulate.call import Call, Kernel, Results
+from ..call import Call, Kernel, Results
 
 
 def _increment(call: Call) -> Results:

@@ -2,22 +2,19 @@
 
 from collections.abc import Iterable
 from itertools import product
-from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from meshpass.ir import Shape
-from meshpass.ir.numbers import Array
-from meshpass.simulate.call import Call, Kernel, Results, UnsupportedError
-from meshpass.simulate.kernels.images import as_stored, image, paddings
+from ...ir import Shape
+from ...ir.numbers import Array
+from ..call import Call, Kernel, Results, UnsupportedError
+from .images import as_stored, image, paddings
 
 
 def _cut(value: Array, spatial: Iterable[slice | int]) -> Array:
     """A view, indexed from dimension 2 on."""
-    index: Any = (slice(None), slice(None), *spatial)
-    view: Array = value[index]
-    return view
+    return value[(slice(None), slice(None), *spatial)]
 
 
 class _Convolution:

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from meshpass.ir import DType, Shape
-from meshpass.simulate.call import Call, Kernel, Results
-from meshpass.simulate.kernels.operands import integers, number, numpy_type
+from ...ir import DType, Shape
+from ..call import Call, Kernel, Results
+from .operands import integers, number, numpy_type
 
 _VALUE_LISTS = ("values", "fp32_values", "fp64_values", "int32_values", "int64_values", "bool_values")
 
@@ -20,10 +20,6 @@ def _constant(call: Call) -> Any:
     if text and call.get("ValueTensor") is None:
         return int(text) if text.lstrip("-").isdigit() else float(text)  # a float would round a large int64
     return number(call, "value", 0.0, "ValueTensor")
-
-
-def _fill_constant(call: Call) -> Results:
-    return {"Out": np.full(given_shape(call), _constant(call), numpy_type(call))}
 
 
 def _fill_like(call: Call) -> Results:
@@ -74,7 +70,7 @@ def _sequence_mask(call: Call) -> Results:
 
 
 KERNELS = {
-    "fill_constant": Kernel(_fill_constant),
+    "fill_constant": Kernel(lambda call: {"Out": np.full(given_shape(call), _constant(call), numpy_type(call))}),
     "fill_any_like fill_zeros_like": Kernel(_fill_like),
     "fill_constant_batch_size_like": Kernel(_fill_batch_like),
     "empty": Kernel(_empty),

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from meshpass.ir import DType
-from meshpass.ir.numbers import Array
-from meshpass.simulate.call import Call, Kernel, Results, UnsupportedError
-from meshpass.simulate.kernels.creation import given_shape
-from meshpass.simulate.kernels.operands import number, numpy_type
+from ...ir import DType
+from ...ir.numbers import Array
+from ..call import Call, Kernel, Results, UnsupportedError
+from .creation import given_shape
+from .operands import number, numpy_type
 
 
 def _normal_quantile(uniform: Array) -> Any:

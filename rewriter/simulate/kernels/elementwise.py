@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from meshpass.ir.numbers import Array
-from meshpass.simulate.call import Call, Kernel, Results
-from meshpass.simulate.kernels.operands import number, numpy_type, summed_to
+from ...ir.numbers import Array
+from ..call import Call, Kernel, Results
+from .operands import number, numpy_type, summed_to
 
 Partial = Callable[[Array, Array, Array], Any]  # from X, Y and the gradient of Out
 
@@ -62,10 +62,6 @@ def _scale(call: Call) -> Results:
     return {"Out": x * scale + bias if call.attr("bias_after_scale", True) else (x + bias) * scale}
 
 
-def _cast(call: Call) -> Results:
-    return {"Out": call["X"].astype(numpy_type(call, "out_dtype"), copy=False)}
-
-
 def _sum(call: Call) -> Results:
     terms = [term for term in call.all("X") if term.size] or [call["X"]]
     if any(term.shape != terms[0].shape for term in terms if term.size > 1 or terms[0].size > 1):
@@ -108,6 +104,6 @@ KERNELS = {
     "logical_xor": _binary(np.logical_xor),
     "where": Kernel(lambda call: {"Out": np.where(call["Condition"], call["X"], call["Y"])}, _where_grad),
     "scale": Kernel(_scale),
-    "cast": Kernel(_cast),
+    "cast": Kernel(lambda call: {"Out": call["X"].astype(numpy_type(call, "out_dtype"), copy=False)}),
     "sum": Kernel(_sum),
 }

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from meshpass.ir import Shape
-from meshpass.ir.numbers import Array
-from meshpass.simulate.call import Call, Kernel, Results, UnsupportedError
-from meshpass.simulate.kernels.indexing import summed_at
+from ...ir import Shape
+from ...ir.numbers import Array
+from ..call import Call, Kernel, Results, UnsupportedError
+from .indexing import summed_at
 
 Pads = list[tuple[int, int]]  # before and after, for each spatial dimension
 _PAD_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
@@ -55,8 +55,7 @@ def _padded(call: Call, x: Array, constant: float) -> Array:
     pads, mode = [(0, 0), (0, 0), *_pads3d(call)], call.attr("mode", "constant")
     if mode == "constant":
         return np.pad(x, pads, constant_values=constant)
-    padded: Array = np.pad(x, pads, _PAD_MODES[mode])  # type: ignore[call-overload]
-    return padded
+    return np.pad(x, pads, _PAD_MODES[mode])  # type: ignore[no-any-return, call-overload]
 
 
 def _pad3d(call: Call) -> Results:

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from meshpass.ir import Shape
-from meshpass.ir.numbers import Array
-from meshpass.simulate.call import Call, Kernel, Results, UnsupportedError
+from ...ir import Shape
+from ...ir.numbers import Array
+from ..call import Call, Kernel, Results, UnsupportedError
+from .operands import number
 
 
 def within(indices: Array, count: int) -> Array:
@@ -38,10 +39,6 @@ def _along(indices: Array, axis: int) -> tuple[Array, ...]:
 def summed_along(shape: Shape, indices: Array, values: Array, axis: int) -> Array:
     """The gradient of taking along an axis."""
     return _summed(shape, _along(indices, axis), values)
-
-
-def _given(call: Call, slot: str, attribute: str, default: int) -> int:
-    return int(call[slot].item() if call.all(slot) else call.attr(attribute, default))
 
 
 def _table_rows(call: Call) -> tuple[Array, Array]:
@@ -74,7 +71,7 @@ def _selection(call: Call) -> tuple[slice | Array, ...]:
         if not index.shape[-1]:
             raise UnsupportedError("an empty Index")
         return tuple(np.moveaxis(index, -1, 0))
-    axis = _given(call, "Axis", "axis", call.attr("dim", 0)) % x.ndim
+    axis = int(number(call, "axis", call.attr("dim", 0), "Axis")) % x.ndim
     index = index.squeeze(1) if index.ndim == 2 else index
     return (*(slice(None),) * axis, within(index, x.shape[axis]) if call.op.type.startswith("gather") else index)
 
@@ -85,10 +82,6 @@ def _repeated(call: Call) -> tuple[slice | Array, ...]:
     return (*(slice(None),) * axis, np.arange(call["X"].shape[axis]).repeat(repeats))
 
 
-def _taken(call: Call) -> tuple[Array, ...]:
-    return _along(call["Index"], call.attr("Axis"))
-
-
 def _masked(call: Call) -> Array:
     if call["Mask"].shape != call["X"].shape:
         raise UnsupportedError("a Mask of another shape than X")
@@ -96,7 +89,7 @@ def _masked(call: Call) -> Array:
 
 
 def _one_hot(call: Call) -> Results:
-    x, depth = call["X"], _given(call, "depth_tensor", "depth", -1)
+    x, depth = call["X"], int(number(call, "depth", -1, "depth_tensor"))
     ids = x if call.attr("allow_out_of_range", False) else within(x, depth)
     return {"Out": (ids[..., None] == np.arange(depth)).astype(np.float32)}
 
@@ -131,11 +124,11 @@ KERNELS = {
     "c_embedding lookup_table lookup_table_v2": Kernel(_embedding, _embedding_grad),
     "gather gather_nd index_select": _picking(_selection),
     "repeat_interleave": _picking(_repeated),
-    "take_along_axis": _picking(_taken, "Input", "Result"),
+    "take_along_axis": _picking(lambda call: _along(call["Index"], call.attr("Axis")), "Input", "Result"),
     "masked_select": _picking(_masked, result="Y"),
     "one_hot_v2": Kernel(_one_hot),
     "top_k top_k_v2": Kernel(
-        lambda call: _sorted(call, _given(call, "K", "k", 1), descending=call.attr("largest", True)), _sorted_grad
+        lambda call: _sorted(call, int(number(call, "k", 1, "K")), descending=call.attr("largest", True)), _sorted_grad
     ),
     "argsort": Kernel(lambda call: _sorted(call, None, descending=call.attr("descending", False)), _sorted_grad),
 }

@@ -5,11 +5,11 @@ from itertools import accumulate
 
 import numpy as np
 
-from meshpass.ir import Shape
-from meshpass.ir.numbers import Array
-from meshpass.simulate.call import Call, Kernel, Results, UnsupportedError
-from meshpass.simulate.kernels.operands import integers, number, summed_to
-from meshpass.simulate.kernels.reshapes import shape_note
+from ...ir import Shape
+from ...ir.numbers import Array
+from ..call import Call, Kernel, Results, UnsupportedError
+from .operands import integers, number, summed_to
+from .reshapes import shape_note
 
 
 def _transpose(call: Call) -> Results:
@@ -58,9 +58,8 @@ def _unstacked(call: Call, slot: str) -> list[Array]:
 
 def _expand(call: Call) -> Results:
     x, shape = call["X"], integers(call, "shape", "Shape", "expand_shapes_tensor")
-    return {
-        "Out": np.broadcast_to(x, [x.shape[i] if size == -1 else size for i, size in enumerate(shape, -len(shape))])
-    }
+    sizes = [x.shape[i] if size == -1 else size for i, size in enumerate(shape, -len(shape))]
+    return {"Out": np.broadcast_to(x, sizes)}
 
 
 def _expand_as(call: Call) -> Results:

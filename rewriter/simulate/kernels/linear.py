@@ -5,9 +5,9 @@ from string import ascii_letters
 
 import numpy as np
 
-from meshpass.ir.numbers import Array
-from meshpass.simulate.call import Call, Kernel, Results, UnsupportedError
-from meshpass.simulate.kernels.operands import summed_to
+from ...ir.numbers import Array
+from ..call import Call, Kernel, Results, UnsupportedError
+from .operands import summed_to
 
 
 def _product(x: Array, y: Array) -> Array:

@@ -2,19 +2,18 @@
 
 import numpy as np
 
-from meshpass.ir import Shape
-from meshpass.ir.numbers import Array
-from meshpass.simulate.call import Call, Kernel, Results, UnsupportedError
-from meshpass.simulate.kernels.indexing import within
-from meshpass.simulate.kernels.norms import log_softmax
+from ...ir import Shape
+from ...ir.numbers import Array
+from ..call import Call, Kernel, Results, UnsupportedError
+from .indexing import within
+from .norms import log_softmax
 
 _LEAST_LOG = -100  # where bce_loss cuts its logarithms off
 _LOG_OF_ZERO = -1e20  # what the cross entropies take it to be
 
 
 def _counted(call: Call) -> Array:
-    counted: Array = call["Label"] != call.attr("ignore_index", -100)
-    return counted
+    return call["Label"] != call.attr("ignore_index", -100)  # type: ignore[no-any-return]
 
 
 def _targets(call: Call, shape: Shape, axis: int) -> Array:
@@ -25,8 +24,8 @@ def _targets(call: Call, shape: Shape, axis: int) -> Array:
     counted, axis = _counted(call), axis % len(shape)
     within(label[counted], shape[axis])
     classes = np.arange(shape[axis]).reshape(-1, *(1,) * (len(shape) - axis - 1))
-    flags: Array = np.where(counted, label, -1).reshape(*shape[:axis], 1, *shape[axis + 1 :]) == classes
-    return flags
+    result: Array = np.where(counted, label, -1).reshape(*shape[:axis], 1, *shape[axis + 1 :]) == classes
+    return result
 
 
 def _weighted(targets: Array, values: Array) -> Array:
@@ -35,20 +34,17 @@ def _weighted(targets: Array, values: Array) -> Array:
 
 
 def _entropy(call: Call, logs: Array, axis: int) -> Array:
-    picked: Array = _weighted(_targets(call, logs.shape, axis), logs).sum(axis, keepdims=True)
-    return -picked
+    return -_weighted(_targets(call, logs.shape, axis), logs).sum(axis, keepdims=True)  # type: ignore[no-any-return]
 
 
 def _log(probabilities: Array) -> Array:
     with np.errstate(divide="ignore"):
-        logs: Array = np.maximum(np.log(probabilities), _LOG_OF_ZERO)
-    return logs
+        return np.maximum(np.log(probabilities), _LOG_OF_ZERO)
 
 
 def _entropy_grad(call: Call, probabilities: Array, grad: Array, axis: int) -> Array:
     targets = _targets(call, probabilities.shape, axis)
-    back: Array = -grad * targets / np.where(targets != 0, probabilities, 1)
-    return back
+    return -grad * targets / np.where(targets != 0, probabilities, 1)  # type: ignore[no-any-return]
 
 
 def _softmax_loss(call: Call) -> Results:

@@ -4,17 +4,16 @@ import math
 
 import numpy as np
 
-from meshpass.ir.numbers import Array
-from meshpass.simulate.call import Call, Kernel, Results, UnsupportedError
-from meshpass.simulate.kernels.images import as_stored, image
+from ...ir.numbers import Array
+from ..call import Call, Kernel, Results, UnsupportedError
+from .images import as_stored, image
 
 Axes = tuple[int, ...]
 
 
 def log_softmax(x: Array, axis: int) -> Array:
     shifted = x - x.max(axis, keepdims=True)
-    logs: Array = shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
-    return logs
+    return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))  # type: ignore[no-any-return]
 
 
 def _softmax(call: Call) -> Results:
@@ -39,14 +38,15 @@ def _moments(x: Array, axes: Axes) -> tuple[Array, Array]:
 
 
 def _inverse_deviation(call: Call, variance: Array) -> Array:
-    inverse: Array = 1 / np.sqrt(variance + call.attr("epsilon", 1e-5))
-    return inverse
+    return 1 / np.sqrt(variance + call.attr("epsilon", 1e-5))  # type: ignore[no-any-return]
 
 
 def _through_moments(grad: Array, normal: Array, inverse: Array, axes: Axes) -> Array:
     """From the gradient of the normalised values to that of the values, whose mean and variance move with them."""
-    back: Array = grad - grad.mean(axes, keepdims=True) - normal * (grad * normal).mean(axes, keepdims=True)
-    return np.asarray(back * inverse)
+    result: Array = (
+        grad - grad.mean(axes, keepdims=True) - normal * (grad * normal).mean(axes, keepdims=True)
+    ) * inverse
+    return result
 
 
 def _column(value: Array, rank: int) -> Array:
@@ -110,15 +110,8 @@ def _batch_norm(call: Call) -> Results:
         moved["MeanOut"] = old_mean * keep + mean.ravel() * (1 - keep)
         moved["VarianceOut"] = old_variance * keep + variance.ravel() * (1 - keep)
     inverse = _inverse_deviation(call, variance)
-    return (
-        moved
-        | {
-            "Y": as_stored(call, _affine(call, (x - mean) * inverse)),
-            "SavedMean": mean.ravel(),
-            "SavedVariance": inverse.ravel(),  # not a variance, in spite of its name
-            "ReserveSpace": x[:0].ravel(),
-        }
-    )
+    saved = {"SavedMean": mean.ravel(), "SavedVariance": inverse.ravel()}  # not a variance, in spite of its name
+    return {"Y": as_stored(call, _affine(call, (x - mean) * inverse)), **moved, **saved, "ReserveSpace": x[:0].ravel()}
 
 
 def _batch_norm_grad(call: Call) -> Results:
@@ -190,8 +183,7 @@ def _over_neighbours(call: Call, x: Array) -> Array:
     if count % 2 == 0:
         raise UnsupportedError("an even n")
     padded = np.pad(x, [(0, 0), (count // 2, count // 2), (0, 0), (0, 0)])
-    total: Array = np.lib.stride_tricks.sliding_window_view(padded, count, 1).sum(-1)
-    return total
+    return np.lib.stride_tricks.sliding_window_view(padded, count, 1).sum(-1)  # type: ignore[no-any-return]
 
 
 def _lrn(call: Call) -> Results:

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from meshpass.ir import DType, Shape
-from meshpass.ir.numbers import NUMPY_TYPES, Array
-from meshpass.simulate.call import Call, UnsupportedError
+from ...ir import DType, Shape
+from ...ir.numbers import NUMPY_TYPES, Array
+from ..call import Call, UnsupportedError
 
 
 def number(call: Call, attr: str, default: Any = None, slot: str = "") -> Any:

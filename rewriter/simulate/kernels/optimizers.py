@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from meshpass.ir.numbers import Array
-from meshpass.simulate.call import Call, Kernel, Results, UnsupportedError
-from meshpass.simulate.kernels.operands import number
+from ...ir.numbers import Array
+from ..call import Call, Kernel, Results, UnsupportedError
+from .operands import number
 
 State = dict[str, Any]  # the new values, by input slot
 

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshpass.ir import Shape
-from meshpass.ir.numbers import Array
-from meshpass.simulate.call import Call, Kernel, Results, UnsupportedError
-from meshpass.simulate.kernels.images import as_stored, image, mixed, paddings
-from meshpass.simulate.kernels.indexing import summed_along
+from ...ir import Shape
+from ...ir.numbers import Array
+from ..call import Call, Kernel, Results, UnsupportedError
+from .images import as_stored, image, mixed, paddings
+from .indexing import summed_along
 
 
 class _Windows(NamedTuple):
@@ -21,14 +21,12 @@ class _Windows(NamedTuple):
 
     def shares(self) -> Array:
         at = np.arange(self.size)[:, None]
-        shares: Array = ((self.starts <= at) & (at < self.ends)) / self.divisors
-        return shares
+        return ((self.starts <= at) & (at < self.ends)) / self.divisors
 
     def members(self) -> Array:
         """A row for each window. A short one repeats its last member."""
         steps = np.arange((self.ends - self.starts).max())
-        members: Array = np.minimum(self.starts[:, None] + steps, self.ends[:, None] - 1)
-        return members
+        return np.minimum(self.starts[:, None] + steps, self.ends[:, None] - 1)  # type: ignore[no-any-return]
 
 
 def _adaptive(size: int, count: int) -> _Windows:

@@ -5,9 +5,9 @@ from functools import partial
 
 import numpy as np
 
-from meshpass.ir.numbers import Array
-from meshpass.ir.op import NO_VARIABLE
-from meshpass.simulate.call import Call, Kernel, Results, UnsupportedError
+from ...ir import NO_VARIABLE
+from ...ir.numbers import Array
+from ..call import Call, Kernel, Results, UnsupportedError
 
 State = Sequence[Array]  # the hidden values and, for an LSTM, the cell's
 # From the gradient of a step's new state to those of its two projections and, apart from them, of its old state.
@@ -16,8 +16,7 @@ Cell = Callable[[Array, Array, State], tuple[State, Back]]
 
 
 def _sigmoid(x: Array) -> Array:
-    value: Array = 0.5 + 0.5 * np.tanh(0.5 * x)
-    return value
+    return 0.5 + 0.5 * np.tanh(0.5 * x)
 
 
 def _simple(from_input: Array, from_hidden: Array, state: State, *, relu: bool) -> tuple[State, Back]:

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from meshpass.ir import DType
-from meshpass.ir.numbers import Array
-from meshpass.ops.rules import position
-from meshpass.simulate.call import Call, Kernel, Results
-from meshpass.simulate.kernels.operands import integers, number, numpy_type
+from ...ir import DType
+from ...ir.numbers import Array
+from ...ops.sizes import position
+from ..call import Call, Kernel, Results
+from .operands import integers, number, numpy_type
 
 Axes = tuple[int, ...]
 AxesRule = Callable[[Call, int], Axes]
@@ -64,10 +64,6 @@ def _sum(call: Call, x: Array, axes: Axes) -> Any:
 
 def _mean_slope(call: Call, x: Array, out: None, axes: Axes) -> float:
     return 1 / max(prod(x.shape[axis] for axis in axes), 1)
-
-
-def _each_tie(call: Call, x: Array, out: Array, axes: Axes) -> Any:
-    return x == out
 
 
 def _shared_by_ties(call: Call, x: Array, out: Array, axes: Axes) -> Any:
@@ -136,8 +132,8 @@ KERNELS = {
     "reduce_sum": _reduction(_sum, lambda call, x, out, axes: 1),
     "reduce_mean": _reduction(_plain(np.mean), _mean_slope),
     "mean": _reduction(_plain(np.mean), _mean_slope, lambda call, rank: tuple(range(rank))),
-    "reduce_max": _reduction(_plain(np.max), _each_tie),
-    "reduce_min": _reduction(_plain(np.min), _each_tie),
+    "reduce_max": _reduction(_plain(np.max), lambda call, x, out, axes: x == out),
+    "reduce_min": _reduction(_plain(np.min), lambda call, x, out, axes: x == out),
     "reduce_amax": _reduction(_plain(np.max), _shared_by_ties),
     "reduce_amin": _reduction(_plain(np.min), _shared_by_ties),
     "reduce_prod": _reduction(_plain(np.prod), lambda call, x, out, axes: out / x),

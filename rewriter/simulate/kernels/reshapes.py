@@ -5,11 +5,11 @@ from math import prod
 
 import numpy as np
 
-from meshpass.ir import Shape
-from meshpass.ir.numbers import Array
-from meshpass.ops.rules import position
-from meshpass.simulate.call import Call, Kernel, Results
-from meshpass.simulate.kernels.operands import integers
+from ...ir import Shape
+from ...ir.numbers import Array
+from ...ops.sizes import position
+from ..call import Call, Kernel, Results
+from .operands import integers
 
 
 def shape_note(x: Array) -> Array:

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from meshpass.ir import Shape
-from meshpass.ir.numbers import Array
-from meshpass.simulate.call import Call, Kernel, Results, UnsupportedError
-from meshpass.simulate.kernels.images import as_stored, image, mixed
+from ...ir import Shape
+from ...ir.numbers import Array
+from ..call import Call, Kernel, Results, UnsupportedError
+from .images import as_stored, image, mixed
 
 Taps = list[tuple[Array, Array]]  # for each neighbour, its place and its weight at every position of the result
 _CUBIC_SLOPE = -0.75

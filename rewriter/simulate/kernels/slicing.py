@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from meshpass.ir.numbers import Array
-from meshpass.simulate.call import Call, Kernel, Results, UnsupportedError
-from meshpass.simulate.kernels.indexing import within
+from ...ir.numbers import Array
+from ..call import Call, Kernel, Results, UnsupportedError
+from .indexing import within
+from .operands import integers
 
 
-def _bounds(call: Call, name: str, default: Sequence[int] = ()) -> list[int]:
-    given = call.all(f"{name.title()}Tensor") or call.all(f"{name.title()}TensorList")
-    return [int(bound) for value in given for bound in value.ravel()] or list(call.attr(name, default))
+def _bounds(call: Call, name: str, default: Sequence[int] = ()) -> tuple[int, ...]:
+    return integers(call, name, f"{name.title()}Tensor", f"{name.title()}TensorList", default=default)
 
 
 def _range(size: int, start: int, end: int, stride: int) -> slice:

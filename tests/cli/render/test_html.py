@@ -183,7 +183,7 @@ def test_the_mesh_and_the_chart(browse, job, page):
     assert sum(shares.values()) == len(state)
     assert shares["owned by other ranks"] == sum(3 not in entry["ranks"] for entry in state)
     columns = sum(len(entry["ranks"]) == 4 and entry["dims_mapping"] == [-1, 1] for entry in state)
-    assert shares["held: slice 2/2 of dimension 1"] == columns
+    assert shares["held: shard 2/2 of dimension 1"] == columns
     assert {"forward", "backward", "update", *seen["peaks"]} <= set(seen["labels"])
     before, after = seen["points"]
     assert (before, after) == (sorted(before), sorted(after))

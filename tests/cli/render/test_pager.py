@@ -10,7 +10,8 @@ pty = pytest.importorskip("pty")
 def on_a_terminal(arguments, **environment):
     ours, theirs = pty.openpty()
     command = [sys.executable, "-c", "from meshpass.cli.main import main; main()", *arguments.split()]
-    settings = os.environ | {"TERM": "xterm", "LINES": "24", "COLUMNS": "80", "NO_COLOR": "1"} | environment
+    inherited = {name: value for name, value in os.environ.items() if name != "MESHPASS_PAGER"}
+    settings = inherited | {"TERM": "xterm", "LINES": "24", "COLUMNS": "80", "NO_COLOR": "1"} | environment
     process = subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=subprocess.DEVNULL, env=settings)
     os.close(theirs)
     output = b""
@@ -30,8 +31,12 @@ def test_long_output_goes_through_the_pager_and_fits_the_width():
     assert all(line.startswith(">") and len(line) <= 81 for line in lines)
 
 
-def test_short_output_does_not():
+def test_tables_alone_do_not():
     assert on_a_terminal("apply example:mlp -p amp --stat", MESHPASS_PAGER="sed s/^/>/")[0].startswith("pass")
+
+
+def test_the_pager_gets_colour():
+    assert ">\x1b[0;32m+ " in "".join(on_a_terminal("apply example:mlp -p amp", PAGER="sed s/^/>/", NO_COLOR=""))
 
 
 def test_a_missing_pager_loses_nothing():

@@ -3,19 +3,18 @@ import sys
 
 import pytest
 
-from meshpass.cli.render import progress
+from meshpass.cli.render.progress import Progress
 
 
-@pytest.mark.parametrize(("terminal", "delay", "shown"), [(True, 0, True), (True, 3600, False), (False, 0, False)])
-def test_progress_shows_only_on_a_terminal_and_after_a_while(monkeypatch, terminal, delay, shown):
+@pytest.mark.parametrize("terminal", [True, False])
+def test_progress_shows_only_on_a_terminal_and_titles_stay_text(monkeypatch, terminal):
     stream = io.StringIO()
     stream.isatty = lambda: terminal
     monkeypatch.setattr(sys, "stderr", stream)
-    monkeypatch.setattr(progress, "_DELAY", delay)
-    with progress.Progress(2) as bar:
-        if shown:
-            bar._timer.join()
-        bar.stage("reading")
-        bar.stage("\x1b[2J")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    with Progress() as progress:
+        progress.stage("reading")
+        progress.show(1, 3, "[/red]\x1b[2J")
     text = stream.getvalue()
-    assert text.endswith("[##########..........] \\x1b[2J\r\x1b[K") if shown else text == ""
+    assert "[/red]\\x1b[2J (2/3)" in text if terminal else text == ""

@@ -4,10 +4,10 @@ import sys
 
 import pytest
 
+from meshpass.cli.render.lines import Page
 from meshpass.cli.render.listing import print_program, program_json
-from meshpass.cli.render.summary import print_tables
 from meshpass.cli.render.tables import pass_table
-from meshpass.cli.render.terminal import print_diff
+from meshpass.cli.render.terminal import print_diff, print_tables
 from meshpass.ir import DType, Role
 from support.sketch import annotated, changed, diff_of, inserted, op, program, runs, tensor
 
@@ -41,7 +41,7 @@ def printed(monkeypatch):
             patch.setattr(sys, "stdout", stream)
             for name, value in environment.items():
                 patch.setenv(name, value)
-            report(*arguments)
+            report(Page(), *arguments)
         return stream.buffer.getvalue().decode(encoding)
 
     return run
@@ -111,6 +111,12 @@ def test_summary(printed):
         "amp 1 0 1 0 1 cast",
         "(other) 0 1 0 0",
     ]
+
+
+def test_a_table_in_a_pipe_is_plain_and_its_lines_are_whole(printed):
+    text = printed(print_tables, pass_table(DIFF, ["amp", "long " * 40 + "name"]), FORCE_COLOR="1")
+    assert "long " * 40 + "name" in text
+    assert all(line.isascii() and line.isprintable() and line == line.rstrip() for line in text.splitlines())
 
 
 def test_listing(printed):

@@ -1,0 +1,51 @@
+"""What meshpass.json says about a job. docs/job-format.md describes each field."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from .mesh import Mesh
+from .plan import LossScaling
+
+FORMAT = 1
+
+Target = Literal["current", "legacy"]
+Rings = Mapping[int, Sequence[Sequence[int]]]  # by ring id, its groups of ranks
+
+
+class Source(NamedTuple):
+    """The files that a job was first read from, as the user named them."""
+
+    program: str
+    startup: str | None
+    sha256: str | None
+
+
+class StateEntry(NamedTuple):
+    variable: str
+    dims_mapping: Sequence[int]
+    ranks: Sequence[int]
+    per_replica: bool = False
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """The defaults describe a plain program, which has none."""
+
+    exists: bool = False
+    source: Source | None = None
+    pipeline: tuple[str, ...] = ()
+    shard: tuple[str, ...] = ()
+    target: Target = "current"
+    has_startup: bool = True
+    mesh: Mesh = field(default_factory=Mesh)
+    rings: Rings = field(default_factory=dict)
+    micro_steps: int = 1
+    sums_micro_steps: bool = False
+    loss: str | None = None
+    loss_scaling: LossScaling | None = None
+    state: Mapping[str, StateEntry] = field(default_factory=dict)
+
+
+def group_of(rings: Rings, ring: int, rank: int) -> Sequence[int] | None:
+    return next((group for group in rings.get(ring, ()) if rank in group), None)

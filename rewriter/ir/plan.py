@@ -1,0 +1,67 @@
+"""What the passes have decided about a job, beside the ops that they changed."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from .layout import Mapping
+from .mesh import Mesh
+
+
+class ShardRule(NamedTuple):
+    """One `--shard GLOB=SPEC`."""
+
+    pattern: str
+    mapping: Mapping
+
+    def __str__(self) -> str:
+        return f"{self.pattern}={','.join(axis or '-' for axis in self.mapping)}"
+
+
+class ChosenLayouts(NamedTuple):
+    """The mappings of some variables. Partitioning derives all others from them."""
+
+    pass_name: str
+    mappings: dict[str, Mapping]
+
+
+class GradientSync(NamedTuple):
+    """Every gradient is one replica's share, and is averaged over `dp` on its way to the update."""
+
+    pass_name: str
+    bucket_bytes: int
+    rings: int = 1
+    local: frozenset[str] = frozenset()  # parameters of which each replica holds a shard of its own
+
+
+class Zero(NamedTuple):
+    """Each parameter is updated by one rank in every `degree` replicas."""
+
+    pass_name: str
+    stage: int
+    degree: int
+    bucket_bytes: int | None
+
+
+class LossScaling(NamedTuple):
+    """The fields are options of amp."""
+
+    init_loss_scaling: float
+    use_dynamic_loss_scaling: bool
+    incr_every_n_steps: int
+    decr_every_n_nan_or_inf: int
+    incr_ratio: float
+    decr_ratio: float
+    stop_update: bool
+
+
+@dataclass(frozen=True)
+class Plan:
+    mesh: Mesh = field(default_factory=Mesh)
+    shard_rules: tuple[ShardRule, ...] = ()
+    annotated: bool = False  # every variable and op gets its mapping, not only the inserted ones
+    split: dict[str, str] = field(default_factory=dict)  # the axes that the job is split over, and by which pass
+    chosen: ChosenLayouts | None = None  # until the program has been partitioned by them
+    gradient_sync: GradientSync | None = None
+    zero: Zero | None = None
+    loss_scaling: LossScaling | None = None
+    sums_micro_steps: bool = False  # their gradients are added, and not averaged

@@ -1,1 +1,0 @@
-"""From one program for the whole mesh to plain Paddle programs for each rank."""

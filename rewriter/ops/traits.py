@@ -1,0 +1,50 @@
+"""What passes and analyses ask of an op, in place of its type."""
+
+from enum import IntEnum, auto
+
+
+class Trait(IntEnum):
+    # How the op takes part in a run.
+    INPUT = auto()  # hands in a batch from outside the program
+    FEED = auto()  # an input that takes one column of the executor's feed list
+    FETCH = auto()
+    ORDERING = auto()  # makes later ops wait. It names outputs, but gives them no value
+    RING_SETUP = auto()
+    FUSES = auto()  # makes the tensors of Output views of one buffer, FusedOutput
+
+    # Control flow.
+    BRANCH = auto()  # runs its block at most once
+    LOOP = auto()
+    INLINE_BLOCK = auto()  # its block reads and writes the variables around it by their own names
+    SELECTS = auto()  # reads only the one of its inputs whose branch ran
+
+    # What it computes.
+    CONSTANT = auto()  # its result is given by its attributes
+    FILLS = auto()  # a constant of one value, whose shape is an attribute too
+    REARRANGES = auto()  # each element of its result is an element of an input
+    RESHAPES = auto()  # rearranges to the shape in an attribute or in tensors
+    SPLICES = auto()  # takes tensors apart or puts them together, along a dimension
+    JOINS = auto()  # its result holds each element of its inputs once
+    CASTS = auto()
+    LINEAR = auto()  # in all its inputs together, up to a constant
+    SUMS_INPUTS = auto()  # adds any number of tensors
+    SUMS_ELEMENTS = auto()
+    AVERAGES = auto()
+    SCALES = auto()  # multiplies by an attribute, and may add another
+    MULTIPLIES = auto()
+    DIVIDES = auto()
+    CLAMPS = auto()  # its constants bound its result
+    CLIPS_BY_NORM = auto()  # rescales by the norm of the whole tensor
+    RESIZES = auto()  # interpolates to a size or by a scale
+
+    # Precision.
+    BOUNDED = auto()  # its result fits any half type, whatever its input
+    ADDS_HALF_TO_FLOAT = auto()  # has a kernel for a float32 X with a half Y
+    DEQUANTIZES = auto()  # its input holds sums of quantised values
+    UNSCALES = auto()  # divides gradients by the loss scale, and looks for overflow
+    MOVES_LOSS_SCALE = auto()
+    STATISTICS_AS_GRADIENTS = auto()  # its gradient op writes statistics where gradients would stand
+
+    # Random numbers.
+    DRAWS_SEED = auto()
+    TAKES_SEED = auto()  # draws for each element, from the seed in its slot Seed if it has one

@@ -1,0 +1,1 @@
+"""From layouts to collectives. `stages` lists the steps."""

@@ -1,0 +1,58 @@
+"""Under sharding, each rank's startup makes only what the rank keeps."""
+
+from collections import defaultdict
+
+from ..analysis.dataflow import flow_of
+from ..analysis.randomness import draws_anew, may_differ
+from ..ir import Op, RankMask, build
+from ..ir.edit import ProgramEdit
+from ..ir.layout import first_of
+from .buckets import USUAL_BYTES
+from .owners import Owners
+from .parameters import from_owners
+from .reshard import Resharder
+
+
+def mask_initialisers(resharder: Resharder, owners: Owners) -> dict[str, RankMask]:
+    """Run each op only where its results are needed. Returns the state that its owner alone then has."""
+    edit = resharder.edit
+    flow, variables = flow_of(edit.program), edit.program.vars
+    owned = owners.holders | {name: owners.updates[name] for name in owners.shared}
+    # The ranks that need each variable. None stands for all.
+    needs = defaultdict(set, {name: {owned.get(name)} for name, var in variables.items() if var.persistable})
+    everywhere: set[str] = set()
+    for op in reversed(flow.ops):
+        wanted = {mask for name in flow.writes[op] for mask in needs[name]} or {None}
+        mask = next(iter(wanted)) if len(wanted) == 1 else None
+        for name in flow.reads[op] + flow.writes[op]:
+            needs[name].update(wanted)
+        if mask is not None:
+            edit.place(op, mask=mask)
+            if draws_anew(op) and not op.reads:
+                _advance_rng(edit, op, mask)
+            continue
+        everywhere.update(flow.writes[op])
+        if may_differ(op) and wanted != {None}:
+            shared = [
+                each
+                for group in owners.groups
+                for name in op.writes
+                for each in resharder.in_place(name, first_of(group))
+            ]
+            edit.after(op, shared, "several owners build on this draw")
+    return {name: owner for name, owner in owned.items() if flow.writers(name) and name not in everywhere}
+
+
+def broadcast_initial(resharder: Resharder, owners: Owners, names: list[str]) -> None:
+    """The parameters that everyone keeps come from their owners, and so agree with the owners' masters."""
+    edit = resharder.edit
+    for name in names:
+        edit.append(resharder.room(edit.vars[name], owners.updates[name]), "room for the owner's values")
+    edit.append(from_owners(resharder, owners, names, set(), USUAL_BYTES), "start from the owners' values")
+
+
+def _advance_rng(edit: ProgramEdit, op: Op, mask: RankMask) -> None:
+    """Ranks that call paddle.seed alike and skipped different draws would give two parameters the same values."""
+    unused = {name: edit.temporary(f"{name}.unused", edit.vars[name]).name for name in op.writes}
+    ops = build.masked([op.renamed({}, unused)], mask._replace(others=True))
+    edit.before(op, ops, "advance the RNG to match the owner rank")

@@ -1,0 +1,86 @@
+"""ZeRO: who owns each parameter, and what goes with it."""
+
+import heapq
+from dataclasses import dataclass
+
+from ..analysis.phases import Phase
+from ..analysis.step import Step
+from ..ir import Op, ProcessGroup, RankMask, VarKind
+from ..ir.job import Job
+from ..ir.mesh import BATCH_AXIS
+from .buckets import buffer_views
+
+
+@dataclass(frozen=True)
+class Owners:
+    pass_name: str
+    stage: int
+    group: ProcessGroup  # the replicas that share one copy
+    outer: ProcessGroup | None  # the owners of one parameter, one from each group
+    updates: dict[str, RankMask]  # in the update, these values are right on their owner alone
+    holders: dict[str, RankMask]  # state that only its owner keeps
+    shared: list[str]  # parameters that everyone keeps, and gets from the owner after each update
+    on_demand: list[str]  # parameters that only the owner keeps, and sends when they are read
+
+    @property
+    def groups(self) -> list[ProcessGroup]:
+        """Together they cover dp."""
+        return [self.group] if self.outer is None else [self.outer, self.group]
+
+    def shared_after(self, step: Step) -> Op | None:
+        """The op after which the shared parameters are handed out."""
+        writers = (step.flow.writers(name)[-1] for name in self.shared)
+        return max(writers, key=step.flow.position.__getitem__, default=None)
+
+
+def choose_owners(job: Job, step: Step) -> Owners | None:
+    """None if every replica keeps everything."""
+    zero = job.plan.zero
+    if zero is None or zero.degree == 1:
+        return None
+    local = job.plan.gradient_sync.local if job.plan.gradient_sync else frozenset()
+    batch, degree = job.mesh.group(BATCH_AXIS), zero.degree
+    group, outer = batch, None
+    if degree < batch.size:
+        group = ProcessGroup(f"{batch.name} (inner)", batch.stride, degree)
+        outer = ProcessGroup(f"{batch.name} (outer)", batch.stride * degree, batch.size // degree)
+
+    views = buffer_views(job.startup)
+    sendable = {
+        name for name in step.vars if zero.stage == 3 and name not in views and _can_broadcast_on_demand(step, name)
+    }
+    trained = [gradient for gradient in step.gradients if gradient.parameter not in local]
+    kept = {g.parameter: [name for name in g.state if name != g.parameter] for g in trained}
+    frozen = (n for n in sorted(sendable) if step.vars[n].is_parameter and not step.flow.writers(n))
+    kept.update((name, []) for name in frozen)
+    for name in sendable.intersection(kept):
+        kept[name].append(name)
+
+    # A parameter with no state of its own, under SGD, is still work and traffic.
+    sizes = {p: sum(step.vars[n].nbytes() for n in names) or step.vars[p].nbytes() for p, names in kept.items()}
+    owner = {name: RankMask(group, position) for name, position in balance(sizes, degree).items()}
+    holders = {name: owner[parameter] for parameter, names in kept.items() for name in names}
+    updates = holders | {name: owner[g.parameter] for g in trained for name in (g.parameter, g.name)}
+    shared = [g.parameter for g in trained if g.parameter not in sendable]
+    on_demand = [name for name in kept if name in sendable]
+    return Owners(zero.pass_name, zero.stage, group, outer, updates, holders, shared, on_demand)
+
+
+def balance(sizes: dict[str, int], bins: int) -> dict[str, int]:
+    """Largest first, each to the emptiest bin."""
+    loads = [(0, position) for position in range(bins)]
+    found = {}
+    for name in sorted(sizes, key=lambda name: (-sizes[name], name)):
+        load, found[name] = loads[0]
+        heapq.heapreplace(loads, (load + sizes[name], found[name]))
+    return found
+
+
+def _can_broadcast_on_demand(step: Step, name: str) -> bool:
+    """Whether every reader can be given a copy under another name."""
+    var = step.vars[name]
+    if not var.persistable or var.kind != VarKind.DENSE or min(var.shape, default=1) <= 0:
+        return False
+    if any(step.phase[op] is not Phase.UPDATE for op in step.flow.writers(name)):
+        return False
+    return not any(op.blocks or step.phase[op] is Phase.SCHEDULE for op in step.flow.readers(name))

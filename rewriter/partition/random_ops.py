@@ -1,0 +1,85 @@
+"""Random ops: ranks that hold the same values must draw the same numbers, and ranks that hold shards must not."""
+
+from collections.abc import Sequence
+
+from .. import ops as table
+from ..analysis.propagation import Propagation
+from ..analysis.randomness import draws_anew, shared_seed
+from ..errors import MeshpassError
+from ..ir import Op, ProcessGroup, Role, build
+from ..ir.edit import Edit
+from ..ir.layout import first_of
+from ..ops import Trait
+from .model import ModelPartition
+from .reshard import Resharder
+
+
+def agree_on_draws(partition: ModelPartition) -> None:
+    edit, propagation, groups = partition.edit, partition.propagation, partition.groups
+    main, flow = edit.main, propagation.step.flow
+    for op in (op for block in main.program.blocks[1:] for op in block.ops):
+        if draws_anew(op):
+            raise MeshpassError(f"{op} draws random numbers in a sub-block, where ranks cannot agree. Give it a seed")
+    seeds: dict[str, str] = {}
+    for op in flow.ops:
+        if not draws_anew(op, flow) or _seeds_dropouts(op, propagation):
+            continue
+        if table.has(op, Trait.TAKES_SEED):
+            same = [group for group in groups if group.name not in propagation.sharding[op].values()]
+            _seed_dropout(edit, op, same, seeds, propagation)
+        elif table.row(op.type).draws or any(propagation.vars[name].persistable for name in op.writes):
+            raise MeshpassError(f"{op} keeps random state that ranks cannot share. Give it a seed, or no dropout")
+        else:
+            shared = _from_first(Resharder(main, partition.mesh, op.role & ~Role.LOSS), main.current(op).writes, groups)
+            main.after(op, shared, "every rank of the group gets the same draw", first=True)
+
+
+def _from_first(resharder: Resharder, names: Sequence[str], groups: list[ProcessGroup]) -> list[Op]:
+    return [op for name in names for group in groups for op in resharder.in_place(name, first_of(group))]
+
+
+def _seeds_dropouts(op: Op, propagation: Propagation) -> bool:
+    readers = propagation.step.flow.readers(op.writes[0]) if table.has(op, Trait.DRAWS_SEED) else []
+    return bool(readers) and all(shared_seed(reader) == op.writes[0] for reader in readers)
+
+
+def _seed_dropout(
+    edit: Edit, op: Op, same: list[ProcessGroup], seeds: dict[str, str], propagation: Propagation
+) -> None:
+    main, given = edit.main, shared_seed(op)
+    source = propagation.step.flow.producer(given, op) if given else None
+    if given and (source is None or not _seeds_dropouts(source, propagation)):
+        return  # other ops use its seed too, so that is broadcast as any draw is
+    if given and not same:
+        return
+    key = given or op.outputs["Out"][0]
+    if key not in seeds:
+        seeds[key] = _shared_counter(edit, source or op, key, same) if same else _own_seed(edit, op, key)
+        if source is not None:
+            main.remove(source, "each rank would draw another seed")
+    current = main.current(op)
+    reason = "the same mask on every rank of the group" if same else "another mask for each shard"
+    main.change(op, current.replace(inputs={**current.inputs, "Seed": (seeds[key],)}), reason)
+
+
+def _own_seed(edit: Edit, op: Op, name: str) -> str:
+    """Without it, ranks that call paddle.seed alike would drop the same places of their shards."""
+    seed = edit.main.temporary(f"{name}.seed", build.SEED)
+    edit.main.before(op, [build.draw_seed(seed.name, on_cpu=True)], "each shard draws a mask of its own")
+    return seed.name
+
+
+def _shared_counter(edit: Edit, anchor: Op, name: str, same: list[ProcessGroup]) -> str:
+    """A seed that is drawn once and counts up, so that no step has to send it.
+
+    It lives on the host, since dropout would wait for a seed on a GPU. Only its first value passes through the device.
+    """
+    seed = edit.main.temporary(f"{name}.counter", build.SEED, persistable=True)
+    edit.startup.declare(seed)
+    first = edit.startup.temporary(f"{name}.first_seed", build.SEED).name
+    shared = _from_first(Resharder(edit.startup, edit.job.mesh, Role.FORWARD), [first], same)
+    ops = [build.draw_seed(first, on_cpu=False), *shared, build.to_host(first, seed.name, Role.FORWARD)]
+    edit.startup.append(ops, "a dropout seed for the whole group")
+    advance = build.increment(seed.name, Role.FORWARD)
+    edit.main.before(anchor, [advance], "a new mask at each step")
+    return seed.name

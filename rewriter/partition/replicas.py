@@ -1,0 +1,86 @@
+"""What the stages after the last pass share: the process groups, and who owns what."""
+
+from .. import ops as table
+from ..analysis.step import step_of
+from ..errors import MeshpassError
+from ..ir.edit import Edit
+from ..ir.job import Job
+from ..ir.layout import Groups, Layout
+from ..ir.mesh import BATCH_AXIS
+from ..ops import Trait
+from .buckets import USUAL_BYTES
+from .owners import choose_owners
+from .reshard import Resharder
+
+
+class ReplicaPartition:
+    """Each edit is signed by the pass whose entry in the plan called for it."""
+
+    def __init__(self, job: Job) -> None:
+        _require_used_mesh(job)
+        self.job, self.step, self.edit = job, step_of(job.main), Edit(job, "lowering")
+        groups = {job.mesh.group(axis): name for axis, name in job.plan.split.items()}
+        self.split_by = {group: name for group, name in groups.items() if group.size > 1}
+        self.batch = next((group for group in self.split_by if group.name == BATCH_AXIS), None)
+        self.owners = choose_owners(job, self.step)
+
+    @property
+    def bucket_bytes(self) -> int:
+        """The size of the buckets that go to and from owners."""
+        zero, sync = self.job.plan.zero, self.job.plan.gradient_sync
+        if zero is not None and zero.bucket_bytes is not None:
+            return zero.bucket_bytes
+        return USUAL_BYTES if sync is None else sync.bucket_bytes
+
+    def resharder(self, role: int, channel: int = 0) -> Resharder:
+        return Resharder(self.edit.main, self.job.mesh, role, channel)
+
+    def sharded_over(self, layout: Layout) -> Groups:
+        """The groups whose ranks hold different shards of a value."""
+        if not (layout.per_replica or any(layout.dims)):
+            return frozenset()
+        return frozenset(
+            group
+            for group in self.split_by
+            if (layout.per_replica if group == self.batch else group.name in layout.dims)
+        )
+
+
+def assign_layouts(partition: ReplicaPartition) -> None:
+    """Along dp: the state that only its owner keeps, and the tensors of which each replica has its own."""
+    edit, sync = partition.edit, partition.job.plan.gradient_sync
+    variables, layouts = edit.main.vars, {}
+    if partition.owners is not None:
+        layouts = {name: variables[name].layout.owned_by(owner) for name, owner in partition.owners.holders.items()}
+    if partition.batch is not None and sync is not None and sync.local:
+        for gradient in (gradient for gradient in partition.step.gradients if gradient.parameter in sync.local):
+            for name in (gradient.parameter, gradient.name, *gradient.state):
+                layouts[name] = variables[name].layout._replace(per_replica=True)
+    for name, layout in layouts.items():
+        edit.main.declare(variables[name].laid_out(layout))
+        if (initial := edit.startup.vars.get(name)) is not None:
+            edit.startup.declare(initial.laid_out(Layout(initial.layout.dims, *layout[1:])))
+
+
+def note_limits(partition: ReplicaPartition) -> None:
+    edit, job = partition.edit, partition.job
+    edit.on_behalf_of("startup")
+    if not job.has_startup and (job.startup.ops or partition.split_by):
+        equal = " It cannot make the replicas equal: load the same weights on each." if partition.split_by else ""
+        edit.note(f"none was given, so the one written holds only the new state. Run it after your own.{equal}")
+    if not partition.split_by:
+        return
+    for title, program in job.programs.items():
+        edit.on_behalf_of(title)
+        for op in {op.type: op for op in program.all_ops() if op.place.ring is None}.values():
+            if table.row(op.type).collective or table.has(op, Trait.RING_SETUP):
+                edit.note(f"{op.type} came with the file, and is the same on every rank. meshpass does not set it up")
+
+
+def _require_used_mesh(job: Job) -> None:
+    if job.plan.annotated and not job.plan.split:
+        return
+    for axis, size in job.mesh.sizes().items():
+        if size > 1 and axis not in job.plan.split:
+            wanted = "data-parallel" if axis == BATCH_AXIS else "tensor-parallel"
+            raise MeshpassError(f"no pass uses the mesh axis {axis}. Add -p {wanted}, or leave the axis out")

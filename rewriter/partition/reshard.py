@@ -1,0 +1,95 @@
+"""The one resharder: the ops that take a value from one layout to another. It builds all of a job's collectives."""
+
+from ..ir import Layout, Mapping, Mesh, Op, ProcessGroup, RankMask, Var, build
+from ..ir.edit import ProgramEdit
+from ..ir.layout import REPLICATED, Reduction
+
+
+def shard_of(var: Var, mapping: Mapping, mesh: Mesh) -> Var:
+    """One rank's shard of the variable, under another mapping."""
+    sizes = mesh.sizes()
+    each = zip(var.shape, var.mapping, mapping)
+    shape = tuple(size * sizes.get(old or "", 1) // sizes.get(new or "", 1) for size, old, new in each)
+    return var.replace(shape=shape, layout=Layout(mapping))
+
+
+class Resharder:
+    """It builds ops of one role. `channel` picks one of several rings over the same groups."""
+
+    def __init__(self, edit: ProgramEdit, mesh: Mesh, role: int, channel: int = 0) -> None:
+        self.edit, self.mesh, self.role, self.channel = edit, mesh, role, channel
+
+    def in_place(
+        self, name: str, source: Layout, target: Layout = REPLICATED, how: Reduction = Reduction.SUM
+    ) -> list[Op]:
+        """Between layouts that give the variable one shape, so that it can keep its memory."""
+        ops: list[Op] = []
+        owner = source.owner
+        # Reducing to the owner comes first, since it leaves the other groups less to do.
+        for group in sorted(source.partial - target.partial, key=lambda group: (not _owns(target, group), group)):
+            if owner is None and target.owner is not None and _owns(target, group):
+                owner = target.owner
+                ops.append(build.reduce(name, owner._replace(group=self._ring(group)), self.role))
+            else:
+                ops += build.masked([build.all_reduce(name, name, self._ring(group), self.role, how)], owner)
+        if owner is not None and owner != target.owner:
+            ops.append(build.broadcast(name, owner, self.role))
+        return ops
+
+    def room(self, var: Var, owner: RankMask) -> list[Op]:
+        """A rank that lacks the variable needs this before a broadcast can fill it."""
+        return build.masked([build.empty(var, self.role)], owner._replace(others=True))
+
+    def copy(self, value: Var, mapping: Mapping, hint: str, into: Var | None = None) -> tuple[list[Op], Var]:
+        """From the variable's own layout to another variable that has this mapping, and is otherwise replicated.
+
+        Returns the ops and their result, which is `into` if that is given. New variables are named after `hint`.
+        """
+        owner, ops = value.layout.owner, []
+        moves = [(None, group) for group in sorted(value.layout.partial)] + self._moves(value.mapping, mapping)
+        if owner is not None:  # one broadcast, straight into the result
+            assert not moves
+            result = into or self.edit.temporary(f"{hint}.copy", value, layout=Layout(value.layout.dims))
+            own = build.masked([build.assign(value.name, result.name, self.role)], owner)
+            return [*own, *self.room(result, owner), *self.in_place(result.name, value.layout)], result
+        for index, (dim, group) in enumerate(moves):
+            dims, gathers = list(value.mapping), dim is not None and value.mapping[dim] is not None
+            if dim is not None:
+                dims[dim] = None if gathers else group.name
+            like = shard_of(value, tuple(dims), self.mesh)
+            like.layout = like.layout._replace(partial=value.layout.partial - {group})
+            suffix = "summed" if dim is None else "gathered" if gathers else "sliced"
+            result = into if into and index == len(moves) - 1 else self.edit.temporary(f"{hint}.{suffix}", like)
+            if dim is None:
+                ops.append(build.all_reduce(value.name, result.name, group, self.role))
+            elif gathers:
+                ops += self._gather(value, result, dim, group, hint)
+            else:
+                ops.append(build.own_slice(value.name, result, dim, group, self.role))
+            value = result
+        return ops, value
+
+    def _moves(self, source: Mapping, target: Mapping) -> list[tuple[int | None, ProcessGroup]]:
+        """The dimensions to gather, and then those to slice."""
+        differing = [dim for dim, (old, new) in enumerate(zip(source, target)) if old != new]
+        return [(dim, self.mesh.group(axis)) for side in (source, target) for dim in differing if (axis := side[dim])]
+
+    def _gather(self, shard: Var, result: Var, dim: int, group: ProcessGroup, hint: str) -> list[Op]:
+        if dim == 0:
+            return [build.all_gather(shard.name, result.name, group, self.role)]
+        # Paddle gathers along the first dimension only.
+        shape = (max(shard.shape[0] * group.size, -1), *shard.shape[1:])
+        stacked = self.edit.temporary(f"{hint}.stacked", result, shape=shape).name
+        shards = [self.edit.temporary(f"{hint}.part", result, shape=shard.shape).name for _ in range(group.size)]
+        return [
+            build.all_gather(shard.name, stacked, group, self.role),
+            build.split(stacked, shards, self.role),
+            build.concat(shards, result.name, dim, self.role),
+        ]
+
+    def _ring(self, group: ProcessGroup) -> ProcessGroup:
+        return group._replace(channel=self.channel)
+
+
+def _owns(layout: Layout, group: ProcessGroup) -> bool:
+    return layout.owner is not None and layout.owner.group == group
