@@ -89,7 +89,6 @@ class _Apply:
 
         from .budget import cost_notes, over_budget
         from .render.progress import Progress
-        from .stages import print_stages
 
         plan = gather(self.recipe, self.mesh, self.shards, self.specs)
         self._require_outputs()
@@ -97,6 +96,8 @@ class _Apply:
             progress.stage("reading")
             before = load_job(self.program, self.startup)
             if os.environ.get("MESHPASS_STAGES") == "1":
+                from .stages import print_stages
+
                 print_stages(before)
             job = rewrite(before, plan.passes, plan.mesh, plan.shards, progress.stage)
             progress.stage("lowering")

@@ -1,5 +1,6 @@
 """Blocks and whole programs, to and from bytes."""
 
+from itertools import chain
 from typing import Any
 
 from meshpass.errors import MeshpassError
@@ -43,7 +44,7 @@ def encode_program(program: Program) -> list[bytes | memoryview]:
     for block in program.blocks:
         fields: list[bytes | memoryview] = [_Block(idx=block.index, parent_idx=block.parent).SerializeToString()]
         fields += [var.raw or encode_var(var) for var in block.vars.values()]
-        fields += [op.raw or encode_op(op) for op in block.ops]
+        fields += chain.from_iterable([op.raw or encode_op(op) for op in block.ops])
         # The forward block comes last, so that it overrides a "none" in `extra`.
         fields += block.extra, _Block(forward_block_idx=block.forward).SerializePartialToString()
         parts += field_header(_IN_PROGRAM, sum(map(len, fields))), *fields

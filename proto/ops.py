@@ -7,7 +7,7 @@ from google.protobuf.message import DecodeError
 
 from meshpass.errors import MeshpassError
 from meshpass.ir.attrs import Attr
-from meshpass.ir.op import Op, Slots
+from meshpass.ir.op import Op, Parts, Slots
 
 from .attrs import decode_op_attr, encode_op_attr
 from .schema import as_field, field_header, from_text, message_class, other_fields, require_fields, text_field, to_text
@@ -41,7 +41,7 @@ class OpDecoder:
                 self._rests[rest] = attrs, other_fields(message, "type", "attrs")
         except MeshpassError as error:
             raise MeshpassError(f"op {op_type!r}: {error}") from None
-        return Op(op_type, inputs, outputs, *self._rests[rest], raw=self._in_file(as_field(_IN_BLOCK, encoded)))
+        return Op(op_type, inputs, outputs, *self._rests[rest], raw=(self._in_file(as_field(_IN_BLOCK, encoded)),))
 
     def _in_file(self, field: bytes) -> bytes | memoryview:
         """The same bytes as a view of the file. With their call stacks, copies of the ops would double it in memory."""
@@ -72,17 +72,23 @@ def _slot_start(number: int, slot: str, size: int) -> bytes:
     return field_header(number, len(name) + size) + name
 
 
-def encode_op(op: Op) -> bytes:
+@lru_cache(maxsize=4096)
+def _attr_fields(names: tuple[str, ...], encoded: tuple[bytes, ...], extra: bytes) -> bytes:
+    """One copy for all the ops that have these attributes, call stack and all."""
+    return b"".join([*(field for _, field in sorted(zip(names, encoded))), extra])
+
+
+def encode_op(op: Op) -> Parts:
     """Encodes the op, with slots and attributes sorted by name, and keeps the bytes in `op.raw`."""
     fields: list[bytes] = []
     for number, slots in ((_INPUTS, op.inputs), (_OUTPUTS, op.outputs)):
         for slot in sorted(slots):
             arguments = b"".join(map(_argument, slots[slot]))
             fields += _slot_start(number, slot, len(arguments)), arguments
-    fields.append(_type(op.type))
     try:
-        fields += [attr.raw or encode_op_attr(attr) for attr in map(op.attrs.__getitem__, sorted(op.attrs))]
+        attrs = tuple([attr.raw or encode_op_attr(attr) for attr in op.attrs.values()])
     except MeshpassError as error:
         raise MeshpassError(f"cannot write {op}: {error}") from None
-    op.raw = encoded = as_field(_IN_BLOCK, b"".join([*fields, op.extra]))
-    return encoded
+    own, shared = b"".join(fields) + _type(op.type), _attr_fields(tuple(op.attrs), attrs, op.extra)
+    op.raw = field_header(_IN_BLOCK, len(own) + len(shared)) + own, shared
+    return op.raw

@@ -43,6 +43,10 @@ def _walk(program: Program, index: int, ready: set[str]) -> Iterator[EarlyUse]:
     sometimes: dict[str, list[Placement]] = {}
     for op in program.blocks[index].ops:
         place = op.place
+        is_plain = place is EVERYWHERE and not op.blocks and op.type not in ORDERING
+        if is_plain and ready.issuperset(op.reads) and declared.issuperset(op.writes):
+            ready.update(op.writes)
+            continue
         for name in filterfalse(ready.__contains__, op.reads + place.predicates):
             if (var := variables.get(name)) is None:
                 yield EarlyUse(op, name, None)
@@ -60,7 +64,7 @@ def _walk(program: Program, index: int, ready: set[str]) -> Iterator[EarlyUse]:
         if op.type in ORDERING:
             continue
         writes = _temporaries(op.writes, variables) if op.blocks else op.writes
-        if place is EVERYWHERE or not (place.predicates or place.mask):
+        if not (place.predicates or place.mask):
             ready.update(writes)
         else:
             for name in filterfalse(ready.__contains__, writes):

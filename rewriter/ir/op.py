@@ -9,6 +9,7 @@ from .attrs import CHANGES, PASS, REASON, Attr, AttrKind, make_attr
 from .mesh import ProcessGroup, RankMask
 
 Slots = dict[str, tuple[str, ...]]
+Parts = tuple[bytes | memoryview, ...]
 NO_VARIABLE = "@EMPTY@"  # Paddle's placeholder in a list of gradients
 
 
@@ -48,7 +49,7 @@ class Op:
     outputs: Slots
     attrs: dict[str, Attr]
     extra: bytes = b""  # the fields that the IR leaves out, as read
-    raw: bytes | memoryview | None = field(default=None, repr=False)  # this very op's bytes, as read or cached
+    raw: Parts | None = field(default=None, repr=False)  # this very op's bytes, as read or cached
     place: Placement = EVERYWHERE
     source: "Op | None" = field(default=None, repr=False)  # the op of which this is an edited copy
     reads: tuple[str, ...] = field(init=False, repr=False)

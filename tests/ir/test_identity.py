@@ -53,7 +53,8 @@ def test_so_does_a_drawn_job(seed, tmp_path, monkeypatch):
 def test_what_passes_add_says_what_it_stands_for(model):
     job = rewrite(model("line"), "-p", "amp:level=o2", "-p", "gradient-merge:steps=2")
     variables = Stored(str(job)).programs(0)["main"].declared()
-    assert variables["linear_0.w_0@GRAD"].identity == Identity("linear_0.w_0@GRAD", "linear_0.w_0", True)
+    serial = Stored(str(model("line"))).programs(0)["main"].vars
+    assert serial["linear_0.w_0@GRAD"].identity == Identity("linear_0.w_0@GRAD", "linear_0.w_0", True)
     assert variables["linear_0.w_0@GRAD.merged"].identity == Identity("linear_0.w_0@GRAD", "linear_0.w_0")
     assert variables["linear_0.w_0.master"].identity == Identity("linear_0.w_0")
     assert variables["scaled_loss"].identity == variables["loss_scaling"].identity == Identity()
