@@ -187,7 +187,9 @@ def test_edits_keep_unknown_fields(paddle_pb):
     program.ops[0].type = op.type = "renamed"
     program.vars["v"].shape = (-1, 2)
     nested.tensor.dims[:] = (-1, 2)
-    assert write_program(program) == message.SerializePartialToString()
+    written = paddle_pb.ProgramDesc()
+    written.MergeFromString(write_program(program))  # which puts the fields in one order
+    assert written.SerializePartialToString() == message.SerializePartialToString()
 
 
 def test_strings_need_not_be_utf8():

@@ -15,6 +15,8 @@ import pytest
 from meshpass.cli.render.html import html
 from meshpass.cli.render.report import Report
 from meshpass.diffing import printable
+from meshpass.ir import Mesh
+from meshpass.ir.manifest import Manifest, StateEntry
 from support.commands import manifest_of, passes, report, rewrite, run
 from support.sketch import changed, diff_of, inserted, op, program
 
@@ -202,11 +204,8 @@ def test_names_stay_text(browse):
     before = [op("relu", f"y{at}", "x", scale=at, op_callstack=stacks[name]) for at, name in enumerate(names)]
     after = [inserted(op(name, name, "x"), name, name) for name in names]
     after += [changed(made.with_attrs({"label": name}), "amp", name) for made, name in zip(before, names)]
-    manifest = {
-        "mesh": {names[1]: 1024},
-        "rings": {names[1]: [list(range(1024))]},
-        "state": {name: {"dims_mapping": [0], "ranks": [0]} for name in names},
-    }
+    state = {name: StateEntry(name, [0], [0]) for name in names}
+    manifest = Manifest(exists=True, mesh=Mesh((names[1],), (1024,)), rings={1: [list(range(1024))]}, state=state)
     diff = diff_of(program(before), program(after))
     seen = browse(
         html(Report(*names[:2], diff, 0, manifest, tuple(names), notes=tuple(names), full=True)),
