@@ -126,6 +126,7 @@ ROWS = {
     "scatter": moving(shapes=like("X"), grad_shape_only="Updates"),
     "set_value": moving(shapes=like("Input")),
     "masked_select": moving(),
+    "where_index": moving(shapes=lambda o: {"Out": [(-1, len(o.shape("Condition")))]}),
     "repeat_interleave": moving(_repeat_each, _repeat_each_shapes, grad_shape_only="X"),
     "one_hot_v2": moving(_one_hot, _one_hot_shapes),
     "top_k top_k_v2": pure(alike("X Out Indices", along()), _top_k_shapes),

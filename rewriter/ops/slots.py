@@ -158,6 +158,7 @@ SIGNATURES = {
         "OutBadSteps"
     ),
     "where": "Condition X Y -> Out",
+    "where_index": "Condition -> Out",
     "while": "X+ Condition+ -> Out+ StepScopes",
     "write_to_array": "X I -> Out",
 }
