@@ -9,7 +9,16 @@ import click
 
 from meshpass.errors import MeshpassError
 
-from .shared import batch_option, format_option, full_option, max_memory_option, require_stat_alone, say, startup_option
+from .shared import (
+    batch_option,
+    format_option,
+    full_option,
+    max_memory_option,
+    require_stat_alone,
+    say,
+    say_all,
+    startup_option,
+)
 
 if TYPE_CHECKING:
     from meshpass.costs import Costs
@@ -44,6 +53,7 @@ if TYPE_CHECKING:
 @batch_option
 @max_memory_option
 @click.option("--verify", is_flag=True, help="Simulate the job beside PROGRAM first, and write it only if they agree.")
+@click.option("--strict", is_flag=True, help="Write no job, and exit with 1, if there is a warning.")
 @click.option("--check", is_flag=True, help="Write no job, and exit with 1 if OUT is out of date.")
 @click.option("--timing", is_flag=True, help="Say how long each pass and each other stage took.")
 @format_option("markdown", "html")
@@ -76,6 +86,7 @@ class _Apply:
     batch: int | None
     max_memory: int | None
     verify: bool
+    strict: bool
     check: bool
     timing: bool
     output_format: str
@@ -106,6 +117,8 @@ class _Apply:
             progress.stage("measuring")
             costs, notes = self._costs(before, lowered), list(lowered.notes)
             failures = [*filter(None, [over_budget(costs[1], self.batch, self.max_memory)])]
+            if self.strict and lowered.job.warnings:
+                failures.append("--strict allows no warning")
             verdict = _verified(before, lowered, progress) if self.verify else None
             if verdict is not None and verdict.mismatch is not None:
                 failures.append("the rewrite does not train as the original does")
@@ -147,8 +160,7 @@ class _Apply:
             write_report(document, self.report, self.force)
         listed = self.output_format != "terminal" or self.show_diff or self.full or not (self.out or self.report)
         print_report(document, self.output_format, ops=listed and not self.stat, tables=with_costs)
-        for note in report.notes:
-            say("note", note)
+        say_all(report.other_notes, report.warnings)
         if verdict is not None and self.output_format == "terminal":
             print_verdict(verdict)
 

@@ -21,7 +21,7 @@ _MOST_SHOWN = 50
 def check(program: str, startup: str | None, rank: int | None, output_format: str) -> None:
     """Check the structure, dtypes, shapes, layouts, collectives, gradients and state of PROGRAM or a job.
 
-    Exits with 1 if there is an error.
+    Repeats the warnings that a job was written with. Exits with 1 if there is an error.
     """
     from meshpass.check import check as find_faults
     from meshpass.diffing import printable
@@ -43,17 +43,18 @@ def check(program: str, startup: str | None, rank: int | None, output_format: st
         report = find_faults(programs_of, stored.mesh, stored.manifest, ranks)
     unknown = sorted(map(printable, report.unknown))
     findings = sorted(report.findings.values(), key=lambda finding: finding.diagnostic.severity)
+    warnings = stored.manifest.warnings
     if output_format == "json":
-        entries = [*map(_entry, findings)]
-        print_json(
-            {"ok": not report.count("error"), "findings": entries, "unknown_ops": unknown, "notes": report.notes}
-        )
+        entries, said = [*map(_entry, findings)], {"notes": report.notes, "warnings": list(warnings)}
+        print_json({"ok": not report.count("error"), "findings": entries, "unknown_ops": unknown, **said})
     else:
         for note in report.notes:
             say("note", note)
         if unknown:
             say("note", f"dtypes and shapes were not checked for ops outside the op table: {', '.join(unknown)}")
-        _print(report, findings, len(ranks))
+        for warning in warnings:
+            say("warning", warning)
+        _print(report, findings, len(ranks), len(warnings))
     if report.count("error"):
         raise SystemExit(1)
 
@@ -75,7 +76,8 @@ def _entry(finding: "Finding") -> dict[str, Any]:
     }
 
 
-def _print(report: "CheckResult", findings: "list[Finding]", ranks: int) -> None:
+def _print(report: "CheckResult", findings: "list[Finding]", ranks: int, repeated: int) -> None:
+    """`repeated` counts the warnings that the job was written with."""
     from meshpass.diffing import counted, elided
 
     from .render.lines import Page
@@ -89,6 +91,6 @@ def _print(report: "CheckResult", findings: "list[Finding]", ranks: int) -> None
             page.code(("plain", " "), 0, [("plain", detail)])
     if len(findings) > _MOST_SHOWN:
         page.line(f"...and {len(findings) - _MOST_SHOWN} more, which --format json lists")
-    totals = ", ".join(counted(report.count(severity), severity) for severity in ("error", "warning"))
+    totals = f"{counted(report.count('error'), 'error')}, {counted(report.count('warning') + repeated, 'warning')}"
     checked = f"{counted(report.ops, 'op')} on {counted(ranks, 'rank')}"
     page.line(f"{totals} in {checked}", "old" if report.count("error") else "new")

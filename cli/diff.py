@@ -4,7 +4,7 @@ import click
 
 from meshpass.errors import MeshpassError
 
-from .shared import batch_option, format_option, full_option, require_stat_alone, say
+from .shared import batch_option, format_option, full_option, require_stat_alone, say_all
 
 Globs = tuple[str, ...]
 _ROLES = click.Choice(["forward", "backward", "optimize", "schedule", "loss"], case_sensitive=False)
@@ -78,6 +78,5 @@ def diff(
     if not (difference or settings):
         notes.append("no difference fits the filters" if selection else "there are no differences")
     if output_format == "terminal":
-        for note in notes:
-            say("note", note)
+        say_all(notes, report.warnings)
     raise SystemExit(1 if exit_code and (difference or settings) else 0)

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from contextlib import redirect_stdout
 from pathlib import Path
 
+from meshpass.diffing import printable
 from meshpass.errors import MeshpassError
 from meshpass.files.atomic import staged
 from meshpass.files.save import require_replaceable
@@ -40,4 +41,6 @@ def write_report(report: Report, path: Path, force: bool) -> None:
     require_replaceable(path, force)  # again, since the rewrite took a while
     output_format = _FORMATS[path.suffix.lower()]
     with staged(path) as draft, draft.open("w", encoding="utf-8") as stream, redirect_stdout(stream):
+        if output_format == "terminal" and report.warnings:  # a terminal has them on stderr
+            print(*(f"warning: {printable(warning)}" for warning in report.warnings), "", sep="\n")
         print_report(report, output_format, ops=True, tables=True)

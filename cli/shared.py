@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import click
@@ -10,6 +10,8 @@ import click
 from meshpass.errors import MeshpassError
 
 Command = TypeVar("Command", bound=Callable[..., Any])
+
+_COLOURS = {"error": "red", "warning": "yellow"}
 
 startup_option = click.option("--startup", metavar="FILE", help="The startup program, if PROGRAM is not a folder.")
 full_option = click.option("--full", is_flag=True, help="Show every change, instead of folding repeats.")
@@ -49,9 +51,17 @@ def say(kind: str, message: str) -> None:
     from meshpass.diffing import printable
 
     sys.stdout.flush()  # so that the two streams keep their order in one log
-    label = click.style(f"{kind}:", fg="red" if kind == "error" else "yellow", bold=True)
+    label = click.style(f"{kind}:", fg=_COLOURS.get(kind, "cyan"), bold=True)
     text = "\n  ".join(map(printable, message.split("\n")))
     click.echo(f"{label} {text}", err=True, color=False if os.environ.get("NO_COLOR") else None)
+
+
+def say_all(notes: Iterable[str], warnings: Iterable[str]) -> None:
+    """The warnings come last, where they stay in view."""
+    for note in notes:
+        say("note", note)
+    for warning in warnings:
+        say("warning", warning)
 
 
 def print_json(data: object) -> None:

@@ -1,7 +1,7 @@
 """A report that fits a pull-request comment."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from meshpass.diffing import counted, printable
 
@@ -21,15 +21,21 @@ def markdown(report: Report, ops: bool = True) -> str:
     summary = f"{counted(len(report.diff.changes), 'op')} and {counted(len(report.diff.variables), 'variable')} differ"
     lines = [f"### meshpass: {_code(report.before)} to {_code(report.after)}", ""]
     lines += [f"{summary}{f' on rank {report.rank} of {ranks}' if ranks > 1 else ''}.", ""]
+    if report.warnings:
+        lines += [f"**{counted(len(report.warnings), 'warning')}**", "", *_items(report.warnings), ""]
     if report.pipeline:
         lines += [f"Passes: {', '.join(map(_code, report.pipeline[:_MOST_ITEMS]))}", ""]
     for table in (table for table in report.tables() if table.rows):
         lines += [*_table(table), ""]
-    if report.notes:
-        lines += [*(f"- {_code(' '.join(note.splitlines()))}" for note in report.notes[:_MOST_ITEMS]), ""]
+    if report.other_notes:
+        lines += [*_items(report.other_notes), ""]
     if ops and report.diff:
         lines += _listing(report, MOST_BYTES - len("\n".join(lines).encode()))
     return "\n".join(lines).rstrip() + "\n"
+
+
+def _items(texts: Sequence[str]) -> list[str]:
+    return [f"- {_code(' '.join(text.splitlines()))}" for text in texts[:_MOST_ITEMS]]
 
 
 def _listing(report: Report, room: int) -> list[str]:

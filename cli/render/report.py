@@ -34,6 +34,16 @@ class Report:
     def passes(self) -> list[str]:
         return [spec.partition(":")[0] for spec in self.pipeline]
 
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """Why the second side may not train as its serial program does."""
+        return self.manifest.warnings
+
+    @property
+    def other_notes(self) -> list[str]:
+        """The notes that are not warnings. Only the JSON lists the warnings among the notes too."""
+        return [note for note in self.notes if note not in self.warnings]
+
     def tables(self) -> list[Table]:
         return [pass_table(self.diff, self.passes), *([cost_table(*self.costs)] if self.costs else [])]
 
@@ -44,7 +54,8 @@ class Report:
             for name, tally in self.diff.by_pass().items()
         ]
         listing = self.diff.to_json() if ops else {}
-        return {**listing, "counts": counts, "rank": self.rank, **costs, "notes": list(self.notes), **self.extra}
+        said = {"notes": list(self.notes), "warnings": list(self.warnings)}
+        return {**listing, "counts": counts, "rank": self.rank, **costs, **said, **self.extra}
 
 
 def as_text(report: Report, output_format: str, ops: bool = True) -> str:

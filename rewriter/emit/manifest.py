@@ -26,6 +26,7 @@ def manifest_of(job: Job, step: Step, mesh: Mesh, rings: dict[ProcessGroup, int]
         loss=step.loss,
         loss_scaling=job.plan.loss_scaling,
         state=_state(job, step, mesh),
+        warnings=job.warnings,
     )
 
 

@@ -52,6 +52,8 @@ def load_job(program: str, startup: str | None = None) -> Job:
         source=manifest.source or Source(program, startup, digest.hexdigest()),
         weights=SavedWeights(located.main, programs[0]),
         pipeline=manifest.pipeline,
+        notes=manifest.warnings,
+        warnings=manifest.warnings,
         plan=Plan(shard_rules=rules, loss_scaling=manifest.loss_scaling, sums_micro_steps=manifest.sums_micro_steps),
     )
 

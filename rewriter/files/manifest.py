@@ -151,6 +151,7 @@ _KEYS: dict[str, Any] = {
     "source": lambda value: value is None or _has(value, {"program": str, "startup": str | None, "sha256": str | None}),
     "pipeline": lambda value: _list_of(str, value),
     "shard": lambda value: _list_of(str, value),
+    "warnings": lambda value: _list_of(str, value),
     "target": lambda value: isinstance(value, str),
     "has_startup": lambda value: isinstance(value, bool),
     "mesh": lambda value: isinstance(value, dict),

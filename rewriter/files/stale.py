@@ -33,7 +33,7 @@ def _holds(path: Path, content: Content) -> bool:
 def _essence(data: bytes) -> Any:
     """A manifest, less the version of meshpass and the way in which the input's path was spelled."""
     try:
-        manifest = json.loads(data)
+        manifest = {"warnings": []} | json.loads(data)  # older jobs lack the key
         return manifest | {"meshpass": None, "source": (manifest["source"] or {}).get("sha256")}
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return None

@@ -201,10 +201,16 @@ class Edit:
         self.main = ProgramEdit(job.main, pass_name, names)
         self.startup = ProgramEdit(job.startup, pass_name, names)
         self._notes: list[str] = []
+        self._warnings: list[str] = []
 
     def note(self, text: str) -> None:
         """Tell the user something about this rewrite."""
         self._notes.append(f"{self.main.pass_name}: {text}")
+
+    def warn(self, text: str) -> None:
+        """Tell the user that the job may not train as the serial program does. A warning is also a note."""
+        self.note(text)
+        self._warnings.append(self._notes[-1])
 
     def on_behalf_of(self, pass_name: str) -> None:
         """Sign the edits from here on with another pass's name."""
@@ -224,6 +230,7 @@ class Edit:
             main=self.main.apply(),
             startup=self.startup.apply(),
             notes=tuple(dict.fromkeys([*self.job.notes, *self._notes])),
+            warnings=tuple(dict.fromkeys([*self.job.warnings, *self._warnings])),
             removed=self.job.removed | removed,
             plan=self.plan,
             edited=self.job.edited or bool(self.main),

@@ -39,6 +39,7 @@ class Job:
     removed: dict[Op, Origin] = field(default_factory=dict)
     lifted: bool = False  # False: the programs are still exactly as they were read
     edited: bool = False  # a pass has changed the main program
+    warnings: tuple[str, ...] = ()  # those of the notes that say the job may not train as the serial program does
 
     @property
     def mesh(self) -> Mesh:

@@ -45,6 +45,7 @@ class Manifest:
     loss: str | None = None
     loss_scaling: LossScaling | None = None
     state: Mapping[str, StateEntry] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
 
 
 def group_of(rings: Rings, ring: int, rank: int) -> Sequence[int] | None:

@@ -41,6 +41,8 @@ class DataParallel(Pass):
         edit = Edit(job, self.name)
         sync = GradientSync(self.name, round(self.bucket_mb * MEGABYTE), self.rings, local)
         edit.plan = replace(job.plan, gradient_sync=sync, split={group.name: self.name} | job.plan.split)
-        for caveat in batch_caveats(job.main) if group.size > 1 else ["dp has one rank, so there is nothing to reduce"]:
-            edit.note(caveat)
+        if group.size == 1:
+            edit.note("dp has one rank, so there is nothing to reduce")
+        for caveat in batch_caveats(job.main) if group.size > 1 else []:
+            edit.warn(caveat)
         return edit

@@ -36,7 +36,7 @@ class GradientMerge(Pass):
             edit.note("steps is 1, so there is nothing to merge")
             return edit
         for caveat in batch_caveats(job.main, averaged=self.avg):
-            edit.note(caveat)
+            edit.warn(caveat)
 
         edit.plan = replace(job.plan, sums_micro_steps=not self.avg)
         first, last = step.update[0], step.update[-1]

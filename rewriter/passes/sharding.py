@@ -49,5 +49,5 @@ class Sharding(Pass):
             edit.note("with a degree of 1 every replica keeps everything")
         if group.size > 1 and job.plan.gradient_sync is None:
             for caveat in batch_caveats(job.main):
-                edit.note(caveat)
+                edit.warn(caveat)
         return edit

@@ -1,4 +1,4 @@
-// The title, the totals, the costs and the notes.
+// The title, the totals, the warnings, the costs and the notes.
 
 const FEW_NOTES = 3;
 
@@ -17,6 +17,11 @@ function showSummary() {
       el("span", `pill ${kind}`, `${number(kinds.get(kind).length)} ${kind}`),
     ),
   );
+
+  const warnings = byId("warnings");
+  warnings.hidden = !data.warnings.length;
+  warnings.firstChild.append(counted(data.warnings.length, "warning"));
+  warnings.lastChild.append(...data.warnings.map((warning) => el("li", "", warning)));
 
   const notes = byId("notes");
   notes.hidden = !data.notes.length;

@@ -1,4 +1,4 @@
-"""The data of the page's top (the names, the costs, the notes and the memory curves) and of the mesh's picture."""
+"""The data of the page's top (names, warnings, costs, notes and memory curves) and of the mesh's picture."""
 
 from typing import Any
 
@@ -18,7 +18,8 @@ def summary_data(report: Report) -> dict[str, Any]:
         "after": printable(report.after),
         "rank": report.rank,
         "full": report.full,
-        "notes": [printable(note) for note in report.notes],
+        "notes": [printable(note) for note in report.other_notes],
+        "warnings": [printable(warning) for warning in report.warnings],
         "costs": table and {"header": table.header, "rows": table.rows},
         "curves": report.costs and [_curve(costs.fullest) for costs in report.costs],
     }
