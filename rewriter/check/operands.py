@@ -1,12 +1,13 @@
 """The dtypes and shapes of each op's operands, against the op table."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from .. import ops as table
-from ..ir import FLOATS, HALF, DType, Op, Program, Var, VarKind, dtype_name
-from ..ops import Effect, Precision, Trait, shapes_agree
+from ..ir import FLOATS, HALF, DType, Op, Program, Var, dtype_name
+from ..ops import Effect, Precision, Trait
 from .finding import Diagnostic
 from .kernels import kernel_problem
+from .shapes import shape_diagnostics
 
 Variables = dict[str, Var]
 
@@ -17,14 +18,35 @@ _STATED = {"in_dtype": "X", "out_dtype": "Out", "dtype": "Out"}
 def operand_diagnostics(program: Program) -> Iterator[Diagnostic]:
     for block in program.blocks:
         variables = program.visible(block.index)
-        for op in block.ops:
-            if table.is_known(op.type) and not op.blocks:
-                if (problem := _stated_dtype(op, variables) or _mixed_dtypes(op, variables)) is not None:
-                    yield Diagnostic("dtype", op, problem)
-                if (problem := _shape_problem(op, variables)) is not None:
-                    yield Diagnostic("shape", op, problem)
-            if op.attr("op_device") != "cpu" and (problem := kernel_problem(op, variables)) is not None:
-                yield Diagnostic("kernel", op, problem, "warning")
+        yield from _dtype_diagnostics(block.ops, variables)
+        yield from shape_diagnostics(block.ops, variables)
+
+
+def _dtype_diagnostics(ops: Sequence[Op], variables: Variables) -> Iterator[Diagnostic]:
+    unsure: set[str] = set()  # the results of unknown ops, and the values whose dtype Paddle took from them
+    for op in ops:
+        known = table.is_known(op.type)
+        if known and not op.blocks and (problem := _dtype_problem(op, variables)) is not None:
+            yield Diagnostic("dtype", op, problem, "warning" if _is_excused(op, variables, unsure) else "error")
+        if op.attr("op_device") != "cpu" and (problem := kernel_problem(op, variables)) is not None:
+            yield Diagnostic("kernel", op, problem, "warning")
+        if not known or (op.reads and op.reads[0] in unsure and not table.has(op, Trait.CASTS)):
+            unsure.update(op.writes)
+
+
+def _is_excused(op: Op, variables: Variables, unsure: set[str]) -> bool:
+    """Whether the op is sound but for dtypes that may be misdeclared. Those that amp has chosen are not."""
+    operands = {name: variables[name] for name in op.reads + op.writes if name in variables}
+    if (op.origin or op.changes) and any(var.dtype in HALF for var in operands.values()):
+        return False
+    doubted = unsure.intersection(op.reads)
+    if op.reads and op.reads[0] in doubted:
+        doubted.update(op.writes)
+    return bool(doubted) and _dtype_problem(op, {n: var for n, var in operands.items() if n not in doubted}) is None
+
+
+def _dtype_problem(op: Op, variables: Variables) -> str | None:
+    return _stated_dtype(op, variables) or _mixed_dtypes(op, variables)
 
 
 def _stated_dtype(op: Op, variables: Variables) -> str | None:
@@ -71,18 +93,3 @@ def _mixed_dtypes(op: Op, variables: Variables) -> str | None:
     if len(by_dtype) < 2:
         return None
     return "mixes dtypes: " + ", ".join(f"{name} is {dtype_name(dtype)}" for dtype, name in reversed(by_dtype.items()))
-
-
-def _shape_problem(op: Op, variables: Variables) -> str | None:
-    if any(name not in variables or variables[name].kind != VarKind.DENSE for name in op.reads + op.writes):
-        return None
-    try:
-        shapes = table.output_shapes(op, variables)
-    except ValueError as error:
-        return f"has inputs that do not fit: {error}"
-    for slot, made in (shapes or {}).items():
-        for name, shape in zip(op.outputs.get(slot, ()), made):
-            # Paddle records no shape for a result that it does not fill, such as a frozen batch norm's saved mean.
-            if name in variables and variables[name].shape and not shapes_agree(variables[name].shape, shape):
-                return f"gives {name} the shape {list(shape)}, but it is declared {list(variables[name].shape)}"
-    return None

@@ -1,0 +1,55 @@
+"""The shapes of each op's operands, against the op table."""
+
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+from .. import ops as table
+from ..ir import Op, Shape, Var, VarKind
+from ..ops import shapes_agree
+from .finding import Diagnostic
+
+
+def shape_diagnostics(ops: Sequence[Op], declared: dict[str, Var]) -> Iterator[Diagnostic]:
+    """Paddle's own declarations are loose in two ways, and neither is an error.
+
+    A variable that several of the model's ops write is declared as the last one leaves it. And nothing vouches for
+    the shape that is declared for the result of an unknown op.
+    """
+    last_writer = {name: op for op in ops if op.origin is None for name in op.writes}
+    variables = dict(declared)  # with the shapes that they have at this op
+    unsure: set[str] = set()
+    for op in ops:
+        severity: Literal["error", "warning"] = "error"
+        if unsure and not (op.origin or op.changes or unsure.isdisjoint(op.reads)):
+            severity = "warning"
+        try:
+            made = _results(op, variables)
+        except ValueError as error:
+            made = {}
+            yield Diagnostic("shape", op, f"has inputs that do not fit: {error}", severity)
+        problems = []
+        for name in filter(declared.__contains__, op.writes):
+            var, shape = declared[name], made.get(name)
+            is_reused = op.origin is None and last_writer[name] is not op
+            variables[name] = var
+            if shape is None:
+                if is_reused or not table.is_known(op.type):
+                    unsure.add(name)
+                continue
+            unsure.discard(name)
+            if shapes_agree(var.shape, shape):
+                continue
+            if is_reused:
+                variables[name] = var.replace(shape=shape)
+            elif var.shape:  # Paddle records none for a result that it does not fill, such as a frozen norm's mean
+                problems.append(f"gives {name} the shape {list(shape)}, but it is declared {list(var.shape)}")
+        if problems:
+            yield Diagnostic("shape", op, problems[0], severity)
+
+
+def _results(op: Op, variables: dict[str, Var]) -> dict[str, Shape]:
+    """Those that the table can work out. Raises ValueError where the inputs do not fit."""
+    if op.blocks or any(n not in variables or variables[n].kind != VarKind.DENSE for n in op.reads + op.writes):
+        return {}
+    by_slot = table.output_shapes(op, variables) or {}
+    return {name: shape for slot, shapes in by_slot.items() for name, shape in zip(op.outputs.get(slot, ()), shapes)}
