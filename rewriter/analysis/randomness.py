@@ -27,6 +27,13 @@ def draws_anew(op: Op, flow: Flow | None = None) -> bool:
     return random and not has_fixed_seed(op, flow)
 
 
+def may_draw(op: Op) -> bool:
+    """Whether the op is unknown, and nothing shows that equal operands give it equal results in every process."""
+    if table.is_known(op.type) or table.is_gradient(op.type):
+        return False
+    return not (table.has(op, Trait.INPUT) or "ring_id" in op.attrs or has_fixed_seed(op))
+
+
 def may_differ(op: Op) -> bool:
     """Whether an op of startup is not known to give the same values everywhere, whatever its seed."""
     return table.row(op.type).effect is table.Effect.RANDOM or not table.is_known(op.type)

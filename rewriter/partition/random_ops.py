@@ -29,7 +29,7 @@ def agree_on_draws(partition: ModelPartition) -> None:
             _seed_dropout(edit, op, same, seeds, propagation)
         elif table.row(op.type).draws or any(propagation.vars[name].persistable for name in op.writes):
             raise MeshpassError(f"{op} keeps random state that ranks cannot share. Give it a seed, or no dropout")
-        else:
+        elif table.is_known(op.type):  # `unknown_ops.py` shares the results of the others
             shared = _from_first(Resharder(main, partition.mesh, op.role & ~Role.LOSS), main.current(op).writes, groups)
             main.after(op, shared, "every rank of the group gets the same draw", first=True)
 

@@ -22,17 +22,19 @@ from .replicas import ReplicaPartition, assign_layouts, note_limits
 from .role_vars import mend_role_vars
 from .sharded_startup import shard_startup
 from .startup import start_equal
+from .unknown_ops import agree_across_replicas, agree_across_shards
 from .update import partition_update
 
 T = TypeVar("T", ModelPartition, ReplicaPartition)
 
 # These run as soon as a pass has chosen layouts, so that later passes see the sizes of one rank.
-MODEL_STAGES = (shard_variables, shard_ops, shard_startup, agree_on_draws, note_gathered_updates)
+MODEL_STAGES = (shard_variables, shard_ops, shard_startup, agree_on_draws, agree_across_shards, note_gathered_updates)
 # These run after the last pass, when the computation is final.
 REPLICA_STAGES = (
     assign_layouts,
     reduce_gradients,
     partition_update,
+    agree_across_replicas,
     broadcast_updated,
     broadcast_on_demand,
     start_equal,
