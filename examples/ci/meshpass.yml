@@ -37,7 +37,7 @@ jobs:
 
       - name: Rewrite
         run: |
-          meshpass apply "$PROGRAM" --recipe "$RECIPE" --batch "$BATCH" --max-memory "$MAX_MEMORY" \
+          meshpass apply "$PROGRAM" --recipe "$RECIPE" --strict --batch "$BATCH" --max-memory "$MAX_MEMORY" \
             -o "$RUNNER_TEMP/job" --report meshpass-report.html --format markdown > meshpass-report.md
 
       - name: Check and verify

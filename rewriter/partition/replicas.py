@@ -66,15 +66,18 @@ def note_limits(partition: ReplicaPartition) -> None:
     edit, job = partition.edit, partition.job
     edit.on_behalf_of("startup")
     if not job.has_startup and (job.startup.ops or partition.split_by):
-        equal = " It cannot make the replicas equal: load the same weights on each." if partition.split_by else ""
-        edit.note(f"none was given, so the one written holds only the new state. Run it after your own.{equal}")
+        missing = "none was given, so the one written holds only the new state. Run it after your own."
+        if partition.split_by:
+            edit.warn(f"{missing} It cannot make the replicas equal: load the same weights on each.")
+        else:
+            edit.note(missing)
     if not partition.split_by:
         return
     for title, program in job.programs.items():
         edit.on_behalf_of(title)
         for op in {op.type: op for op in program.all_ops() if op.place.ring is None}.values():
             if table.row(op.type).collective or table.has(op, Trait.RING_SETUP):
-                edit.note(f"{op.type} came with the file, and is the same on every rank. meshpass does not set it up")
+                edit.warn(f"{op.type} came with the file, and is the same on every rank. meshpass does not set it up")
 
 
 def _require_used_mesh(job: Job) -> None:

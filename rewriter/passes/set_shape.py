@@ -51,7 +51,7 @@ class SetShape(Pass):
         shapes = _NewShapes(program, dict.fromkeys(named, self.shape))
         shapes.follow(program.ops)
         if doubtful := [str(op) for op in _check_batch(program, named, self.shape)]:
-            edit.note(f"{elided(doubtful)}: the old sizes are built in, and others would spill into the batch")
+            edit.warn(f"{elided(doubtful)}: the old sizes are built in, and others would spill into the batch")
         if shapes.resizes:
             edit.note(f"{elided([str(op) for op in shapes.resizes])}: still resizes to the size that is built in")
         for block in program.blocks:

@@ -103,3 +103,10 @@ def test_a_manifest_may_lack_the_key_but_not_have_it_wrong(tmp_path):
     run(*command, "--check")
     (tmp_path / "meshpass.json").write_text(json.dumps(older | {"warnings": "none"}))
     assert "warnings has the wrong form" in refusal("check", tmp_path)
+
+
+def test_replicas_without_a_startup_are_a_warning(model):
+    main = model("mlp") / "main.pdmodel"
+    [text] = report("apply", main, "--mesh", "dp=2", "-p", "data-parallel")["warnings"]
+    assert "cannot make the replicas equal" in text
+    assert report("apply", main, *MERGE)["warnings"] == []
