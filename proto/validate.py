@@ -82,7 +82,8 @@ def check_blocks(blocks: Sequence[Block]) -> None:
 
 def _outer_scopes(block: Block, count: int) -> list[int]:
     found = []
-    for what, index in (("parent", block.parent if block.index else -1), ("forward block", block.forward)):
+    forward = None if block.forward == block.index else block.forward  # as in Paddle's own gradient merge
+    for what, index in (("parent", block.parent if block.index else -1), ("forward block", forward)):
         if index is not None and index != -1:
             if not 0 <= index < count:
                 raise MeshpassError(f"block {block.index} names block {index} as its {what}, which does not exist")

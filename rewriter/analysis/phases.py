@@ -58,10 +58,12 @@ def _phase(op: Op, reads: tuple[str, ...], finished: set[str], updated: set[str]
     if role & Role.SCHEDULE:
         return Phase.SCHEDULE
     marked = Phase.BACKWARD if role & Role.BACKWARD else Phase.FORWARD
-    if PASS in op.attrs or table.is_gradient(op.type):
+    if table.is_gradient(op.type):
         return marked
-    if op.place.predicates:
+    if op.place.predicates:  # inserted ops too, so that a collective stays in the phase of the op that it serves
         return Phase.UPDATE
+    if PASS in op.attrs:
+        return marked
     # Older versions and hand-written updates give other roles to ops that work on finished gradients.
     if not finished.isdisjoint(reads) and not (marked is Phase.BACKWARD and table.row(op.type).adds_up):
         return Phase.UPDATE

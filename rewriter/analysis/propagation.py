@@ -69,8 +69,9 @@ class Propagation:
 
     def _follow_parameter(self, op: Op) -> None:
         for index, (parameter, gradient) in enumerate(zip(op.inputs.get("Param", ()), op.inputs.get("Grad", ()))):
-            mapping = self.mappings.get(parameter) or self.mappings.get(gradient)
-            if mapping is None:
+            # Paddle may declare the gradient of a 0-D parameter as [1].
+            mapping = self.mappings.get(parameter, self.mappings.get(gradient))
+            if mapping is None or parameter not in self.vars or len(mapping) != len(self.vars[parameter].shape):
                 continue
             for name in (names[index] for names in op.inputs.values() if index < len(names)):
                 if name in op.writes and self._alike(name, parameter):

@@ -135,8 +135,8 @@ class Step:
         while name in self.vars and (writer := self.flow.producer(name, reader)) is not None:
             if self.phase[writer] is Phase.BACKWARD:
                 return name, writer
-            in_place = writer in self._unscales_in_place
-            sources = [name] if in_place else [n for n in self.flow.reads[writer] if n in carrying and n in self.vars]
+            paired = self._scaling_inputs.get((writer, name))
+            sources = [paired] if paired else [n for n in self.flow.reads[writer] if n in carrying and n in self.vars]
             if not sources:
                 return None
             shape = self.vars[name].shape
@@ -144,9 +144,16 @@ class Step:
         return None
 
     @cached_property
-    def _unscales_in_place(self) -> set[Op]:
-        """Such an op lists every gradient, so its lists are compared once, and not once for each."""
-        return {op for op in table.having(self.flow.ops, Trait.UNSCALES) if op.inputs.get("X") == op.outputs.get("Out")}
+    def _scaling_inputs(self) -> dict[tuple[Op, str], str]:
+        """The ops of loss scaling take every gradient, and give each back in the same position."""
+        scaling = table.types_with(Trait.UNSCALES, Trait.MOVES_LOSS_SCALE)
+        return {
+            (op, result): source
+            for op in self.flow.ops
+            if op.type in scaling
+            for source, result in zip(op.inputs.get("X", ()), op.outputs.get("Out", ()))
+            if source in self.vars
+        }
 
     @cached_property
     def _update_readers(self) -> dict[str, list[Op]]:

@@ -49,6 +49,10 @@ def choose_owners(job: Job, step: Step) -> Owners | None:
     sendable = {
         name for name in step.vars if zero.stage == 3 and name not in views and _can_broadcast_on_demand(step, name)
     }
+    # A scalar may be [] in one program and [1] in the other, so a receiver would not know the shape to expect.
+    sendable -= {
+        name for name in sendable & job.startup.vars.keys() if job.startup.vars[name].shape != step.vars[name].shape
+    }
     trained = [gradient for gradient in step.gradients if gradient.parameter not in local]
     kept = {g.parameter: [name for name in g.state if name != g.parameter] for g in trained}
     frozen = (n for n in sorted(sendable) if step.vars[n].is_parameter and not step.flow.writers(n))

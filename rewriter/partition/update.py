@@ -67,10 +67,12 @@ class _Update:
         any_partial = any(layout.partial for layout in layouts)
         if table.has(op, Trait.UNSCALES):
             self._share_flag(op)
+        elif table.has(op, Trait.MOVES_LOSS_SCALE) and (group := self._owners_in_place(op)) is not None:
+            self._zero_own_gradients(op, group)
         elif (len(owners) > 1 or any_partial) and self._adds_up(op):
             self._add_up(op)
         else:
-            if any_partial and op.place.ring is None:  # an earlier stage's collective completes what it reads
+            if any_partial:
                 self._complete(op, reads)
             self._follow(op, self._choose_ranks(op, owners))
 
@@ -161,6 +163,8 @@ class _Update:
 
     def _complete(self, reader: Op, names: Iterable[str]) -> None:
         """Reduce those of the values that are partial sums."""
+        if reader.place.ring is not None:  # an earlier stage's collective completes what it reads
+            return
         for name in names:
             for group in sorted(self._layout(name).partial):
                 layout = self._layout(name)
@@ -217,6 +221,23 @@ class _Update:
                 found[mask].append(name)
         return found
 
+    def _owners_in_place(self, op: Op) -> ProcessGroup | None:
+        """The group whose ranks own the tensors in X, if the op changes them in place."""
+        names = op.inputs.get("X", ()) if op.inputs.get("X") == op.outputs.get("Out") else ()
+        return next((layout.owner.group for layout in map(self._layout, names) if layout.owner), None)
+
+    def _zero_own_gradients(self, op: Op, owners: ProcessGroup) -> None:
+        """Paddle's own amp has the op that moves the loss scale zero every gradient after an overflow."""
+        self.edit.pass_name = self.blame[owners]
+        self.edit.remove(op, "each rank zeroes the gradients that it owns")
+        for mask, own in self._by_owner(op.inputs["X"], owners).items():
+            ops = []
+            if not own:  # the op insists on a tensor
+                spare = self.edit.temporary(f"{op.outputs['LossScaling'][0]}.spare", Var("", DType.FLOAT32, (1,)))
+                ops, own = [build.fill(spare, 0.0, ROLE)], [spare.name]
+            ops.append(_restricted(op, own))
+            self.edit.before(op, build.masked(ops, mask), "move the loss scale, and zero this rank's gradients")
+
     def _share_flag(self, op: Op) -> None:
         names, (flag,) = op.inputs["X"], op.outputs["FoundInfinite"]
         owners = next((layout.owner.group for layout in map(self._layout, names) if layout.owner), None)
@@ -230,8 +251,7 @@ class _Update:
         if owners is not None:
             self.edit.remove(op, "each rank checks the gradients that it owns")
             for mask, own in self._by_owner(names, owners).items():
-                check = op.replace(inputs={**op.inputs, "X": tuple(own)}, outputs={**op.outputs, "Out": tuple(own)})
-                ops = build.masked([check if own else build.fill(found, 0, ROLE)], mask)
+                ops = build.masked([_restricted(op, own) if own else build.fill(found, 0, ROLE)], mask)
                 self.edit.before(
                     op, ops, "check this rank's gradients" if own else "this rank has no gradient to check"
                 )
@@ -240,3 +260,8 @@ class _Update:
         for group in crossed:
             ops += self.resharder.in_place(number.name, Layout(partial=frozenset([group])), how=Reduction.MAX)
         self.edit.after(op, [*ops, build.cast(number, found, ROLE)], "every rank skips the update if one overflows")
+
+
+def _restricted(op: Op, names: list[str]) -> Op:
+    """An op that changes a list of tensors in place, for these alone."""
+    return op.replace(inputs={**op.inputs, "X": tuple(names)}, outputs={**op.outputs, "Out": tuple(names)})

@@ -11,7 +11,6 @@ from ..analysis.dataflow import flow_of
 from ..ir import Op, Program, Role, Var
 from ..ir.manifest import Manifest, StateEntry
 from ..ir.numbers import Array
-from ..ops import Trait
 from ..simulate.machine import Hook, Machine, RunError
 from ..simulate.ranks import run_together
 from .draws import Draws
@@ -127,7 +126,7 @@ class Subject:
 
     def _before(self, machine: Machine, op: Op) -> None:
         """Note each gradient as the model's own update first gets it, past all that the passes do to it."""
-        if op.role & Role.BACKWARD or table.has(op, Trait.UNSCALES) or table.is_gradient(op.type):
+        if op.role & Role.BACKWARD or table.is_gradient(op.type):
             return
         for var in filter(None, map(machine.variables.get, op.reads)):
             parameter = var.identity.gradient_of

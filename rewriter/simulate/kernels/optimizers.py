@@ -22,6 +22,8 @@ class _Step:
         self.call, self.attr, self._index = call, call.attr, index
         self.has_master = bool(call.attr("multi_precision", False) and call.all("MasterParam"))
         self.param, self.grad = self["MasterParam" if self.has_master else "Param"], self["Grad"]
+        if self.grad.size == self.param.size == 1:  # a clip makes the gradient of a 0-D parameter 1-D
+            self.grad = self.grad.reshape(self.param.shape)
         if self.grad.shape != self.param.shape:
             raise ValueError(f"the parameter is {self.param.shape} and its gradient {self.grad.shape}")
         rates = call.all("LearningRate")
