@@ -63,6 +63,15 @@ add, multiply, divide, maximum, remainder = (
 equal, logical_or = partial(_binary, "equal"), partial(_logical, "logical_or")
 
 
+def sum_elements(source: str, target: str, role: int) -> Op:
+    """The result has no dimensions."""
+    return make_op("reduce_sum", {"X": source}, {"Out": target}, role, dim=(0,), keep_dim=False, reduce_all=True)
+
+
+def where(condition: str, chosen: str, otherwise: str, target: str, role: int) -> Op:
+    return make_op("where", {"Condition": condition, "X": chosen, "Y": otherwise}, {"Out": target}, role)
+
+
 def multiply_gradient(left: str, right: str, incoming: str, target: str) -> Op:
     """The gradient of `multiply` by its left operand."""
     inputs = {"X": left, "Y": right, "Out@GRAD": incoming}

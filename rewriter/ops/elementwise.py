@@ -69,8 +69,8 @@ _unary = partial(pure, alike("X Out"), like("X"))
 _of_two = partial(pure, _binary, _binary_shapes)
 
 ROWS = {
-    "abs ceil cos erf floor gelu hard_swish logsigmoid mish relu relu6 round sigmoid sign silu sin softsign sqrt "
-    "swish tanh": _unary(FOLLOW),
+    "abs ceil floor gelu hard_swish logsigmoid mish relu round silu sqrt swish": _unary(FOLLOW),
+    "cos erf relu6 sigmoid sign sin softsign tanh": _unary(FOLLOW, traits={Trait.BOUNDED}),
     "celu elu leaky_relu": _unary(FOLLOW, constants="alpha"),
     "hard_shrink thresholded_relu": _unary(FOLLOW, constants="threshold"),
     "brelu": _unary(FOLLOW, constants="t_min t_max"),

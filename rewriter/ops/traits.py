@@ -39,6 +39,7 @@ class Trait(IntEnum):
 
     # Precision.
     BOUNDED = auto()  # its result fits any half type, whatever its input
+    COUNTS = auto()  # its result is an evenly spaced sequence, such as positions
     ADDS_HALF_TO_FLOAT = auto()  # has a kernel for a float32 X with a half Y
     DEQUANTIZES = auto()  # its input holds sums of quantised values
     UNSCALES = auto()  # divides gradients by the loss scale, and looks for overflow

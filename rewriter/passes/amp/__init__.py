@@ -18,7 +18,8 @@ from ..base import Pass, option
 from .casts import insert_casts
 from .masters import store_in_half
 from .policy import Lists, Policy
-from .scaling import DYNAMIC_OPTIONS, scale_loss
+from .scaling import DYNAMIC_OPTIONS, Unscaled, scale_loss
+from .unscaled import unscale_where_needed
 
 _SCALING = LossScaling._fields
 
@@ -69,10 +70,19 @@ class Amp(Pass):
             require_one_update(step)
             require_dense(step)
 
+        scales, unscaled = half is DType.FLOAT16 and trains, Unscaled()
+        lists = self._lists(job.main)
+        if scales:
+            # A rewrite of its own, so that the casts are chosen for the program with these ops in it.
+            first = Edit(job, self.name)
+            unscaled = unscale_where_needed(first, step, self.init_loss_scaling)
+            if first.main:
+                job = first.apply()
+                step = step_of(job.main)
+
         edit = Edit(job, self.name)
         late = self.defer_grad_cast or self.level == "o2"
-        lists = self._lists(job.main)
-        policy = Policy(job, step, half, lists, eager=self.level == "o2", late=late)
+        policy = Policy(job, step, half, lists, unscaled.ops, eager=self.level == "o2", late=late)
         if not policy.in_half:
             edit.note("no op of this program can run in half precision")
         for op_type in sorted(lists.white - {op.type for op in policy.in_half}):
@@ -85,10 +95,10 @@ class Amp(Pass):
         refreshes = store_in_half(edit, step, policy) if self.level == "o2" else {}
         insert_casts(edit.main, step, policy)
         predicate: tuple[str, ...] = ()
-        if half is DType.FLOAT16 and trains:
+        if scales:
             scaling = LossScaling(*(getattr(self, name) for name in _SCALING))
             edit.plan = replace(job.plan, loss_scaling=scaling)
-            predicate = (scale_loss(edit, step, scaling),)
+            predicate = (scale_loss(edit, step, scaling, unscaled),)
         for op, casts in refreshes.items():
             edit.main.after(op, casts, "refresh the half parameter from its master", op.place.predicates + predicate)
         return edit

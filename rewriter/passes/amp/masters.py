@@ -71,6 +71,8 @@ def _worth_storing(edit: Edit, step: Step, policy: Policy) -> list[str]:
         writers, readers = step.flow.writers(name), step.flow.readers(name)
         if any(op.blocks or table.has(op, Trait.FETCH) for op in readers):
             continue
+        if any(op in policy.state_ops and step.phase[op] is Phase.FORWARD for op in readers):
+            continue  # a moving average of it needs every digit
         if policy.serves and not all(op in policy.in_half for op in readers):
             continue  # no master would stand behind it
         allowed = (Phase.UPDATE,) if writers else (Phase.FORWARD, Phase.BACKWARD)

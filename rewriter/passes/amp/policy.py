@@ -1,6 +1,5 @@
 """Which ops run in half precision."""
 
-import math
 from collections import Counter
 from itertools import chain
 from typing import NamedTuple
@@ -13,8 +12,10 @@ from ...ir import FLOATS, DType, Op, Program, Role, Slots, VarKind
 from ...ir.attrs import RECOMPUTED
 from ...ir.job import Job
 from ...ops import Precision, Trait
+from .ranges import Ranges
+from .state import state_ops
 
-_FLOAT16_RANGE = (2.0**-14, 65504.0)  # of normal numbers
+_KEEP_SIZE = table.types_with(Trait.LINEAR, Trait.CLAMPS, Trait.MULTIPLIES)
 
 
 class Lists(NamedTuple):
@@ -27,9 +28,12 @@ class Policy:
     """White ops run in half, and black ones in fp32. A gray op follows its activations, not its weights.
 
     Where they differ it stays fp32, or if `eager` goes to half unless a value might not fit.
+    Whatever their colour, the ops in `exact` stay fp32, as do those that move state or read no weight or activation.
     """
 
-    def __init__(self, job: Job, step: Step, half: DType, lists: Lists, *, eager: bool, late: bool) -> None:
+    def __init__(
+        self, job: Job, step: Step, half: DType, lists: Lists, exact: frozenset[Op], *, eager: bool, late: bool
+    ) -> None:
         program = job.main
         self.half, self.late, self._gradient_of = half, late, step.gradient_of
         self.serves = not is_training(program)
@@ -46,12 +50,11 @@ class Policy:
         self._full_gradients |= {gradient.name for gradient in step.gradients if not late}
         self._made_by: dict[str, Op] = {}
         self._halves: set[str] = set()
-        self._huge = self._huge_state(job.startup)  # known not to fit
-        if job.weights is not None and half is DType.FLOAT16:
-            self._huge.update(name for name, size in job.weights.largest().items() if size > _FLOAT16_RANGE[1])
-        self._neutral = self.parameters - self._huge  # weights and modest constants, and what is made of them alone
-        written = {name for op in program.all_ops() for name in op.writes}
-        self._unsure = (self.floats - self.parameters - written) | self._huge
+        self.state_ops = state_ops(program, step)
+        self._exact = exact | self.state_ops
+        self._ranges = Ranges(job, half, self.parameters)
+        self._neutral = self.parameters - self._ranges.unsure  # weights, modest constants, and what only they make
+        self._sources: dict[str, str] = {}  # for a value that is about linear in one activation, that activation
         for op in program.all_ops():
             if not table.has(op, Trait.ORDERING) and step.phase.get(op) not in (Phase.SCHEDULE, Phase.UPDATE):
                 self._decide(op)
@@ -63,35 +66,41 @@ class Policy:
             slots = {slot: names for slot, names in slots.items() if slot.removesuffix(table.GRAD) not in full}
         return [name for names in slots.values() for name in names if name in self.floats]
 
-    def _huge_state(self, startup: Program) -> set[str]:
-        """What startup fills with a constant that is too large, such as a stored mask."""
-        huge: set[str] = set()
-        for op in startup.ops:
-            if (self._misfit(op) or 0) > 1 or not huge.isdisjoint(op.reads):
-                huge.update(op.writes)
-        return {name for name in huge if name in startup.vars and startup.vars[name].persistable}
-
     def _decide(self, op: Op) -> None:
         inputs, outputs = self.convertible(op, op.inputs), self.convertible(op, op.outputs)
-        if inputs and self._may_be_half(op) and self._wants_half(op, inputs):
+        ranges, is_gradient = self._ranges, table.is_gradient(op.type)
+        fixed = ranges.is_fixed(op)
+        if inputs and not fixed and self._may_be_half(op) and self._wants_half(op, inputs):
             self.in_half.add(op)
             self._halves.update(name for name in outputs if name not in self.pinned)
-        elif outputs and not table.is_gradient(op.type):
-            self._follow_range(op, outputs)
-        if not table.is_gradient(op.type):
-            if self._neutral.issuperset(op.reads) and self._unsure.isdisjoint(outputs):
+        elif not is_gradient:
+            ranges.follow(op, passes_on=self._precision(op) is not Precision.FULL)
+        if not fixed:
+            ranges.forget(op.writes)
+        if not is_gradient:
+            self._follow_source(op, inputs, outputs)
+            if self._neutral.issuperset(op.reads) and ranges.unsure.isdisjoint(op.writes):
                 self._neutral.update(op.writes)
             # An op that a pass added, such as the reduction of a partial sum, stands for the one before it.
             maker = self._made_by.get(op.reads[0], op) if op.origin is not None and op.reads else op
             self._made_by.update(dict.fromkeys(op.writes, maker))
 
+    def _follow_source(self, op: Op, inputs: list[str], outputs: list[str]) -> None:
+        if op.type in _KEEP_SIZE:
+            sources = {self._sources.get(name, name) for name in inputs if name not in self._neutral}
+            if len(sources) == 1:
+                self._sources.update(dict.fromkeys(outputs, sources.pop()))
+
+    def _is_square(self, op: Op) -> bool:
+        """A product of a value with itself, or of two parts of it such as a box's sides, overflows float16 at 256."""
+        x, y = op.input("X") or "", op.input("Y") or ""
+        return Trait.MULTIPLIES in table.row(op.type).traits and self._sources.get(x, x) == self._sources.get(y, y)
+
     def _precision(self, op: Op) -> Precision:
         op_type = table.forward_type(op.type)
         if op_type in self._lists.black:
             return Precision.FULL
-        row = table.row(op_type)
-        is_square = Trait.MULTIPLIES in row.traits and op.input("X") == op.input("Y")  # leaves float16's range at 256
-        precision = Precision.FULL if is_square else row.precision
+        precision = Precision.FULL if self._is_square(op) else table.row(op_type).precision
         # An op with a dtype of its own would not write half, whatever the lists say.
         takes_half = precision is not Precision.ANY and op.attr("dtype", -1) == op.attr("out_dtype", -1) == -1
         return Precision.HALF if op_type in self._lists.white and takes_half else precision
@@ -102,6 +111,7 @@ class Policy:
             self.half in table.row(op.type).gpu.dtypes
             and not op.role & Role.LOSS
             and op not in self.accumulations
+            and op not in self._exact
             and "ring_id" not in op.attrs  # the other ranks of a ring that came with the file expect its dtype
             and self._other_floats.isdisjoint(operands)
             and self._lists.black_variables.isdisjoint(operands)
@@ -112,13 +122,14 @@ class Policy:
             return forward in self.in_half
         precision = self._precision(op)
         if precision is Precision.HALF:
-            return self._huge.isdisjoint(inputs)
-        if precision is not Precision.FOLLOW or self._misfit(op) is not None:
+            return self._ranges.huge.isdisjoint(inputs) and self._ranges.delicate.isdisjoint(inputs)
+        if precision is not Precision.FOLLOW or self._ranges.misfit(op) is not None:
             return False
         if op.role & Role.BACKWARD and RECOMPUTED not in op.attrs:  # such as the sum that accumulates a gradient
             return self._halves.issuperset(inputs) and self._full_gradients.isdisjoint(op.writes)
         if self._eager:
-            return self._unsure.isdisjoint(inputs) and any(n in self._halves or n in self.parameters for n in inputs)
+            has_half = any(name in self._halves or name in self.parameters for name in inputs)
+            return has_half and self._ranges.unsure.isdisjoint(inputs)
         activations = [name for name in inputs if name not in self._neutral]
         return bool(activations) and self._halves.issuperset(activations)
 
@@ -128,26 +139,6 @@ class Policy:
             if forward is not None and forward.type == table.forward_type(op.type):
                 return forward
         return None
-
-    def _misfit(self, op: Op) -> float | None:
-        """The largest constant of the op that float16 would turn into infinity, or lose."""
-        if self.half is not DType.FLOAT16:
-            return None
-        least, most = _FLOAT16_RANGE
-        sizes = [size for size in map(abs, table.constants(op)) if 0 < size < least or most < size < math.inf]
-        return max(sizes) if sizes else None
-
-    def _follow_range(self, op: Op, outputs: list[str]) -> None:
-        misfit, passes_on = self._misfit(op), self._precision(op) is not Precision.FULL
-        overflows = misfit is not None and misfit > 1 and not table.has(op, Trait.CLAMPS)
-        if overflows or (passes_on and self._huge & {*op.reads}):
-            self._huge.update(outputs)
-        if passes_on:
-            modest = self._unsure.isdisjoint(op.reads)
-        else:
-            modest = table.has(op, Trait.BOUNDED) or table.has(op, Trait.CONSTANT)
-        if misfit is not None or not modest:
-            self._unsure.update(outputs)
 
 
 def _is_result(step: Step, name: str) -> bool:

@@ -1,11 +1,12 @@
 """Loss scaling, and the skipping of updates that overflow."""
 
 from collections import defaultdict
+from typing import NamedTuple
 
 from ... import ops as table
 from ...analysis.step import Step
 from ...errors import MeshpassError
-from ...ir import DType, Op, Role, Var, build
+from ...ir import DType, Op, Role, Var, VarKind, build
 from ...ir.edit import Edit, ProgramEdit
 from ...ir.plan import LossScaling
 from ...ir.variable import Identity
@@ -16,7 +17,19 @@ ROLE = Role.OPTIMIZE
 DYNAMIC_OPTIONS = ("incr_every_n_steps", "decr_every_n_nan_or_inf", "incr_ratio", "decr_ratio", "stop_update")
 
 
-def scale_loss(edit: Edit, step: Step, scaling: LossScaling) -> str:
+class Unscaled(NamedTuple):
+    """What `unscaled.py` has done to the program, and leaves to be done."""
+
+    scale: Var | None = None  # the loss scale, if it is declared already
+    ops: frozenset[Op] = frozenset()  # they work on true gradients, which float16 would lose
+    also_checked: tuple[str, ...] = ()  # what the update must unscale and check, beside its optimizers' gradients
+
+
+def declare_scale(edit: Edit, value: float) -> Var:
+    return edit.state("loss_scaling", _SCALAR, value, "the loss scale")
+
+
+def scale_loss(edit: Edit, step: Step, scaling: LossScaling, unscaled: Unscaled) -> str:
     """Returns the condition under which the update now runs: that every gradient is finite.
 
     A conditional block serves every optimizer, where only some have a SkipUpdate input.
@@ -24,12 +37,15 @@ def scale_loss(edit: Edit, step: Step, scaling: LossScaling) -> str:
     main, first = edit.main, step.update[0]
     finite = main.temporary("gradients_finite", _SCALAR, dtype=DType.BOOL)
     skip = "skip the update when a gradient overflows"
-    if scaling.init_loss_scaling == 1 and not scaling.use_dynamic_loss_scaling:
-        main.before(first, _check_by_norms(main, step, finite), skip)
+    checked = [step.vars[name] for name in (*(gradient.name for gradient in step.gradients), *unscaled.also_checked)]
+    for var in (var for var in checked if var.kind != VarKind.DENSE):
+        raise MeshpassError(f"the update reads {var.name}, a gradient that is not dense. Use dtype=bfloat16")
+    if scaling.init_loss_scaling == 1 and not scaling.use_dynamic_loss_scaling and unscaled.scale is None:
+        main.before(first, _check_by_norms(main, checked, finite), skip)
     else:
-        scale = edit.state("loss_scaling", _SCALAR, scaling.init_loss_scaling, "the loss scale")
+        scale = unscaled.scale or declare_scale(edit, scaling.init_loss_scaling)
         _multiply(main, step, scale)
-        found = _unscale(main, step, scale)
+        found = _unscale(main, first, checked, scale)
         main.before(first, [build.logical_not(found.name, finite.name, ROLE)], skip)
         if scaling.use_dynamic_loss_scaling:
             main.before(first, _adapt(edit, scale, found, scaling), "grow or shrink the loss scale")
@@ -72,11 +88,11 @@ def _multiply(edit: ProgramEdit, step: Step, scale: Var) -> None:
     edit.after(seed, back, "the gradient of the scaled loss")
 
 
-def _unscale(edit: ProgramEdit, step: Step, scale: Var) -> Var:
+def _unscale(edit: ProgramEdit, update: Op, gradients: list[Var], scale: Var) -> Var:
     """Returns the overflow flag. One op takes one dtype."""
     groups: defaultdict[int | None, list[str]] = defaultdict(list)
-    for gradient in step.gradients:
-        groups[step.vars[gradient.name].dtype].append(gradient.name)
+    for gradient in gradients:
+        groups[gradient.dtype].append(gradient.name)
     ops: list[Op] = []
     flags: list[Var] = []
     for dtype, names in groups.items():
@@ -91,15 +107,15 @@ def _unscale(edit: ProgramEdit, step: Step, scale: Var) -> Var:
             ops.append(build.logical_or(flags[-1].name, flag.name, either.name, ROLE))
             flag = either
         flags.append(flag)
-    edit.before(step.update[0], ops, "unscale before the clip and the decay, and look for overflow")
+    edit.before(update, ops, "unscale before the clip and the decay, and look for overflow")
     return flags[-1]
 
 
-def _check_by_norms(edit: ProgramEdit, step: Step, finite: Var) -> list[Op]:
+def _check_by_norms(edit: ProgramEdit, gradients: list[Var], finite: Var) -> list[Op]:
     """With nothing to unscale, the gradients are finite when the sum of their squares is."""
     ops, terms = [], []
-    for gradient in step.gradients:
-        var = step.vars[gradient.name]
+    for gradient in gradients:
+        var = gradient
         if var.dtype != DType.FLOAT32:
             var, source = edit.temporary(f"{var.name}.float32", var, dtype=DType.FLOAT32), var
             ops.append(build.cast(source, var, ROLE))

@@ -114,3 +114,36 @@ def gradient_penalty():
     score = linear(paddle.tanh(linear(x, WIDTH)), 1)
     (slope,) = paddle.static.gradients(score, x)
     return score.mean() + paddle.square(paddle.square(slope).sum(axis=1) - 1).mean(), momentum(0.01)
+
+
+def error_clip_in_float64():
+    hidden = paddle.tanh(linear(features(), WIDTH).astype("float64"))
+    hidden.error_clip = nn.clip.ErrorClipByValue(0.01)
+    return classify(hidden.astype("float32")), momentum()
+
+
+def clip_of_an_overflow():
+    """Times 1024, the clipped gradient overflows float16. No parameter's gradient does."""
+    hidden = linear(features(), WIDTH)
+    hidden.error_clip = nn.clip.ErrorClipByValue(0.01)
+    return paddle.matmul(hidden, paddle.full([WIDTH, 1], 1e4)).mean(), momentum()
+
+
+def error_clip_in_a_branch():
+    first, second = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+    x = first(features())
+
+    def branch():
+        hidden = paddle.tanh(x)
+        hidden.error_clip = nn.clip.ErrorClipByValue(0.01)
+        return second(hidden)
+
+    return classify(paddle.static.nn.cond(first.weight.abs().sum() > 0, branch, lambda: x * 2)), momentum()
+
+
+def error_clip_in_each_layer():
+    x = features()
+    for _ in range(4):
+        x = x + linear(paddle.tanh(linear(x, 2 * WIDTH)), WIDTH)
+        x.error_clip = nn.clip.ErrorClipByValue(0.01)
+    return classify(x), momentum()

@@ -125,3 +125,107 @@ def stored_in(dtype, optimizer="momentum", clip=None, decay=None, multi_precisio
 def _eighths(*shape):
     """Values that every float dtype holds exactly."""
     return (np.random.default_rng(0).integers(-4, 5, shape) / 8).astype("float32")
+
+
+def _positions():
+    """Four positions for each sample, from 4096 on, where neighbours are one number in either half type."""
+    return (paddle.static.data("offset", [-1, 4, 1], "int64") + 4096).astype("float32")
+
+
+def _rotated(angles):
+    return classify(linear(features(4, WIDTH), WIDTH) * paddle.cos(angles)), momentum()
+
+
+def _frequencies():
+    return np.linspace(0.3, 1, WIDTH, dtype="float32").reshape(1, WIDTH)
+
+
+def rotary():
+    return _rotated(paddle.matmul(_positions(), paddle.assign(_frequencies())))
+
+
+def rotary_from_a_parameter():
+    """The frequencies are a frozen parameter, as in a model that has no buffers."""
+    attr = paddle.ParamAttr(initializer=nn.initializer.Assign(_frequencies()), trainable=False)
+    return _rotated(paddle.matmul(_positions(), paddle.static.create_parameter([1, WIDTH], "float32", attr=attr)))
+
+
+def rotary_from_a_range():
+    positions = paddle.arange(4097, 4101, dtype="float32")
+    return _rotated(paddle.einsum("i,j->ij", positions, paddle.assign(_frequencies()[0])))
+
+
+def distance_bias():
+    """Scores get a bias that grows with the position. Only its differences count, and half would lose them."""
+    return _attend(lambda scores, _: scores + paddle.arange(4097, 4101).astype("float32") * 0.7)
+
+
+def listed_positions():
+    return _attend(lambda scores, _: scores + paddle.assign(np.arange(4097, 4101, dtype="float32")))
+
+
+def _follower(move):
+    """A frozen layer slowly follows a trained one, and gives the targets."""
+    x, student = features(), nn.Linear(WIDTH, WIDTH, bias_attr=False)
+    attr = paddle.ParamAttr("teacher", nn.initializer.Assign(_eighths(WIDTH, WIDTH) + 0.01), trainable=False)
+    teacher = paddle.static.create_parameter([WIDTH, WIDTH], "float32", attr=attr)
+    move(teacher, student.weight)
+    teacher.stop_gradient = True
+    return paddle.square(student(x) - paddle.matmul(x, teacher)).mean(), momentum()
+
+
+def _follow(teacher, student):
+    paddle.assign(teacher * 0.9999 + student * 0.0001, teacher)
+
+
+def momentum_encoder():
+    return _follower(_follow)
+
+
+def momentum_encoder_in_a_branch():
+    def move(teacher, student):
+        paddle.static.nn.cond(teacher.abs().sum() > 0, lambda: _follow(teacher, student))
+
+    return _follower(move)
+
+
+def state_through_a_matmul():
+    decay = np.eye(WIDTH, dtype="float32") * 0.9999
+    return _follower(lambda teacher, _: paddle.assign(paddle.matmul(teacher, paddle.assign(decay)), teacher))
+
+
+LEAST = float(np.finfo("float32").min)
+
+
+def least_mask():
+    """It multiplies zeros too, which gives NaN once it is infinite."""
+    return _attend(lambda scores, hide: scores + hide.astype("float32") * LEAST)
+
+
+def least_mask_stored():
+    attr = paddle.ParamAttr(initializer=nn.initializer.Constant(LEAST), trainable=False)
+    large = paddle.static.create_parameter([4, 4], "float32", attr=attr)
+    return _attend(lambda scores, hide: scores + large * hide.astype("float32"))
+
+
+def least_mask_from_float64():
+    return _attend(lambda scores, hide: scores + (hide.astype("float64") * LEAST).astype("float32"))
+
+
+def mask_of_two_factors():
+    """Each constant fits float16, and their product does not."""
+    return _attend(lambda scores, hide: scores + hide.astype("float32") * 1e4 * -1e4)
+
+
+def stored_epsilon():
+    attr = paddle.ParamAttr(initializer=nn.initializer.Constant(1e-12), trainable=False)
+    epsilon = paddle.static.create_parameter([1], "float32", attr=attr)
+    x = functional.relu(linear(features(), WIDTH))
+    return classify(linear(features(), WIDTH) * (x / (x + epsilon)).detach()), momentum()
+
+
+def box_areas():
+    """The sides of each box fit float16, and its area does not."""
+    corners = linear(features(), 4) * 20 + paddle.assign(np.array([0, 0, 400, 400], "float32"))
+    sides = paddle.clip(corners[:, 2:] - corners[:, :2], min=1, max=1000)
+    return paddle.square(sides[:, 0] * sides[:, 1] / 1e5).mean(), momentum(0.01)
