@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -110,7 +111,7 @@ class _Apply:
                 from .stages import print_stages
 
                 print_stages(before)
-            job = rewrite(before, plan.passes, plan.mesh, plan.shards, progress.stage)
+            job = rewrite(before, plan.passes, plan.mesh, plan.shards, progress.stage, self.batch)
             progress.stage("lowering")
             lowered = Lowered(job, self.target)
             require_rank(lowered.ranks, self.rank)
@@ -184,7 +185,10 @@ class _Apply:
         from meshpass.costs import costs_of
         from meshpass.emit.lowered import Lowered
 
-        return costs_of(Lowered(before), self.batch or 1), costs_of(lowered, self.batch or 1, self.rank)
+        # The terminal's table has no row for startup, so it is measured only where it is judged or recorded.
+        wanted = self.max_memory is not None or self.report is not None or self.output_format != "terminal"
+        measure = partial(costs_of, batch=self.batch or 1, with_startup=wanted)
+        return measure(Lowered(before)), measure(lowered, only=self.rank)
 
     def _report(self, before: "Job", lowered: "Lowered", costs: "tuple[Costs, Costs]", notes: list[str]) -> "Report":
         from meshpass.diffing import compare

@@ -68,7 +68,7 @@ def diff(
     settings = [] if selection else settings_that_differ(old, new)
     notes += settings
     if costs is not None:
-        notes += cost_notes(max(reversed(costs), key=lambda side: bool(side.open_sizes)), batch)
+        notes += cost_notes(max(reversed(costs), key=lambda side: side.takes_batch), batch)
         notes += ["the costs are of the whole programs, whatever the filters"] * bool(selection)
     earlier, pipeline = (side.manifest.pipeline for side in (old, new))
     added = pipeline[len(earlier) :] if pipeline[: len(earlier)] == earlier else ()

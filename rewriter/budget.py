@@ -4,8 +4,8 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cache
 
-from . import ops as table
 from .analysis.memory import Timeline
+from .analysis.sizes import batched_feeds, require_known
 from .emit.lowered import Lowered
 from .errors import MeshpassError
 from .ir.edit import Edit
@@ -22,17 +22,17 @@ _STEPS = 64  # each try runs the later passes too, so the search is no finer tha
 def fit_budget(recompute: Recompute, budget: int, later: Sequence[Pass], job: Job) -> Edit:
     """Drop more and more until the job fits, in two orders: earliest first, and cheapest for its size first."""
     forward, droppable = recompute.choices(job)
-    if recompute.batch is None and any(var.is_feed and -1 in var.shape for var in job.main.vars.values()):
-        raise MeshpassError("the file leaves the batch size open, so a budget needs batch=N")
+    if recompute.batch is None and batched_feeds(job.main):
+        raise MeshpassError("the file leaves the batch size open, so a budget needs batch=N, or --batch N")
 
     def cost(name: str) -> int:
-        return table.flops(forward.maker[name], forward.step.vars, forward.batch) or 0
+        return forward.flops(forward.maker[name])
 
     @cache
     def attempt(dropped: frozenset[str]) -> tuple[int, int]:
         replay = Replay(Edit(job, recompute.name), forward, set(dropped))
         peak = _peak_bytes(run_passes(replay.insert().apply(), later), forward.batch)
-        return peak, sum(table.flops(op, forward.step.vars, forward.batch) or 0 for op in replay.replayed)
+        return peak, sum(map(forward.flops, replay.replayed))
 
     def fewest(order: list[str]) -> frozenset[str]:
         counts = sorted({len(order) * step // _STEPS for step in range(_STEPS + 1)})
@@ -65,4 +65,5 @@ def _peak_bytes(job: Job, batch: int) -> int:
     lowered = Lowered(job)
     spmd = lowered.spmd()
     timeline = Timeline(spmd.program, batch)
+    require_known(timeline.unknown_sizes(), "a budget")
     return max(timeline.peak(masks, spmd.absent(masks)) for masks in {*map(spmd.masks, range(lowered.ranks))})

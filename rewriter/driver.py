@@ -27,7 +27,9 @@ def rewrite(
     mesh: Mesh | None = None,
     shards: Sequence[ShardRule] = (),
     announce: Announce = lambda name: None,
+    batch: int | None = None,
 ) -> Job:
+    passes = [_with_batch(instance, batch) for instance in passes]
     if shards and not any(instance.takes_shards for instance in passes):
         raise MeshpassError("no pass here uses --shard. Add -p annotate or -p tensor-parallel")
     if not passes:
@@ -44,6 +46,13 @@ def rewrite(
         return _run(job, passes, announce)
     except MeshpassError as error:
         raise MeshpassError(f"{error}{_working_order(job, passes)}") from error
+
+
+def _with_batch(instance: Pass, batch: int | None) -> Pass:
+    """As an option, the batch size gets into the manifest's pipeline, from which the job can be made again."""
+    if isinstance(instance, Recompute) and instance.budget is not None and instance.batch is None:
+        return replace(instance, batch=batch)
+    return instance
 
 
 def _run(job: Job, passes: Sequence[Pass], announce: Announce = lambda name: None) -> Job:

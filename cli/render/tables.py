@@ -56,8 +56,11 @@ def cost_table(before: Costs, after: Costs) -> Table:
 
 
 def memory_table(costs: Costs) -> Table:
-    rows = _by_rank(costs, lambda rank: [tuple(format_size(figure(rank)) for figure in MEMORY.values())])
-    return Table(["ranks", *MEMORY], rows, range(1, 1 + len(MEMORY)))
+    columns = dict(MEMORY)
+    if costs.fullest_at_startup.startup_peak_bytes is not None:
+        columns["startup"] = lambda rank: rank.startup_peak_bytes or 0
+    rows = _by_rank(costs, lambda rank: [tuple(format_size(figure(rank)) for figure in columns.values())])
+    return Table(["ranks", *columns], rows, range(1, 1 + len(columns)))
 
 
 def ring_table(costs: Costs) -> Table:
@@ -85,7 +88,7 @@ def period(costs: Costs) -> str:
 
 
 def batch_words(costs: Costs) -> str:
-    return f", at batch {costs.batch:,}" if costs.open_sizes else ""
+    return f", at batch {costs.batch:,}" if costs.takes_batch else ""
 
 
 def format_count(count: int) -> str:

@@ -1,16 +1,16 @@
 """The bytes that a rank holds through a step, with its ops run in the file's order."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from itertools import accumulate, chain, compress, count
 from operator import sub
 
 from .. import ops as table
-from ..ir import Op, Program, RankMask, VarKind
-from ..ir.attrs import PREDICATED
+from ..ir import Program, RankMask, VarKind
 from ..ir.mesh import RankMasks
 from ..ops import Trait
-from .shapes import Shapes
+from .shapes import ops_in_order
+from .sizes import Sizes, UnknownSize
 
 UNMASKED: RankMasks = frozenset([None])
 Lifetime = tuple[int, int]  # the positions of the first op that holds a value and of the last; 0 is before all ops
@@ -21,14 +21,16 @@ class Timeline:
     """Paddle allocates a value when it is written, and lets go of it after the last op that reads more than its shape.
 
     The program may be one for all ranks. What they share is worked out once, and each rank's masks adjust it.
+    A size that cannot be known counts as 1. In a startup program, state too is allocated when it is written.
     """
 
-    def __init__(self, program: Program, batch: int) -> None:
-        self.variables = Shapes(program, batch).follow(program.ops).vars
+    def __init__(self, program: Program, batch: int, *, is_startup: bool = False) -> None:
+        self.sizes = Sizes(program, batch).follow(program.ops)
+        self.variables = self.sizes.largest()
         kind = VarKind.DENSE
         dense = [var for var in self.variables.values() if var.kind == kind]
         self.state = {var.name: var.nbytes() for var in dense if var.persistable}
-        self.temporaries = {var.name: var.nbytes(batch) for var in dense if not var.persistable}
+        self.temporaries = {var.name: var.nbytes() for var in dense if not var.persistable}
         self.ops = ops_in_order(program)
         self.masks = [op.place.mask for op in self.ops]
         for at, op in enumerate(self.ops):
@@ -39,7 +41,16 @@ class Timeline:
         self._moments: defaultdict[RankMask | None, dict[str, list[int]]] = defaultdict(dict)  # the first and the last
         self._shared: dict[frozenset[str] | None, tuple[list[int], list[int]]] = {}
         self._latest: tuple[RankMasks, _Share] | None = None
+        made = self.state if is_startup else {}
+        if is_startup:
+            self.state, self.temporaries = {}, self.temporaries | made
         self._walk()
+        for moments in self._moments.values():
+            for name in made.keys() & moments.keys():
+                moments[name][1] = 2 * len(self.ops)
+
+    def unknown_sizes(self) -> list[UnknownSize]:
+        return self.sizes.unknown(chain(*self._moments.values(), self.state))
 
     def peak(self, masks: RankMasks = UNMASKED, absent: Collection[str] = ()) -> int:
         """`absent` names the variables that the rank lacks."""
@@ -108,17 +119,3 @@ def _lifetime(name: str, tables: list[dict[str, list[int]]]) -> Lifetime | None:
     firsts, lasts = zip(*uses)
     position, is_written = divmod(min(firsts), 2)
     return position * is_written, max(lasts) // 2
-
-
-def ops_in_order(program: Program, ops: Iterable[Op] | None = None) -> list[Op]:
-    """A sub-block's ops follow the op that runs it.
-
-    The blocks that predicates become are left out, so that a job measures the same before and after it is written.
-    """
-    found = []
-    for op in program.ops if ops is None else ops:
-        if not op.blocks or PREDICATED not in op.attrs:
-            found.append(op)
-        for inner in op.blocks:
-            found += ops_in_order(program, program.blocks[inner].ops)
-    return found

@@ -1,104 +1,185 @@
 """The shapes of a program's values, followed through its ops by the op table."""
 
-from collections import defaultdict
-from collections.abc import Iterable
+from abc import ABC, abstractmethod
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property, lru_cache
 from itertools import count
+from typing import TypeVar
 
 from .. import ops as table
-from ..ir import Op, Program, Shape
+from ..ir import DType, Op, Program, Shape
+from ..ir.attrs import PREDICATED
 from ..ir.identity import gradients_in
 from ..ir.program import once_per_program
 from ..ir.variable import SymbolicShape, Unknown
-from ..ops import Trait
+from ..ops import Numbers, Trait
 from .dataflow import flow_of
 
+W = TypeVar("W", bound="Walk")
+_INTEGERS = frozenset({DType.INT32, DType.INT64})
 _NO_RESULT = table.types_with(Trait.ORDERING, Trait.FEED)  # they leave their outputs as declared
 
 
-class Shapes:
-    """One walk over the ops. A size that the file leaves open becomes a number where its op's rule gives one.
+class Walk(ABC):
+    """One walk over the ops. It follows the elements of small tensors too, since a traced model computes its sizes.
 
-    Any other becomes `batch` if that is given, and otherwise a named unknown, which its op's factors pass on.
+    A subclass says what it makes of each op's shapes.
     """
 
-    def __init__(self, program: Program, batch: int | None = None) -> None:
-        self.program, self.batch = program, batch
+    def __init__(self, program: Program) -> None:
+        self.program = program
         self.declared = program.declared()
         self.vars = dict(self.declared)  # with their shapes as known so far
-        self.refined: set[str] = set()  # those of which the walk has learnt something
-        self._open = {name for name, var in self.declared.items() if -1 in var.shape}
-        self._symbolic: dict[str, SymbolicShape] = {}
-        self._numbers = count()
-        if batch is not None:
-            for var in map(self.declared.__getitem__, self._open):
-                guess = 1 if var.persistable else batch
-                self.vars[var.name] = var.replace(shape=tuple([guess if size < 0 else size for size in var.shape]))
+        self.numbers: dict[str, Numbers] = {}
 
-    def follow(self, ops: Iterable[Op]) -> "Shapes":
+    def follow(self: W, ops: Iterable[Op]) -> W:
+        sizing, numbers = self._sizing_ops, self.numbers.keys()
         for op in ops:
             if op.blocks:
                 self._enter(op)
             elif op.type not in _NO_RESULT:
                 self._visit(op)
+                if op in sizing:
+                    self._compute_numbers(op)
+                elif numbers and not numbers.isdisjoint(op.writes):
+                    self._forget(op.writes)
         return self
+
+    @abstractmethod
+    def _visit(self, op: Op) -> None:
+        """Works out the shapes of the results of an op that has no block."""
+
+    @cached_property
+    def _sizing_ops(self) -> set[Op]:
+        """Those whose results may become sizes. Most small tensors are an optimizer's, and are not worth following."""
+        wanted = {name for name, var in self.declared.items() if var.dtype in _INTEGERS}
+        found = set()
+        for op in reversed(ops_in_order(self.program)):
+            if op.type in table.TAKE_FLOATS_AS_SIZES:
+                wanted.update(op.reads)
+            elif op.type in table.COMPUTE_NUMBERS and not wanted.isdisjoint(op.writes):
+                wanted.update(op.reads)
+                found.add(op)
+        return found
+
+    def _compute_numbers(self, op: Op) -> None:
+        found = table.output_numbers(op, self.vars, self.numbers)
+        self._forget(op.writes)
+        self.numbers.update(found)
+
+    def _forget(self, names: Iterable[str]) -> None:
+        for name in names:
+            self.numbers.pop(name, None)
+
+    def _enter(self, op: Op) -> None:
+        """A block may run any number of times, so what it overwrites is known neither in it nor after it."""
+        written = self._written_within(op)
+        overwritten = [name for name in written if self._writers[name] > 1 or self._is_stored(name)]
+        self._forget(overwritten)
+        for block in op.blocks:
+            self.follow(self.program.blocks[block].ops)
+        self._forget(overwritten)
+
+    def _is_stored(self, name: str) -> bool:
+        return name in self.declared and (self.declared[name].persistable or self.declared[name].is_feed)
+
+    def _written_within(self, op: Op) -> set[str]:
+        inner = [each for block in op.blocks for each in self.program.blocks[block].ops]
+        return set[str]().union(*[self._written_within(each) if each.blocks else each.writes for each in inner])
+
+    @cached_property
+    def _writers(self) -> Counter[str]:
+        return Counter([name for op in self.program.all_ops() if not op.blocks for name in op.writes])
+
+
+def ops_in_order(program: Program, ops: Iterable[Op] | None = None) -> list[Op]:
+    """A sub-block's ops follow the op that runs it.
+
+    The blocks that predicates become are left out, so that a job measures the same before and after it is written.
+    """
+    found = []
+    for op in program.ops if ops is None else ops:
+        if not op.blocks or PREDICATED not in op.attrs:
+            found.append(op)
+        for inner in op.blocks:
+            found += ops_in_order(program, program.blocks[inner].ops)
+    return found
+
+
+@lru_cache(maxsize=4096)
+def is_open(shape: Shape) -> bool:
+    return min(shape, default=0) < 0
+
+
+def named(op: Op, by_slot: Mapping[str, list[Shape]] | None) -> dict[str, Shape]:
+    """What a rule gave for the op's output slots, by variable."""
+    return {name: shape for slot, listed in (by_slot or {}).items() for name, shape in zip(op.outputs[slot], listed)}
+
+
+def covering(first: Shape, second: Shape) -> Shape:
+    """The sizes on which both shapes agree, and -1 for the others."""
+    if len(first) != len(second):
+        return (-1,) * len(first)
+    return tuple(a if a == b else -1 for a, b in zip(first, second))
+
+
+class Shapes(Walk):
+    """The shapes that hold at any batch size.
+
+    An open size becomes a number where its op's rule gives one, and otherwise a named unknown, which factors pass on.
+    """
+
+    def __init__(self, program: Program) -> None:
+        super().__init__(program)
+        self.refined: set[str] = set()  # the variables of which the walk has learnt something
+        self._open = {name for name, var in self.declared.items() if -1 in var.shape}
+        self._symbolic: dict[str, SymbolicShape] = {}
+        self._unknowns = count()
 
     def symbolic(self, name: str) -> SymbolicShape:
         """Equal for two variables only if they have one shape at every run."""
         if name in self._symbolic:
             return self._symbolic[name]
         shape = tuple(
-            size if size >= 0 else Unknown(frozenset([f"n{next(self._numbers)}"])) for size in self.vars[name].shape
+            size if size >= 0 else Unknown(frozenset([f"n{next(self._unknowns)}"])) for size in self.vars[name].shape
         )
         if len(flow_of(self.program).writers(name)) <= 1:  # one that holds several values may change its size
             self._symbolic[name] = shape
         return shape
 
-    def results(self, op: Op) -> dict[str, Shape]:
-        """By the op's rule, but a gradient has the shape of its value. Raises ValueError where inputs do not fit."""
-        by_slot = {} if table.is_gradient(op.type) else table.output_shapes(op, self.vars) or {}
-        shapes = {name: shape for slot, listed in by_slot.items() for name, shape in zip(op.outputs[slot], listed)}
-        values = gradients_in(self.program)
-        return shapes | {name: self.vars[values[name]].shape for name in op.writes if values.get(name) in self.refined}
-
-    def _enter(self, op: Op) -> None:
-        for block in op.blocks:
-            self.follow(self.program.blocks[block].ops)
+    @cached_property
+    def _sizing_ops(self) -> set[Op]:
+        """None: partitioning shards the sizes that this walk gives, and cannot change one that a tensor spells out."""
+        return set()
 
     def _visit(self, op: Op) -> None:
         if self._open.isdisjoint(op.writes):
             return
-        # Without a batch size, the rules give no more than Paddle declared, but for a reshape and what follows it.
-        if self.batch is not None or table.has(op, Trait.RESHAPES) or not self.refined.isdisjoint(op.reads):
+        # The rules give no more than Paddle declared, but for a reshape and what follows it.
+        if table.has(op, Trait.RESHAPES) or not self.refined.isdisjoint(op.reads):
             with suppress(ValueError):  # the shapes contradict each other, so they stay as they are
-                for name, shape in (self.results(op) or self._same_elements(op)).items():
+                for name, shape in self._results(op).items():
                     if name in self._open:
                         self._refine(name, shape)
-        if self.batch is None:
-            self._name_unknowns(op)
+        self._name_unknowns(op)
+
+    def _results(self, op: Op) -> dict[str, Shape]:
+        """By the op's rule, but a gradient has the shape of its value."""
+        shapes = {} if table.is_gradient(op.type) else named(op, table.output_shapes(op, self.vars))
+        values = gradients_in(self.program)
+        return shapes | {name: self.vars[values[name]].shape for name in op.writes if values.get(name) in self.refined}
 
     def _refine(self, name: str, shape: Shape) -> None:
         var = self.vars[name]
-        if self.batch is None:
-            if len(flow_of(self.program).writers(name)) != 1:
-                return
-            shape = tuple(new if old < 0 else old for old, new in zip(var.shape, shape, strict=True))
-        elif min(shape, default=0) < 0:
+        if len(flow_of(self.program).writers(name)) != 1:
             return
+        shape = tuple(new if old < 0 else old for old, new in zip(var.shape, shape, strict=True))
         if shape != var.shape:
             self.vars[name] = var.replace(shape=shape)
             self.refined.add(name)
-
-    def _same_elements(self, op: Op) -> dict[str, Shape]:
-        """A reshape by tensors keeps the elements. Its last open size is taken to be what is left of them."""
-        x, out = self.vars.get(op.input("X") or ""), self.vars.get(op.output("Out") or "")
-        if self.batch is None or not table.has(op, Trait.RESHAPES) or x is None or out is None:
-            return {}
-        if -1 not in self.declared[out.name].shape or not out.elements():
-            return {}
-        last = max(dim for dim, size in enumerate(self.declared[out.name].shape) if size < 0)
-        return {out.name: (*out.shape[:last], x.elements() * out.shape[last] // out.elements(), *out.shape[last + 1 :])}
 
     def _name_unknowns(self, op: Op) -> None:
         factors = None if table.is_gradient(op.type) else table.factors(op, self.vars)

@@ -9,7 +9,8 @@ from typing import Any
 
 from .. import ops as table
 from ..analysis.dataflow import ORDERING
-from ..analysis.memory import Timeline, ops_in_order
+from ..analysis.memory import Timeline
+from ..analysis.shapes import ops_in_order
 from ..emit.spmd import SpmdProgram
 from ..ir import Op, RankMask, Role
 from ..ir.manifest import Manifest, group_of
@@ -38,6 +39,7 @@ class RankCosts:
     optimizer_bytes: int
     activation_bytes: int
     peak_bytes: int
+    startup_peak_bytes: int | None  # None if there is no startup program, or it was not asked for
     flops: int  # of one update
     rings: dict[str, Traffic]
     curve: Sequence[float]  # the most bytes in each of up to CURVE_POINTS equal stretches of the step's ops
@@ -61,8 +63,9 @@ class _Held:
 class Meter:
     """Measures the ranks of one program. What they share is worked out once."""
 
-    def __init__(self, spmd: SpmdProgram, manifest: Manifest, batch: int) -> None:
-        self.spmd, self.manifest, self.batch = spmd, manifest, batch
+    def __init__(self, spmd: SpmdProgram, startup: SpmdProgram | None, manifest: Manifest, batch: int) -> None:
+        self.spmd, self.manifest = spmd, manifest
+        self.startup = None if startup is None else (startup, Timeline(startup.program, batch, is_startup=True))
         self.timeline = line = Timeline(spmd.program, batch)
         self.flops: defaultdict[RankMask | None, int] = defaultdict(int)
         self.collectives: list[tuple[Op, RankMask | None, int]] = []  # and how often each runs in an update
@@ -75,7 +78,7 @@ class Meter:
             runs = 1 if op in once else micro_steps  # both branches of a condition count, and a loop's body once
             if op.type in collectives:
                 self.collectives.append((op, mask, runs))
-            elif (cost := table.flops(op, line.variables, batch)) is None or op.type in loops:
+            elif (cost := table.flops(op, line.variables, 1)) is None or op.type in loops:
                 self.uncosted[op.type] += 1
             else:
                 self.flops[mask] += cost * runs
@@ -112,15 +115,22 @@ class Meter:
             optimizer,
             max(line.alive(masks, self.activations), default=0),
             state + max(total),
+            self._startup_peak(rank),
             sum(self.flops[mask] for mask in masks),
             dict(rings),
             array("d", [state + max(total[at : at + stretch]) for at in range(0, len(total), stretch)]),
             _extent(list(compress(self.is_backward, line.runs(masks)))),
         )
 
+    def _startup_peak(self, rank: int) -> int | None:
+        if self.startup is None:
+            return None
+        spmd, line = self.startup
+        return line.peak(spmd.masks(rank))
+
     def _count(self, op: Op, runs: int, rank: int, traffic: Traffic) -> None:
         variables = self.timeline.variables
-        size = sum(variables[name].nbytes(self.batch) for name in op.reads or op.writes if name in variables)
+        size = sum(variables[name].nbytes() for name in op.reads or op.writes if name in variables)
         group = group_of(self.manifest.rings, op.attr("ring_id"), rank)
         exchange, sent = exchange_of(op), size
         if group is not None and exchange is not None:

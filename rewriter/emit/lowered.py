@@ -47,9 +47,9 @@ class Lowered:
     def manifest(self) -> Manifest:
         return manifest_of(self.job, step_of(self._unpartitioned), self.mesh, self._rings, self._target)
 
-    def spmd(self) -> SpmdProgram:
-        """The main program for all ranks."""
-        return self._spmd.get("main") or SpmdProgram(unfold(self.job.main))
+    def spmd(self, title: str = "main") -> SpmdProgram:
+        """The main or the startup program for all ranks."""
+        return self._spmd.get(title) or SpmdProgram(unfold(self.job.programs[title]))
 
     def programs(self, rank: int) -> dict[str, Program]:
         if not self._spmd:

@@ -14,13 +14,29 @@ from .queries import (
     flops,
     frozen_statistics,
     fused_buffers,
+    gradient_shapes,
+    largest_shapes,
     local_attrs,
+    output_numbers,
     output_shapes,
+    rising_inputs,
     shape_only,
     values_read,
     values_written,
 )
-from .row import GRAD, Dims, Effect, Factors, Operands, Precision, Row, Slot
+from .row import GRAD, Dims, Effect, Factors, Numbers, Operands, Precision, Row, Slot
 from .sizes import shapes_agree
-from .table import forward_type, has, having, is_gradient, is_known, row, row_sharded_type, types_with, whole_type
+from .table import (
+    COMPUTE_NUMBERS,
+    TAKE_FLOATS_AS_SIZES,
+    forward_type,
+    has,
+    having,
+    is_gradient,
+    is_known,
+    row,
+    row_sharded_type,
+    types_with,
+    whole_type,
+)
 from .traits import Trait

@@ -42,21 +42,23 @@ ROWS = {
     "conditional_block": _acting(traits={Trait.BRANCH, Trait.INLINE_BLOCK}),
     "while": _acting(traits={Trait.LOOP, Trait.INLINE_BLOCK}),
     "recurrent": _acting(traits={Trait.LOOP}),
-    "conditional_block_infer select_output": _acting(),
+    "conditional_block_infer": _acting(),
+    "select_output": _acting(shapes=lambda o: {"Out": o.shapes("X") * len(o.names("Out"))}),
     "select_input": _acting(shapes=_either, traits={Trait.SELECTS}),
     "lod_array_length read_from_array tensor_array_to_tensor write_to_array": _acting(),
     "feed": _acting(traits={Trait.INPUT, Trait.FEED}),
     "read": _acting(traits={Trait.INPUT}),
     "fetch fetch_v2": _acting(traits={Trait.FETCH}),
-    "assert load load_combine print py_func save save_combine": _acting(),
+    "assert load load_combine py_func save save_combine": _acting(),
+    "print": _acting(shapes=like("In")),
     "coalesce_tensor": _acting(shapes=_fused, traits={Trait.FUSES}),
-    "memcpy share_buffer share_data": _acting(),
+    "memcpy share_buffer share_data": _acting(shapes=like("X")),
     "increment": _acting(shapes=like("X")),
     "c_sync_calc_stream c_sync_comm_stream c_wait_comm c_wait_compute nop": _acting(
         precision=Precision.ANY, traits={Trait.ORDERING}
     ),
     # Paddle asks no buffer for X either, but Out is X, so its value lives on.
-    "depend": _acting(precision=Precision.ANY, shape_only="Dep"),
+    "depend": _acting(precision=Precision.ANY, shapes=like("X"), shape_only="Dep"),
     "c_comm_init c_comm_init_all c_gen_nccl_id gen_nccl_id": _acting(traits={Trait.RING_SETUP}),
     "all_reduce": _collective(shapes=_same_as_input, traits={Trait.LINEAR}),
     "c_allreduce_max c_allreduce_min c_allreduce_prod c_allreduce_sum mp_allreduce_sum": _collective(
@@ -66,7 +68,6 @@ ROWS = {
     "broadcast c_broadcast c_reduce_max c_reduce_min c_reduce_prod c_reduce_sum reduce": _collective(
         shapes=_same_as_input, effect=Effect.STATEFUL
     ),
-    "alltoall barrier c_concat c_identity c_reducescatter c_split recv_v2 reduce_scatter send_v2": _acting(
-        collective=True
-    ),
+    "alltoall c_identity": _acting(shapes=_same_as_input, collective=True),
+    "barrier c_concat c_reducescatter c_split recv_v2 reduce_scatter send_v2": _acting(collective=True),
 }

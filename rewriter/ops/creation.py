@@ -1,12 +1,13 @@
 """Ops that make tensors from attributes, from shapes or at random."""
 
+import math
 from functools import partial
 from typing import Any
 
 from ..ir import Shape
-from .row import Effect, Factors, Operands, Precision
-from .rules import Shapes, alike, like, moving, pure, relate
-from .sizes import own_dims, replaced
+from .row import Effect, Factors, Operands, Precision, UnsureError
+from .rules import Shapes, alike, given_sizes, like, moving, pure, relate
+from .sizes import or_open, own_dims, replaced
 from .traits import Trait
 
 
@@ -16,7 +17,23 @@ def _given_shape(o: Operands) -> Shape:
 
 
 def _given_shapes(o: Operands) -> Shapes:
-    return {"Out": [_given_shape(o)]}
+    return {"Out": [or_open(given_sizes(o, "shape", "ShapeTensor", "ShapeTensorList"))]}
+
+
+def _range_shapes(o: Operands) -> Shapes:
+    (start,), (end,), (step,) = map(o.numbers, ("Start", "End", "Step"))
+    if start is None or end is None or step is None:
+        raise UnsureError("End")
+    return {"Out": [(max(math.ceil((end - start) / step), 0),)]}
+
+
+def _eye_shapes(o: Operands) -> Shapes:
+    (rows,), (columns,) = o.given("num_rows"), o.given("num_columns", default=-1)
+    return {"Out": [or_open((rows, rows if columns == -1 else columns))]}
+
+
+def _sample_shapes(o: Operands) -> Shapes:
+    return {"Out": [o.shape("X")[:-1] + or_open(o.given("num_samples", default=1))]}
 
 
 def _uniform(o: Operands) -> Factors:
@@ -40,7 +57,7 @@ def _batch_like_shapes(o: Operands) -> Shapes:
 
 
 def _mask_shapes(o: Operands) -> Shapes:
-    return {"Y": [(*o.shape("X"), -1 if o.has("MaxLenTensor") else o.static("maxlen", -1))]}
+    return {"Y": [o.shape("X") + or_open(o.given("maxlen", "MaxLenTensor", default=-1))]}
 
 
 _constant = partial(moving, traits={Trait.CONSTANT})
@@ -55,8 +72,9 @@ ROWS = {
     "fill_zeros_like": _constant(alike("X Out"), like("X")),
     "fill_constant_batch_size_like": _constant(_batch_like, _batch_like_shapes, constants="value", shape_only="Input"),
     "assign_value": _constant(shapes=_given_shapes, constants="fp32_values values"),
-    "eye": moving(),
-    "linspace range": moving(traits={Trait.COUNTS}),
+    "eye": moving(shapes=_eye_shapes),
+    "linspace": moving(shapes=lambda o: {"Out": [or_open(given_sizes(o, "num", "Num"))]}, traits={Trait.COUNTS}),
+    "range": moving(shapes=_range_shapes, traits={Trait.COUNTS}),
     "sequence_mask": moving(shapes=_mask_shapes),
     "shape": moving(shapes=lambda o: {"Out": [(len(o.shape("Input")),)]}, precision=Precision.ANY),
     "size": moving(shapes=lambda o: {"Out": [()]}, precision=Precision.ANY, shape_only="Input"),
@@ -65,6 +83,7 @@ ROWS = {
         shapes=_given_shapes, local_attrs=_local_shape
     ),
     "bernoulli dropout_nd exponential gumbel_softmax poisson": _drawing(shapes=like("X")),
-    "multinomial randperm": _drawing(),
+    "multinomial": _drawing(shapes=_sample_shapes),
+    "randperm": _drawing(shapes=lambda o: {"Out": [(o.static("n"),)]}),
     "seed": _drawing(shapes=lambda o: {"Out": [(1,)]}, traits={Trait.DRAWS_SEED}),
 }

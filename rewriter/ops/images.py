@@ -6,8 +6,8 @@ from typing import TypeVar
 
 from ..ir import Shape
 from .row import Dims, Factors, Operands, UnsureError
-from .rules import FOLLOW, HALF, Shapes, alike, along, like, moving, per_element, pure, relate
-from .sizes import position, replaced, same_size
+from .rules import FOLLOW, HALF, Shapes, alike, along, given_sizes, like, moving, per_element, pure, relate
+from .sizes import or_open, position, product, replaced, same_size
 from .traits import Trait
 
 T = TypeVar("T")
@@ -114,7 +114,13 @@ def _resize_shapes(o: Operands) -> Shapes:
     batch, channels, space = _parts(o, "X")
     scale = o.static("scale", ())
     scales = scale if isinstance(scale, tuple) else (scale,) * len(space)
-    if o.has("OutSize") or o.has("SizeTensor") or o.has("Scale"):
+    if o.has("Scale"):
+        scales = o.numbers("Scale")
+        scales *= len(space) // len(scales)
+    if o.has("OutSize") or o.has("SizeTensor"):
+        given = () if (-1,) in o.shapes("OutSize") else or_open(o.given("out_w", "SizeTensor", "OutSize"))
+        space = given if len(given) == len(space) else (-1,) * len(space)
+    elif None in scales:
         space = (-1,) * len(space)
     elif scales and scales[0] > 0:
         # The small excess undoes the rounding of a scale that is stored in 32 bits.
@@ -137,11 +143,29 @@ def _maxout_shapes(o: Operands) -> Shapes:
 
 
 def _pad3d_shapes(o: Operands) -> Shapes:
-    o.without("Paddings")
     batch, channels, space = _parts(o, "X")
-    given = o.static("paddings")  # the innermost dimension first
-    grown = [-1 if size < 0 else size + sum(given[4 - 2 * i : 6 - 2 * i]) for i, size in enumerate(space)]
+    given = given_sizes(o, "paddings", "Paddings")  # the innermost dimension first
+    each = zip(space, given[-2::-2], given[::-2], strict=True)
+    grown = [
+        -1 if size < 0 or before is None or after is None else before + size + after for size, before, after in each
+    ]
     return {"Out": [_image(o, batch, channels, grown)]}
+
+
+def _unfold_shapes(o: Operands) -> Shapes:
+    batch, channels, *space = o.shape("X")
+    kernel, paddings = o.static("kernel_sizes"), o.static("paddings")
+    each = zip(space, kernel, o.static("dilations"), o.static("strides"), paddings[:2], paddings[2:], strict=True)
+    counts = [
+        -1 if size < 0 else (size + before + after - (width - 1) * gap - 1) // stride + 1
+        for size, width, gap, stride, before, after in each
+    ]
+    return {"Y": [(batch, product([channels, *kernel]), product(counts))]}
+
+
+def _fold_shapes(o: Operands) -> Shapes:
+    batch, columns, _ = o.shape("X")
+    return {"Y": [(batch, max(columns // product(o.static("kernel_sizes")), -1), *o.static("output_sizes"))]}
 
 
 ROWS = {
@@ -157,7 +181,8 @@ ROWS = {
     "pad3d": moving(_each_channel, _pad3d_shapes, FOLLOW, constants="value", grad_shape_only="X"),
     "pixel_shuffle": moving(_each_image, _pixel_shuffle_shapes, FOLLOW),
     "channel_shuffle": moving(_each_image, like("X"), FOLLOW),
-    "fold unfold": pure(),
+    "fold": pure(shapes=_fold_shapes),
+    "unfold": pure(shapes=_unfold_shapes),
     "maxout": pure(alike("X Out", along("axis", 1)), _maxout_shapes),
     "lrn": pure(_each_image, like("X", "Out MidOut")),
 }

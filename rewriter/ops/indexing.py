@@ -1,17 +1,16 @@
 """Ops that pick or set elements by position."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 
 from ..ir import Op, Var
-from .row import Factors, Operands
+from .row import Factors, Operands, UnsureError
 from .rules import FOLLOW, REARRANGING, Shapes, alike, along, like, moving, pure, relate
-from .sizes import own_dims, position, positions, replaced
+from .sizes import or_open, own_dims, position, positions, replaced
 from .traits import Trait
 
-_BOUND_TENSORS = [bound + kind for bound in ("Starts", "Ends", "Strides") for kind in ("Tensor", "TensorList")]
 
-
-def _kept(o: Operands) -> list[int]:
+def kept_by_slice(o: Operands) -> list[int]:
     """The dimensions of Input that a slice does not drop."""
     rank = len(o.shape("Input"))
     dropped = positions(o.static("decrease_axis", ()), rank)
@@ -21,21 +20,28 @@ def _kept(o: Operands) -> list[int]:
 def _slice(o: Operands) -> Factors:
     shape = o.shape("Input")
     dims = own_dims(shape, positions(o.static("axes"), len(shape)))
-    return relate(o, Input=dims, Out=tuple(dims[i] for i in _kept(o)))
+    return relate(o, Input=dims, Out=tuple(dims[i] for i in kept_by_slice(o)))
+
+
+def _bounds(o: Operands, name: str, count: int) -> tuple[int | None, ...]:
+    with suppress(UnsureError):
+        bounds = o.given(name.lower(), f"{name}Tensor", f"{name}TensorList", default=(1,) * count)
+        if len(bounds) == count:
+            return bounds
+    return (None,) * count
 
 
 def _slice_shapes(o: Operands) -> Shapes:
     sizes = list(o.shape("Input"))
     axes = positions(o.static("axes"), len(sizes))
-    strides = o.static("strides", (1,) * len(axes))
-    bounds_unknown = any(o.has(slot) for slot in _BOUND_TENSORS)
-    for i, axis in enumerate(axes):
+    starts, ends, strides = (_bounds(o, name, len(axes)) for name in ("Starts", "Ends", "Strides"))
+    for axis, start, end, stride in zip(axes, starts, ends, strides):
         # Paddle's bounds differ from Python's when a slice runs backwards.
-        if bounds_unknown or sizes[axis] < 0 or strides[i] < 0:
+        if start is None or end is None or stride is None or stride < 0 or sizes[axis] < 0:
             sizes[axis] = -1
         else:
-            sizes[axis] = len(range(sizes[axis])[o.static("starts")[i] : o.static("ends")[i] : strides[i]])
-    return {"Out": [tuple(sizes[i] for i in _kept(o))]}
+            sizes[axis] = len(range(sizes[axis])[start:end:stride])
+    return {"Out": [tuple(sizes[i] for i in kept_by_slice(o))]}
 
 
 def _picked_axis(o: Operands) -> int:
@@ -56,7 +62,8 @@ def _gather(o: Operands) -> Factors:
 
 
 def _gather_shapes(o: Operands) -> Shapes:
-    return {"Out": [replaced(o.shape("X"), _picked_axis(o), *o.shape("Index")[:1])]}
+    x, (axis,) = o.shape("X"), o.given("axis", "Axis", default=o.static("dim", 0))
+    return {} if axis is None else {"Out": [replaced(x, position(axis, len(x)), *o.shape("Index")[:1])]}
 
 
 def _gather_nd(o: Operands) -> Factors | None:
@@ -92,13 +99,13 @@ def _one_hot(o: Operands) -> Factors:
 
 
 def _one_hot_shapes(o: Operands) -> Shapes:
-    return {"Out": [(*o.shape("X"), -1 if o.has("depth_tensor") else o.static("depth"))]}
+    return {"Out": [o.shape("X") + or_open(o.given("depth", "depth_tensor"))]}
 
 
 def _top_k_shapes(o: Operands) -> Shapes:
     x = o.shape("X")
-    count = -1 if o.has("K") else o.static("k")
-    out = replaced(x, position(o.static("axis", -1), len(x)), count) if x else x
+    count = or_open(o.given("k", "K"))
+    out = replaced(x, position(o.static("axis", -1), len(x)), *count) if x else x
     return {"Out": [out], "Indices": [out]}
 
 
@@ -125,7 +132,7 @@ ROWS = {
     "take_along_axis": moving(shapes=like("Index", "Result")),
     "scatter": moving(shapes=like("X"), grad_shape_only="Updates"),
     "set_value": moving(shapes=like("Input")),
-    "masked_select": moving(),
+    "masked_select": moving(shapes=lambda o: {"Y": [(-1,)]}),
     "where_index": moving(shapes=lambda o: {"Out": [(-1, len(o.shape("Condition")))]}),
     "repeat_interleave": moving(_repeat_each, _repeat_each_shapes, grad_shape_only="X"),
     "one_hot_v2": moving(_one_hot, _one_hot_shapes),

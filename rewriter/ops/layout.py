@@ -7,9 +7,22 @@ from typing import Any
 from ..ir import Shape
 from .reshapes import source_shape
 from .row import Factors, Operands, UnsureError
-from .rules import FOLLOW, REARRANGING, Shapes, alike, like, moving, relate
-from .sizes import broadcast, own_dims, position, positions, replaced, same_shape, same_size, trailing_dims
+from .rules import FOLLOW, REARRANGING, Shapes, alike, given_sizes, like, moving, relate
+from .sizes import (
+    broadcast,
+    or_open,
+    own_dims,
+    position,
+    positions,
+    product,
+    replaced,
+    same_shape,
+    same_size,
+    trailing_dims,
+)
 from .traits import Trait
+
+_REPEAT_TENSORS = "RepeatTimes", "repeat_times_tensor", "ExpandTimes", "expand_times_tensor"
 
 
 def _order(o: Operands) -> list[int]:
@@ -45,12 +58,12 @@ def _concat_shapes(o: Operands) -> Shapes:
 
 
 def _split_shapes(o: Operands) -> Shapes:
-    o.without("SectionsTensorList")
     x = o.shape("X")
     (axis,) = _seam(o, len(x))
     count = o.static("num", 0)
-    sizes = [x[axis] // count] * count if count else list(o.static("sections"))
-    if x[axis] >= 0:
+    sections = [x[axis] // count] * count if count else given_sizes(o, "sections", "SectionsTensorList")
+    sizes = list(or_open(sections))
+    if x[axis] >= 0 and sizes.count(-1) <= 1:
         sizes = [x[axis] - sum(sizes) - 1 if size == -1 else size for size in sizes]
         same_size(x[axis], sum(sizes))
     return {"Out": [replaced(x, axis, size) for size in sizes]}
@@ -92,6 +105,17 @@ def _expanded(o: Operands) -> Shape:
     return broadcast(x, tuple(1 if size == -1 else size for size in target))
 
 
+def _expand_shapes(o: Operands) -> Shapes:
+    x, target = o.shape("X"), given_sizes(o, "shape", "Shape", "expand_shapes_tensor")
+    if len(target) < len(x) or o.known is None:  # `_expanded` keeps to what Paddle declares rightly
+        return {"Out": [_expanded(o)]}
+    return {"Out": [broadcast(x, or_open(1 if size == -1 else size for size in target))]}
+
+
+def _expand_as_shapes(o: Operands) -> Shapes:
+    return {"Out": [o.shape("Y") if o.has("Y") else o.static("target_shape")]}
+
+
 def _expand(o: Operands) -> Factors | None:
     out = _expanded(o)
     if out != o.shape("Out"):  # `shape` is made local from the declared sizes
@@ -113,7 +137,7 @@ def _local_target(attr: str, o: Operands) -> dict[str, Any]:
 
 def _repeats(o: Operands) -> Shape:
     """How often each dimension of Out repeats X."""
-    o.without("RepeatTimes", "repeat_times_tensor", "ExpandTimes", "expand_times_tensor")
+    o.without(*_REPEAT_TENSORS)
     repeats: Shape = o.static("repeat_times", ()) or o.static("expand_times")
     return (1,) * (len(o.shape("X")) - len(repeats)) + repeats
 
@@ -124,9 +148,10 @@ def _tile(o: Operands) -> Factors:
 
 
 def _tile_shapes(o: Operands) -> Shapes:
-    x, repeats = o.shape("X"), _repeats(o)
-    padded = (1,) * (len(repeats) - len(x)) + x
-    return {"Out": [tuple(max(size * times, -1) for size, times in zip(padded, repeats))]}
+    name = "expand_times" if o.attr("expand_times") else "repeat_times"
+    x, repeats = o.shape("X"), or_open(given_sizes(o, name, *_REPEAT_TENSORS))
+    padded = [(1,) * (max(len(x), len(repeats)) - len(sizes)) + sizes for sizes in (x, repeats)]
+    return {"Out": [tuple(map(product, zip(*padded)))]}
 
 
 def _padded(o: Operands, rank: int) -> list[int]:
@@ -158,12 +183,8 @@ ROWS = {
     "split": moving(alike("X Out", _seam), _split_shapes, FOLLOW, traits={*REARRANGING, Trait.SPLICES}),
     "stack": _copying(_stack, _stack_shapes, FOLLOW, traits={*REARRANGING, Trait.JOINS}),
     "unbind unstack": moving(_unstack, _unstack_shapes, FOLLOW),
-    "expand_v2": _copying(
-        _expand, lambda o: {"Out": [_expanded(o)]}, FOLLOW, local_attrs=partial(_local_target, "shape")
-    ),
-    "expand_as_v2": _copying(
-        _expand_as, lambda o: {"Out": [o.static("target_shape")]}, local_attrs=partial(_local_target, "target_shape")
-    ),
+    "expand_v2": _copying(_expand, _expand_shapes, FOLLOW, local_attrs=partial(_local_target, "shape")),
+    "expand_as_v2": _copying(_expand_as, _expand_as_shapes, local_attrs=partial(_local_target, "target_shape")),
     "tile": _copying(_tile, _tile_shapes, FOLLOW),
     "expand": _copying(_tile, _tile_shapes),
     "pad": moving(alike("X Out", _padded), _pad_shapes, FOLLOW, constants="pad_value"),

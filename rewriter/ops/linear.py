@@ -1,6 +1,5 @@
 """Matrix products and embeddings."""
 
-import math
 from collections.abc import Sequence
 from functools import partial
 from typing import TypeVar
@@ -98,15 +97,28 @@ def _dot(o: Operands) -> Factors:
     return relate(o, X=dims, Y=dims, Out=dims[:-1], summed=["Out"])
 
 
-def _einsum_flops(o: Operands, batch: int) -> int:
+def _einsum_sizes(o: Operands) -> dict[str | int, int]:
+    """The size of each label. The dimensions under an ellipsis are numbered from its end, by -1, -2 and so on."""
     sizes: dict[str | int, int] = {}
     shapes = o.shapes("x_shape") or o.shapes("Operands")  # the gradient op has them under another name
     for term, shape in zip(o.static("equation").partition("->")[0].split(","), shapes, strict=True):
         before, _, after = term.partition("...")
         unnamed = range(len(before) + len(after) - len(shape), 0)
         for label, size in zip((*before, *unnamed, *after), shape, strict=True):
-            sizes[label] = max(sizes.get(label, 1), batch if size < 0 else size)
-    return 2 * math.prod(sizes.values())
+            known = sizes.get(label, 1)
+            sizes[label] = size if known == 1 else known if size == 1 else max(known, size)
+    return sizes
+
+
+def _einsum_shapes(o: Operands) -> Shapes:
+    sizes, (_, arrow, result) = _einsum_sizes(o), o.static("equation").partition("->")
+    before, ellipsis, after = result.partition("...")
+    unnamed = sorted(label for label in sizes if isinstance(label, int)) if ellipsis else []
+    return {"Out": [tuple(sizes[label] for label in (*before, *unnamed, *after))]} if arrow else {}
+
+
+def _einsum_flops(o: Operands, batch: int) -> int:
+    return 2 * elements(tuple(_einsum_sizes(o).values()), batch)
 
 
 def _ids(o: Operands) -> Shape:
@@ -163,7 +175,7 @@ ROWS = {
         shapes=lambda o: {"Out": [(o.shape("X")[0], o.shape("Weight")[0])]},
         flops=per_element(2, lambda o: o.shape("X")[:1] + o.shape("Weight")),
     ),
-    "einsum": pure(precision=HALF, flops=_einsum_flops),
+    "einsum": pure(shapes=_einsum_shapes, precision=HALF, flops=_einsum_flops),
     "lookup_table_v2": _lookup(_embedding_v2, precision=FOLLOW, row_sharded_as="c_embedding"),
     "c_embedding": _lookup(_embedding, precision=FOLLOW),
     "lookup_table": _lookup(_embedding),

@@ -26,7 +26,8 @@ def _last(o: Operands, rank: int) -> tuple[int]:
 
 
 def _cross_entropy_shapes(o: Operands) -> Shapes:
-    return {"Y": [(*o.shape("X")[:-1], 1)]} if len(o.shape("Label")) == len(o.shape("X")) else {}
+    x = o.shape("X")
+    return {slot: [(*x[:-1], 1)] for slot in ("Y", "MatchX")} if len(o.shape("Label")) == len(x) else {}
 
 
 def _logistic_loss(o: Operands) -> Factors | None:

@@ -24,11 +24,14 @@ def _layer_norm(o: Operands) -> Factors:
 
 
 def _layer_norm_shapes(o: Operands) -> Shapes:
-    """Mean and Variance are left out: whether they are flat depends on Paddle's version."""
-    x = o.shape("X")
+    """Whether Mean and Variance are flat depends on Paddle's version, so they keep their number of dimensions."""
+    x, begin = o.shape("X"), o.static("begin_norm_axis", 1)
     for shape in o.shapes("Scale") + o.shapes("Bias"):
-        same_size(product(shape), product(x[o.static("begin_norm_axis", 1) :]))
-    return {"Y": [x]}
+        same_size(product(shape), product(x[begin:]))
+    rows = {begin: x[:begin], 1: (product(x[:begin]),)}
+    return {"Y": [x]} | {
+        slot: [rows[len(s)] for s in o.shapes(slot) if len(s) in rows] for slot in ("Mean", "Variance")
+    }
 
 
 def _channel_axis(o: Operands) -> int:

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 from ..ir import NO_VARIABLE, Op, Shape, Var
 from ..ir.variable import elements
 from .norms import is_frozen
-from .row import GRAD, Operands
+from .numbers import holds_few_numbers, stored_as
+from .row import GRAD, Numbers, Operands
 from .rules import UNCOVERED, ShapeRule, Shapes, no_flops
 from .sizes import same_shape
 from .table import having, is_gradient, is_known, row, types_with
@@ -78,21 +80,57 @@ def constants(op: Op) -> list[float]:
     return found
 
 
-def output_shapes(op: Op, variables: Mapping[str, Var]) -> Shapes | None:
-    """Shapes for the output slots that the table can work out. Raises ValueError where the inputs do not fit."""
+def output_shapes(op: Op, variables: Mapping[str, Var], known: Mapping[str, Numbers] | None = None) -> Shapes | None:
+    """Shapes for the output slots that the table can work out. Raises ValueError where the inputs do not fit.
+
+    `known` has the elements of the tensors from which the op may take its sizes.
+    """
     rule = row(op.type).shapes
-    operands = Operands(op, variables)
+    operands = Operands(op, variables, known)
+    if not is_gradient(op.type):
+        return _shapes_by(rule, operands)
     try:
-        if is_gradient(op.type):
-            return _gradient_shapes(operands, rule) if is_known(op.type) else None
-        if rule is None:
-            return None
-        found = {slot: shapes for slot, shapes in rule(operands).items() if op.outputs.get(slot)}
+        return _gradient_shapes(operands, rule) if is_known(op.type) else None
+    except UNCOVERED:
+        return None
+
+
+def largest_shapes(op: Op, variables: Mapping[str, Var]) -> Shapes | None:
+    """Upper bounds for the results of an op whose sizes can depend on the data."""
+    return None if is_gradient(op.type) else _shapes_by(row(op.type).bounds, Operands(op, variables))
+
+
+def _shapes_by(rule: ShapeRule | None, o: Operands) -> Shapes | None:
+    if rule is None:
+        return None
+    try:
+        found = {slot: shapes for slot, shapes in rule(o).items() if o.op.outputs.get(slot)}
         # Sizes may come from an attribute, which a damaged file gives another type.
         are_sizes = all(isinstance(n, int) for shapes in found.values() for shape in shapes for n in shape)
         return found if are_sizes else None
     except UNCOVERED:
         return None
+
+
+def output_numbers(op: Op, variables: Mapping[str, Var], known: Mapping[str, Numbers]) -> dict[str, Numbers]:
+    """The elements of the op's results, where those are small and follow from shapes, attributes and `known`."""
+    rule = None if is_gradient(op.type) else row(op.type).numbers
+    with suppress(*UNCOVERED, ValueError):
+        results = [variables[name] for name in values_written(op)]
+        if rule is not None and all(map(holds_few_numbers, results)):
+            numbers = rule(Operands(op, variables, known))
+            if len(numbers) == sum(var.elements() for var in results):
+                rest = iter(numbers)
+                return {v.name: tuple(stored_as(v.dtype, n) for n in islice(rest, v.elements())) for v in results}
+    return {}
+
+
+def rising_inputs(op: Op) -> set[str]:
+    """The inputs for whose elements an upper bound may stand. A negative factor turns a bound round."""
+    if isinstance(scale := op.attr("scale"), float) and scale < 0:
+        return set()
+    slots = row(op.type).rising
+    return set(op.reads).difference(*[names for slot, names in op.inputs.items() if slot not in slots])
 
 
 def _gradient_shapes(o: Operands, forward: ShapeRule | None) -> Shapes:
@@ -102,12 +140,20 @@ def _gradient_shapes(o: Operands, forward: ShapeRule | None) -> Shapes:
                 if NO_VARIABLE not in o.op.inputs.get(slot + GRAD, ()):
                     for pair in zip(shapes, o.shapes(slot + GRAD)):
                         same_shape(pair)
-    found = {}
-    for slot, names in o.op.outputs.items():
-        if names and slot.endswith(GRAD):
-            source = slot.removesuffix(GRAD)
-            found[slot] = [o.shape("XShape")[1:]] if source == "X" and o.has("XShape") else o.shapes(source)
-    return found
+    return {slot: _like_source(o, slot) for slot, names in o.op.outputs.items() if names and slot.endswith(GRAD)}
+
+
+def _like_source(o: Operands, slot: str) -> list[Shape]:
+    source = slot.removesuffix(GRAD)
+    return [o.shape("XShape")[1:]] if source == "X" and o.has("XShape") else o.shapes(source)
+
+
+def gradient_shapes(op: Op, variables: Mapping[str, Var]) -> Shapes | None:
+    """Any gradient op, known or not, gives a gradient the shape of the input that it belongs to."""
+    try:
+        return _gradient_shapes(Operands(op, variables), None)
+    except UNCOVERED:
+        return None
 
 
 def flops(op: Op, variables: Mapping[str, Var], batch: int) -> int | None:

@@ -7,8 +7,8 @@ from typing import Any
 
 from ..ir import Shape
 from .row import Factors, Operands, Precision, Row, UnsureError
-from .rules import FOLLOW, FULL, REARRANGING, Shapes, moving, relate
-from .sizes import leading, position, positions, product, same_size
+from .rules import FOLLOW, FULL, REARRANGING, Shapes, given_sizes, moving, relate
+from .sizes import leading, or_open, position, positions, product, same_size
 from .traits import Trait
 
 # A size, or the name of one that is known only at run time: a dimension of X, or what the -1 in `shape` comes to.
@@ -29,11 +29,9 @@ def _volume(sizes: Sequence[_Size]) -> tuple[int, frozenset[str]]:
     return known, frozenset(size for size in sizes if isinstance(size, str))
 
 
-def _sizes(o: Operands) -> tuple[list[_Size], list[_Size]]:
+def _sizes(o: Operands, target: Shape) -> tuple[list[_Size], list[_Size]]:
     """The sizes of X and of Out."""
-    o.without("Shape", "ShapeTensor")
     x: list[_Size] = [size if size >= 0 else f"x{i}" for i, size in enumerate(source_shape(o))]
-    target = o.static("shape")
     # A gradient op lacks the tensors that gave the shape, but they leave these traces.
     if target.count(-1) > 1 or min(target, default=0) < -1 or (not target and _volume(x) != _volume([])):
         raise UnsureError("shape")
@@ -48,7 +46,8 @@ def _sizes(o: Operands) -> tuple[list[_Size], list[_Size]]:
 
 def _reshape(o: Operands) -> Factors | None:
     """Two dimensions share a factor when as many elements lie outside them, or inside them."""
-    x, out = _sizes(o)
+    o.without("Shape", "ShapeTensor")
+    x, out = _sizes(o, o.static("shape"))
     x_dims: list[int | None] = [None] * len(x)
     out_dims: list[int | None] = [None] * len(out)
     uneven = []
@@ -90,8 +89,13 @@ def _trailing_factors(o: Operands) -> Factors | None:
 
 
 def _reshape_shapes(o: Operands) -> Shapes:
-    out = tuple(size if isinstance(size, int) else -1 for size in _sizes(o)[1])
-    return {"Out": [out], "XShape": [(0, *source_shape(o))]}
+    x, given = source_shape(o), given_sizes(o, "shape", "ShapeTensor", "Shape")
+    target = or_open(given)  # one size that is not known is what the others leave, as a -1 is
+    if None in given and target.count(-1) > 1:
+        out = tuple(size or x[i] for i, size in enumerate(target))
+    else:
+        out = tuple(size if isinstance(size, int) else -1 for size in _sizes(o, target)[1])
+    return {"Out": [out], "XShape": [(0, *x)]}
 
 
 def _local_shape(o: Operands) -> dict[str, Any]:

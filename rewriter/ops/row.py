@@ -9,8 +9,11 @@ from ..ir import FLOATS, AttrKind, DType, Op, Shape, Var
 from .traits import Trait
 
 GRAD = "@GRAD"  # ends the name of a slot that holds the gradient of another
+MOST_NUMBERS = 32  # in a tensor whose elements are followed
 
 Dims = tuple[int | None, ...]  # a factor for each dimension; None where the dimension must stay whole
+Number = int | float
+Numbers = tuple[Number | None, ...]  # the elements of a small tensor; None where only a run gives one
 
 
 class Precision(Enum):
@@ -49,9 +52,10 @@ class Operands:
     For a gradient op, `X` is the slot `X` where it has one, and otherwise `X@GRAD`, which has the same shape.
     """
 
-    def __init__(self, op: Op, variables: Mapping[str, Var]) -> None:
+    def __init__(self, op: Op, variables: Mapping[str, Var], known: Mapping[str, Numbers] | None = None) -> None:
         self.op = op
         self._variables = variables
+        self.known = known  # the elements of small tensors, if the caller follows them
 
     def attr(self, name: str, default: Any = None) -> Any:
         return self.op.attr(name, default)
@@ -63,6 +67,30 @@ class Operands:
         if value is None or (found is not None and found.kind in (AttrKind.VAR, AttrKind.VARS)):
             raise UnsureError(name)
         return value
+
+    def given(self, name: str, *slots: str, default: Any = None) -> tuple[int | None, ...]:
+        """The integers in the first of the slots that the op has, or else in the attribute that they override."""
+        for slot in slots:
+            if self.has(slot):
+                return tuple(None if number is None else int(number) for number in self.numbers(slot))
+        found = self.op.attrs.get(name)
+        if found is not None and found.kind in (AttrKind.VAR, AttrKind.VARS):
+            names = found.value if found.kind == AttrKind.VARS else (found.value,)
+            return tuple(None if n is None else int(n) for each in names for n in self.numbers_of(each))
+        value = self.static(name, default)
+        return value if isinstance(value, tuple) else (value,)
+
+    def numbers(self, slot: str) -> Numbers:
+        """The elements of all the slot's arguments."""
+        return tuple(number for name in self.names(slot) for number in self.numbers_of(name))
+
+    def numbers_of(self, name: str) -> Numbers:
+        if self.known is not None and name in self.known:
+            return self.known[name]
+        var = self._variables[name]
+        if min(var.shape, default=0) < 0 or var.elements() > MOST_NUMBERS:
+            raise UnsureError(name)
+        return (None,) * var.elements()
 
     def without(self, *slots: str) -> None:
         """Gives up on an op that has any of these slots."""
@@ -112,6 +140,9 @@ class Row:
     local_attrs: Callable[[Operands], dict[str, Any]] | None = None
     # Output shapes by slot, from the inputs and attributes alone. Raises ValueError where the inputs do not fit.
     shapes: Callable[[Operands], dict[str, list[Shape]]] | None = None
+    bounds: Callable[[Operands], dict[str, list[Shape]]] | None = None  # the largest shapes, from `bounds.py`
+    numbers: Callable[[Operands], Numbers] | None = None  # its results, for small tensors, from `numbers.py`
+    rising: frozenset[str] = frozenset()  # the slots that pass an upper bound on, from `numbers.py`
     precision: Precision = Precision.FULL
     gpu: GpuKernels = field(default_factory=GpuKernels)  # `gpu.py` lists the ops that lack a kernel
     full_slots: frozenset[str] = frozenset()  # stay fp32, with their gradients, when the op runs in half

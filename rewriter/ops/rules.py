@@ -69,6 +69,14 @@ def like(source: str, outputs: str = "Out") -> ShapeRule:
     return lambda o: dict.fromkeys(outputs.split(), o.shapes(source))
 
 
+def given_sizes(o: Operands, name: str, *slots: str) -> tuple[int | None, ...]:
+    """The sizes in an attribute or in the tensors that override it. Gives up unless one of them is known."""
+    sizes = o.given(name, *slots)
+    if sizes and sizes.count(None) == len(sizes):
+        raise UnsureError(name)
+    return sizes
+
+
 def along(attr: str = "axis", default: int = -1) -> Callable[[Operands, int], tuple[int]]:
     """For `alike`: the dimension that an attribute names stays whole."""
     return lambda o, rank: (position(o.static(attr, default), rank),)

@@ -28,6 +28,10 @@ def product(sizes: Sequence[int]) -> int:
     return -1 if any(size < 0 for size in sizes) else math.prod(sizes)
 
 
+def or_open(sizes: Iterable[int | None]) -> Shape:
+    return tuple(-1 if size is None else size for size in sizes)
+
+
 def same_size(first: int, second: int) -> int:
     if first >= 0 and second >= 0 and first != second:
         raise ValueError(f"sizes {first} and {second} must be equal")

@@ -6,8 +6,9 @@ from importlib import import_module
 from typing import TypeVar
 
 from ..ir import Op
-from . import gpu, slots
+from . import bounds, gpu, numbers, slots
 from .row import Row, Slot
+from .rules import like
 from .traits import Trait
 
 T = TypeVar("T")
@@ -28,17 +29,22 @@ def _slots(listed: str) -> tuple[Slot, ...]:
 
 def _completed(op_type: str, found: Row) -> Row:
     inputs, outputs = map(_slots, _SIGNATURES[op_type].split("->"))
+    rising = frozenset(_RISING.get(op_type, "").split())
+    found = replace(found, bounds=_BOUNDS.get(op_type), numbers=_NUMBERS.get(op_type), rising=rising)
     return replace(found, inputs=inputs, outputs=outputs, gpu=_KERNELS.get(op_type, found.gpu))
 
 
 _SIGNATURES, _KERNELS = _by_type(slots.SIGNATURES), _by_type(gpu.EXCEPTIONS)
+_BOUNDS, _NUMBERS, _RISING = _by_type(bounds.BOUNDS), _by_type(numbers.RULES), _by_type(numbers.RISING)
 ROWS = {name: _completed(name, found) for family in FAMILIES for name, found in _by_type(family.ROWS).items()}
 # Nothing else is known of these, so they count as unknown ops.
 _TRAITS_ALONE = {
     "data": Row(traits={Trait.INPUT}),
-    "data_norm": Row(traits={Trait.STATISTICS_AS_GRADIENTS}),
+    "data_norm": Row(shapes=like("X", "Y"), traits={Trait.STATISTICS_AS_GRADIENTS}),
     "fake_channel_wise_dequantize_max_abs": Row(traits={Trait.DEQUANTIZES}),
 }
+COMPUTE_NUMBERS = frozenset(_NUMBERS)  # op types
+TAKE_FLOATS_AS_SIZES = frozenset({"range", *(name for name, found in ROWS.items() if Trait.RESIZES in found.traits)})
 _FORWARD = ROWS | _TRAITS_ALONE
 _WITH_GRADIENTS = _FORWARD | {op_type + _GRADIENT: forward for op_type, forward in _FORWARD.items()}
 _TYPES = {trait: {op_type for op_type, found in _FORWARD.items() if trait in found.traits} for trait in Trait}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from .. import ops as table
 from ..analysis.interface import feed_names, fetch_names, named_in_attributes
-from ..analysis.shapes import Shapes
+from ..analysis.shapes import Walk, covering, named
 from ..diffing import counted, elided
 from ..errors import MeshpassError
 from ..ir import FLOATS, Op, Program, Role, Shape, VarKind
@@ -43,14 +43,14 @@ class SetShape(Pass):
             raise MeshpassError(f"name the feed with feed=. The program has: {elided(feeds) or 'none'}")
         written = {name for op in program.all_ops() if not table.has(op, Trait.FEED) for name in op.writes}
         sources = [n for n, var in program.vars.items() if n in feeds or not (feeds or var.persistable or n in written)]
-        named = matching(self.feed or feeds, [n for n in sources if n in program.vars], f"feed ({elided(sources)})")
-        for name in named:
+        chosen = matching(self.feed or feeds, [n for n in sources if n in program.vars], f"feed ({elided(sources)})")
+        for name in chosen:
             if len(old := program.vars[name].shape) != len(self.shape):
                 raise MeshpassError(f"{name} has the shape {list(old)}, and its number of dimensions cannot change")
 
-        shapes = _NewShapes(program, dict.fromkeys(named, self.shape))
+        shapes = _NewShapes(program, dict.fromkeys(chosen, self.shape))
         shapes.follow(program.ops)
-        if doubtful := [str(op) for op in _check_batch(program, named, self.shape)]:
+        if doubtful := [str(op) for op in _check_batch(program, chosen, self.shape)]:
             edit.warn(f"{elided(doubtful)}: the old sizes are built in, and others would spill into the batch")
         if shapes.resizes:
             edit.note(f"{elided([str(op) for op in shapes.resizes])}: still resizes to the size that is built in")
@@ -103,13 +103,7 @@ def _has_open_target(op: Op) -> bool:
     return table.has(op, Trait.RESHAPES) and not given_by_tensors and isinstance(target, tuple) and -1 in target
 
 
-def _covering(first: Shape, second: Shape) -> Shape:
-    return (
-        tuple(a if a == b else -1 for a, b in zip(first, second)) if len(first) == len(second) else (-1,) * len(first)
-    )
-
-
-class _NewShapes(Shapes):
+class _NewShapes(Walk):
     """The walk from feeds of other shapes. What the file declares holds only where they make no difference."""
 
     def __init__(self, program: Program, fed: dict[str, Shape]) -> None:
@@ -144,7 +138,7 @@ class _NewShapes(Shapes):
             super()._enter(op)
             for name, shape in before[0].items():
                 if self.vars[name].shape != shape:
-                    self.vars[name] = self.vars[name].replace(shape=_covering(self.vars[name].shape, shape))
+                    self.vars[name] = self.vars[name].replace(shape=covering(self.vars[name].shape, shape))
             if before == ({name: self.vars[name].shape for name in self.covering}, len(self.moved)):
                 return
 
@@ -160,7 +154,7 @@ class _NewShapes(Shapes):
                     self._write(op, name, self.declared[name].shape)
             return
         try:
-            made = self.results(op)
+            made = {} if table.is_gradient(op.type) else named(op, table.output_shapes(op, self.vars, self.numbers))
         except ValueError as error:
             raise MeshpassError(
                 f"{op} cannot take the new shape: {error}. If the model has the old size built in, export it again. "
@@ -194,7 +188,7 @@ class _NewShapes(Shapes):
             return
         if shape is None or len(shape) != len(var.shape):
             shape = var.shape if shape is not None and table.shapes_agree(shape, var.shape) else (-1,) * len(var.shape)
-        self.covering[name] = _covering(self.covering.get(name, shape), shape)
+        self.covering[name] = covering(self.covering.get(name, shape), shape)
         if shape != self.vars[name].shape:
             self.vars[name] = self.vars[name].replace(shape=shape)
         if shape != var.shape or (-1 in shape and not self.moved.isdisjoint(op.reads)):

@@ -4,10 +4,11 @@ import math
 
 import paddle
 import pytest
+from paddle.jit.dy2static.program_translator import convert_to_static
 
 from support import feeds
 from support.cluster import Cluster
-from support.commands import passes, report, rewrite, run
+from support.commands import passes, refusal, report, rewrite, run
 from support.models.parts import classify, features, linear, momentum
 from support.peak import real_peak
 from support.tamper import Tampered
@@ -78,3 +79,85 @@ def test_it_says_which_ops_it_could_not_cost(model, tmp_path):
     edited.ops("matmul_v2")[0].type = "my_matmul"
     assert report("stats", edited.save())["uncosted"].keys() >= {"my_matmul", "while"}
     assert "1 my_matmul" in run("stats", edited.folder).stderr
+
+
+def merged_rows_of_tokens():
+    """A language model's head, whose rows are counted by `shape` ops."""
+
+    def forward(x):
+        batch, length, width = x.shape
+        hidden = paddle.tanh(linear(x.reshape([batch * length, width]), 256))
+        return linear(hidden, 512).reshape([batch, length, -1])
+
+    losses = (convert_to_static(forward)(features(32, 8)) ** 2).mean(-1)
+    return paddle.masked_select(losses, losses >= 0).mean(), momentum()
+
+
+def test_costs_follow_sizes_that_the_model_computes(model):
+    stats = report("stats", model(merged_rows_of_tokens), "--batch", 16)
+    assert stats["unknown_sizes"] == []
+    assert stats["flops"] == pytest.approx(2 * 16 * 32 * (2 * 8 * 256 + 3 * 256 * 512), rel=0.02)
+    real = real_peak(model(merged_rows_of_tokens), 16, steps=1)
+    assert stats["peak_bytes"] == pytest.approx(real, rel=0.25)
+    run("stats", model(merged_rows_of_tokens), "--batch", 16, "--max-memory", real // 2, status=1)
+
+
+def open_length():
+    return paddle.mean(paddle.tanh(linear(features(-1, 8), 8))), momentum()
+
+
+def distinct_values():
+    x = features()
+    return paddle.mean(paddle.tanh(linear(x, 8))) * paddle.unique(x).mean(), momentum()
+
+
+def fed_length():
+    length = paddle.static.data("length", [1], "int32")
+    return paddle.mean(paddle.tanh(linear(features(), 8))) * paddle.rand(length).mean(), momentum()
+
+
+@pytest.mark.parametrize(
+    ("builder", "tensor", "way_out"),
+    [
+        (open_length, "x", "-p set-shape"),
+        (distinct_values, "unique_0.tmp_0", "unique, is not in the op table"),
+        (fed_length, "uniform_0.tmp_0", "uniform_random, takes it from values of the run"),
+    ],
+)
+def test_a_size_that_cannot_be_known_is_named_and_passes_no_budget(model, builder, tensor, way_out):
+    serial = model(builder)
+    assert tensor in report("stats", serial, "--batch", 4)["unknown_sizes"]
+    messages = [
+        run("stats", serial, "--batch", 4).stderr,
+        run("apply", serial, "-p", "recompute", "--batch", 4).stderr,
+        refusal("stats", serial, "--batch", 4, "--max-memory", "1GB"),
+        refusal("apply", serial, "--batch", 4, "--max-memory", "1GB"),
+        refusal("apply", serial, "-p", "recompute:budget=1GB", "--batch", 4),
+    ]
+    for message in messages:
+        assert f"size of {tensor} [" in message and way_out in message
+
+
+def test_set_shape_makes_the_sizes_known(model):
+    fixed = passes("set-shape:shape=-1+5+8", "recompute:budget=1GB")
+    costs = report("apply", model(open_length), *fixed, "--batch", 4, "--max-memory", "1GB")["costs"]
+    assert (costs["before"]["unknown_sizes"], costs["after"]["unknown_sizes"]) == (["x"], [])
+
+
+def test_startup_holds_the_state_of_each_rank(model):
+    assert report("stats", model(one_matmul))["startup_peak_bytes"] == 3 * 4 * WEIGHTS + 3 * 4
+    assert report("stats", model(one_matmul) / "main.pdmodel")["startup_peak_bytes"] is None
+    assert "startup" in run("stats", model(one_matmul)).stdout
+
+
+def wide_pair():
+    return paddle.mean(linear(paddle.tanh(linear(features(256), 256)), 256)), paddle.optimizer.SGD()
+
+
+def test_the_memory_limit_holds_for_startup_too(model):
+    """A rank draws each weight whole, and keeps an eighth of it."""
+    job = rewrite(model(wide_pair), "--mesh", "mp=8", "-p", "tensor-parallel")
+    stats = report("stats", job, "--batch", 1)
+    assert stats["peak_bytes"] < 4 * 256 * 256 < stats["startup_peak_bytes"]
+    assert "in startup" in run("stats", job, "--batch", 1, "--max-memory", 4 * 256 * 256, status=1).stderr
+    run("stats", job, "--batch", 1, "--max-memory", stats["startup_peak_bytes"])

@@ -4,10 +4,12 @@ import numpy as np
 import paddle
 import pytest
 
+import meshpass
 from support import descs, half
 from support.commands import passes, refusal, report, rewrite, run
 from support.compare import HALF_STEPS, assert_trains_alike
 from support.inference import batch, results_of, saved, serve
+from support.models import traced
 from support.tamper import Tampered
 
 EVERY_MODEL = pytest.mark.parametrize("name", ["resnet", "transformer", "loop"])
@@ -133,6 +135,15 @@ def test_gradients_follow_their_values(model):
     job = rewrite(model("resnet18"), "-p", "set-shape:feed=x,shape=4+3+48+48")
     dims = {name: list(descs.tensor_of(v).dims) for name, v in declared(job / "main.pdmodel").items()}
     assert dims["relu_0.tmp_0"] == dims["relu_0.tmp_0@GRAD"] == [4, 64, 24, 24]
+    run("check", job)
+
+
+@pytest.mark.parametrize("builder", traced.EXACT)
+def test_shapes_follow_the_sizes_that_the_model_computes(model, builder):
+    job = rewrite(model(builder), "-p", "set-shape:shape=5+6+8")
+    serial, variables = meshpass.load(model(builder)).main, meshpass.load(job).main.vars
+    real = traced.real_shapes(model(builder), traced.open_results(serial), 5)
+    assert {name: variables[name].shape for name in real} == real
     run("check", job)
 
 

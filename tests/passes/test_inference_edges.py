@@ -84,7 +84,7 @@ def test_a_size_that_passes_through_floats_is_not_left_stale(save):
         return ones.exp()
 
     path = rewrite(save(forward, [-1, 4]), "-p", "set-shape:shape=1+6") / "main.pdmodel"
-    assert dims(path, results_of(path, "exp")[0]) == [-1]
+    assert dims(path, results_of(path, "exp")[0]) == [12]
 
 
 def test_shapes_follow_through_branches(save):

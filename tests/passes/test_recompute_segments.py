@@ -9,7 +9,7 @@ from paddle.distributed.auto_parallel.interface import exclude_ops_in_recompute,
 import meshpass
 from meshpass.analysis.memory import Timeline
 from support import descs
-from support.commands import contents, refusal, run
+from support.commands import contents, manifest_of, passes, refusal, rewrite, run
 from support.models.parts import WIDTH, classify, features, linear, momentum
 from support.peak import real_peak
 from support.replays import assert_identical, recomputed, replayed_types, replays
@@ -109,6 +109,26 @@ def test_a_budget_that_is_too_small_names_the_least_that_fits(model):
         assert replays(recomputed(model(deep), f"budget={budget},batch={BATCH}"))
     assert estimate(recomputed(model(deep), f"budget={least},batch={BATCH}")) <= int(least)
     assert "too small" in refusal("apply", model(deep), "-p", f"recompute:budget={int(least) - 1},batch={BATCH}")
+
+
+def test_a_budget_takes_its_batch_from_the_command_and_the_manifest_keeps_it(model):
+    serial, budget = model(deep), estimate(model(deep)) // 2
+    job = rewrite(serial, "-p", f"recompute:budget={budget}", "--batch", BATCH)
+    assert replays(job)
+    assert contents(job) == contents(rewrite(serial, *passes(*manifest_of(job)["pipeline"])))
+    assert not replays(rewrite(serial, "-p", f"recompute:budget={budget},batch=2", "--batch", BATCH))
+
+
+def test_segments_go_by_the_sizes_that_the_model_computes(model):
+    def rows_merged():
+        x = features(64, WIDTH)
+        rows = block(block(x)).reshape([paddle.shape(x)[0] * 64, WIDTH])
+        return paddle.mean(block(block(block(block(rows))))), momentum()
+
+    def rows_kept():
+        return paddle.mean(block(block(block(block(block(block(features(64, WIDTH)))))))), momentum()
+
+    assert estimate(recomputed(model(rows_merged))) <= 1.1 * estimate(recomputed(model(rows_kept)))
 
 
 def test_a_larger_budget_replays_less(model):

@@ -12,10 +12,8 @@ from ...syntax import matching
 from ..base import Pass, option
 from ..options import Size
 from . import segments
-from .forward import Forward
+from .forward import USUAL_SIZE, Forward
 from .replay import Replay
-
-_USUAL_BATCH = 64  # the best cuts hardly depend on it
 
 
 @dataclass(frozen=True)
@@ -31,7 +29,7 @@ class Recompute(Pass):
     checkpoints: tuple[str, ...] = option((), "Globs of the activations to keep; the ops between them are replayed")
     no_recompute_segments: tuple[int, ...] = option((), "Segments, counted from 0, that are not replayed")
     budget: Size | None = option(None, "Replay as little as lets the finished job's fullest rank fit", least=1)
-    batch: int | None = option(None, "The micro-batch size, for each size that the file leaves open", least=1)
+    batch: int | None = option(None, "The micro-batch size. With a budget, it is --batch by default", least=1)
 
     def run(self, job: Job) -> Edit:
         """A budget depends on the passes after this one, so `meshpass.budget` searches for what to drop."""
@@ -48,7 +46,7 @@ class Recompute(Pass):
         for op in step.backward:
             if RECOMPUTED in op.attrs:
                 raise MeshpassError(f"{op} is a replay already. Give the pass once")
-        forward = Forward(job.main, self.batch or _USUAL_BATCH)
+        forward = Forward(job.main, self.batch or USUAL_SIZE)
         candidates = forward.activations() if self.checkpoints else []
         kept = set(matching(self.checkpoints, candidates, "activation of the forward pass"))
         found = segments.between(forward, kept) if kept else segments.marked(forward) or segments.best(forward)

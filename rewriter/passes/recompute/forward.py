@@ -6,9 +6,12 @@ from functools import cached_property
 from ... import ops as table
 from ...analysis.phases import Phase
 from ...analysis.shapes import Shapes
+from ...analysis.sizes import Sizes
 from ...analysis.step import step_of
-from ...ir import Op, Program, VarKind
+from ...ir import Op, Program, Var, VarKind
 from ...ops import Trait
+
+USUAL_SIZE = 64  # stands for a size that is not known, to choose segments. The best cuts hardly depend on it
 
 
 class Forward:
@@ -32,8 +35,15 @@ class Forward:
     def shapes(self) -> Shapes:
         return Shapes(self.program).follow(self.ops)
 
+    @cached_property
+    def _sized(self) -> dict[str, Var]:
+        return Sizes(self.program, self.batch).follow(self.ops).largest()
+
     def nbytes(self, name: str) -> int:
-        return self.step.vars[name].nbytes(self.batch)
+        return self._sized[name].nbytes(USUAL_SIZE)
+
+    def flops(self, op: Op) -> int:
+        return table.flops(op, self._sized, USUAL_SIZE) or 0
 
     def activations(self) -> list[str]:
         variables = self.step.vars
