@@ -40,10 +40,13 @@ def may_differ(op: Op) -> bool:
 
 
 def drawn_values(flow: Flow) -> dict[str, None]:
-    """What startup makes from such ops, in order. A seed that a pass draws is meant to differ between replicas."""
+    """What startup makes from such ops, or in a sub-block that may hold one, in order.
+
+    A seed that a pass draws is left out, since it is meant to differ between replicas.
+    """
     drawn: dict[str, None] = {}
     for op in flow.ops:
         draws = may_differ(op) and not (table.has(op, Trait.DRAWS_SEED) and op.origin)
-        if draws or not drawn.keys().isdisjoint(flow.reads[op]):
+        if draws or op.blocks or not drawn.keys().isdisjoint(flow.reads[op]):
             drawn.update(dict.fromkeys(flow.writes[op]))
     return drawn

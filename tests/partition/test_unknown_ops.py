@@ -77,6 +77,14 @@ def drawn_at_the_start():
     return loss, momentum()
 
 
+def drawn_in_a_startup_branch():
+    loss = loss_of(features())
+    with paddle.static.program_guard(startup := paddle.static.default_startup_program()):
+        bias = startup.global_block().var("linear_2.b_0")  # which starts as zeros
+        paddle.assign(bias + paddle.static.nn.cond(paddle.ones([1]) > 0, draw, draw), bias)
+    return loss, momentum()
+
+
 def steady_in_the_model():
     return loss_of(features(), lambda x: paddle.i0e(x + 2)), momentum()
 
@@ -117,6 +125,10 @@ def test_the_ranks_of_a_replica_take_one_draw(model, builder):
 @pytest.mark.parametrize("builder", [drawn_for_the_update, drawn_from_the_gradient, drawn_for_both, drawn_at_the_start])
 def test_a_draw_leaves_the_replicas_equal(model, builder, arguments):
     assert_ranks_agree(model(builder), arguments)
+
+
+def test_so_does_one_in_a_sub_block_of_startup(model):
+    assert_ranks_agree(model(drawn_in_a_startup_branch), REPLICATED[0])
 
 
 def test_a_draw_that_cannot_be_shared_is_a_warning(model):

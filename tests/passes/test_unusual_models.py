@@ -2,11 +2,13 @@
 
 import shutil
 
+import numpy as np
 import paddle
 import pytest
 from paddle import nn
 
-from support import descs
+from support import descs, feeds
+from support.cluster import Cluster
 from support.commands import manifest_of, passes, refusal, report, rewrite, run
 from support.compare import assert_trains_alike
 from support.models.parts import adamw, classify, cross_entropy, features, linear, momentum
@@ -39,10 +41,10 @@ def temperature():
 def scaled_by_paddle():
     """Paddle's own loss scaling. On a CPU it inserts no casts."""
     optimizer = paddle.optimizer.Adam(0.02, epsilon=0.05, grad_clip=nn.ClipGradByGlobalNorm(0.3))
-    scaling = {"init_loss_scaling": 128.0, "incr_every_n_steps": 2, "use_dynamic_loss_scaling": True}
+    scaling = {"init_loss_scaling": 128.0, "incr_every_n_steps": 2, "decr_every_n_nan_or_inf": 1, "decr_ratio": 0.5}
     loss = cross_entropy(linear(paddle.tanh(logits()), 8))
     lists = paddle.static.amp.CustomOpLists(custom_black_list=["matmul_v2", "elementwise_add"])
-    paddle.static.amp.decorate(optimizer, lists, **scaling).minimize(loss)
+    paddle.static.amp.decorate(optimizer, lists, use_dynamic_loss_scaling=True, **scaling).minimize(loss)
     return loss
 
 
@@ -127,6 +129,18 @@ def test_gradients_are_followed_through_paddles_own_loss_scaling(model, mesh, sp
     serial = model(scaled_by_paddle)
     assert "update_loss_scaling" in [op.type for op in descs.every_op(descs.load(serial / "main.pdmodel"))]
     assert_right(serial, mesh, specs)
+
+
+@pytest.mark.parametrize("spec", ["data-parallel", "sharding:stage=2"])
+def test_under_paddles_own_loss_scaling_all_replicas_skip_when_one_overflows(model, spec):
+    serial = model(scaled_by_paddle)
+    cluster = Cluster(rewrite(serial, "--mesh", "dp=2", "-p", spec))
+    cluster.on_feed = lambda rank, feed: feed["x"].fill(np.nan if rank else 1)
+    before = cluster.state()
+    cluster.step(feeds.batches(serial)[0])
+    after = cluster.state()
+    assert [name for name in before if not np.array_equal(before[name], after[name])] == ["loss_scaling_0"]
+    assert after["loss_scaling_0"] == 64
 
 
 def test_a_block_may_be_its_own_forward_block(model, tmp_path):
