@@ -11,7 +11,7 @@ from .passes.options import build
 from .syntax import as_in_files, suggestion
 
 # The modules of `passes` that hold no pass, and that any pass may import.
-SHARED_BY_PASSES = frozenset({"base", "options", "pruning", "shards"})
+SHARED_BY_PASSES = frozenset({"base", "options", "pruning", "shards", "splitting"})
 # An order that always works. A pass that can stand anywhere need not be listed.
 _ORDER = (
     "strip-callstacks",

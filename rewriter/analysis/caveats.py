@@ -1,59 +1,91 @@
-"""Why a step on micro-batches, averaged, may not equal the step on the whole batch."""
+"""Why a job that splits the batch into shares may not train as the serial program does."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from .. import ops as table
 from ..ir import Op, Program
-from ..ir.program import once_per_program
 from ..ops import Trait
-from .batch import batch_dimensions
-from .liveness import live_ops
-from .step import step_of
+from .linearity import non_linear_ops
+from .loss import Loss, loss_of
+from .randomness import draws_anew
+from .samples import Samples
+
+_SHARE = "The job runs it on one micro-batch at a time"
 
 
-def batch_caveats(program: Program, *, averaged: bool = True) -> list[str]:
-    step = step_of(program)
-    caveats = []
-    if statistics := step.statistics():
-        norm = next(iter(statistics.values()))
-        caveats.append(
-            f"{norm.type} sees one micro-batch at a time, so the job cannot equal the serial program on the whole batch"
-        )
-    mixer, total = _pooling(program)
-    if mixer is not None:
-        caveats.append(
-            f"the loss is not a plain mean over samples: {mixer} is non-linear in a reduction over the batch, "
-            "which becomes one over a micro-batch"
-        )
-    elif total is not None and averaged:
-        caveats.append(
-            f"the loss is a sum over the batch, by {total}: an average over n micro-batches is 1/n of that sum"
-        )
+class Caveat(NamedTuple):
+    text: str
+    batch_norm: bool = False
+
+
+def split_caveats(program: Program, replicas: int, micro_steps: int, average: bool | None = None) -> list[Caveat]:
+    """With none, the job makes the serial update. `average` is gradient-merge's option `avg`, if it was given."""
+    if replicas * micro_steps == 1:
+        return []
+    loss = loss_of(program)
+    caveats = [Caveat(f"{op} {problem}. {_SHARE}, and not on the whole batch") for op, problem in loss.mixing.items()]
+    caveats += _of_ops(loss.samples, micro_steps, skip=set(loss.mixing))
+    for op in non_linear_ops(program)[:1]:
+        caveats.append(Caveat(f"{op} is not linear in the gradient. {_SHARE}, whose gradient is not the whole batch's"))
+    if micro_steps > 1 and not (loss.is_mean or loss.is_sum):
+        caveats += map(Caveat, _of_merging(loss, average))
     return caveats
 
 
-@once_per_program
-def _pooling(program: Program) -> tuple[Op | None, Op | None]:
-    """An op that is non-linear in a reduction over the batch, and one that sums over the batch."""
-    step = step_of(program)
-    upstream = live_ops(program, step.forward, [step.loss] if step.loss else [])
-    ops = [op for op in step.forward if op in upstream]
-    pools = [op for op in ops if table.row(op.type).reduces]
-    if not pools or (pools == ops[-1:] and table.has(pools[0], Trait.AVERAGES)):
-        return None, None
-    batch = batch_dimensions(program)
-    pooled: set[str] = set()
-    total = None
-    for op in ops:
-        if not pooled.isdisjoint(op.reads):
-            varying = [name for name in op.reads if name in step.from_batch]
-            divides = table.has(op, Trait.DIVIDES) and varying[0] == op.input("X")
-            by_constant = len(varying) == 1 and (divides or table.has(op, Trait.MULTIPLIES))
-            if not (pooled.issuperset(varying) and (by_constant or table.has(op, Trait.LINEAR))):
-                return op, total
-            pooled.update(op.writes)
-        elif table.row(op.type).reduces and op.input("X") in batch and op.output("Out") not in batch:
-            if table.has(op, Trait.SUMS_ELEMENTS):
-                total = op
-            elif not table.has(op, Trait.AVERAGES):
-                return op, total
-            pooled.update(op.writes)
-    return None, total
+def gradient_gain(program: Program, micro_steps: int, average: bool | None) -> float:
+    """The factor that an explicit `avg` puts on the serial gradient."""
+    if average is None:
+        return 1
+    if loss_of(program).is_sum:
+        return 1 / micro_steps if average else 1
+    return 1 if average else micro_steps
+
+
+def _of_merging(loss: Loss, average: bool | None) -> Iterator[str]:
+    op = loss.divisors[0].op if loss.divisors else loss.terms[0].reader
+    if average is not None:
+        yield (
+            f"avg is given, so all micro-steps count alike, though {op} makes the loss neither a plain mean nor a sum. "
+            "Leave avg out to get the serial update"
+        )
+    elif not loss.accumulates:
+        yield (
+            f"{op} divides one term of the loss by a count that other terms do not share, and the count of an update "
+            "is known only at its end. So each micro-step is divided by its own. Divide all terms by one count, or "
+            "use more replicas in place of micro-steps"
+        )
+
+
+def _of_ops(samples: Samples, micro_steps: int, skip: set[Op]) -> list[Caveat]:
+    """The first op of each kind of caveat."""
+    found: dict[str, Op] = {}
+    for op in samples.ops:
+        if op not in skip and op.origin is None and (problem := _problem(samples, op, micro_steps)):
+            found.setdefault(problem, op)
+    return [Caveat(f"{op} {problem}", bool(table.row(op.type).statistics)) for problem, op in found.items()]
+
+
+def _problem(samples: Samples, op: Op, micro_steps: int) -> str | None:
+    row, flow = table.row(op.type), samples.step.flow
+    if row.statistics:
+        if table.is_frozen(op) or table.is_gradient(op.type) or not samples.fact(op.inputs["X"][0]):
+            return None
+        return "takes its statistics from one micro-batch at a time, and not from the whole batch"
+    if not table.is_known(op.type) and not table.keeps_samples_apart(op):
+        return "is not in meshpass's op table. If it draws random numbers or keeps state, micro-batches differ in it"
+    if draws_anew(op) and not any(map(samples.fact, op.writes)) and not table.has(op, Trait.DRAWS_SEED):
+        return "draws once for the whole batch. In the job, each micro-batch gets a draw of its own"
+    if row.draws or op.blocks:  # the first keeps only its generator's state, and a block's ops speak for themselves
+        return None
+    for name in op.writes:
+        if name not in samples.vars or not samples.vars[name].persistable:
+            continue
+        if any(map(samples.fact, op.reads)):
+            return "stores what it sees of the batch. In the job it sees one micro-batch at a time"
+        if micro_steps > 1 and any(flow.producer(name, reader) is None for reader in flow.readers(name)):
+            return (
+                "moves state in the forward pass, so it does that at each micro-step and not once for each update. "
+                "Move it behind the optimizer"
+            )
+    return None

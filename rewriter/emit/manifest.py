@@ -22,7 +22,7 @@ def manifest_of(job: Job, step: Step, mesh: Mesh, rings: dict[ProcessGroup, int]
         mesh=mesh,
         rings={ring_id: ring.members(mesh.ranks) for ring, ring_id in rings.items()},
         micro_steps=max([1, *(var.attr(MICRO_STEPS) for var in job.main.vars.values() if MICRO_STEPS in var.attrs)]),
-        sums_micro_steps=job.plan.sums_micro_steps,
+        average=job.plan.average,
         loss=step.loss,
         loss_scaling=job.plan.loss_scaling,
         state=_state(job, step, mesh),

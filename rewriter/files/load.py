@@ -54,7 +54,7 @@ def load_job(program: str, startup: str | None = None) -> Job:
         pipeline=manifest.pipeline,
         notes=manifest.warnings,
         warnings=manifest.warnings,
-        plan=Plan(shard_rules=rules, loss_scaling=manifest.loss_scaling, sums_micro_steps=manifest.sums_micro_steps),
+        plan=Plan(shard_rules=rules, loss_scaling=manifest.loss_scaling, average=manifest.average),
     )
 
 

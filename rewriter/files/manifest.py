@@ -105,7 +105,7 @@ def _with_later_keys(given: dict[str, Any]) -> dict[str, Any]:
     amp = next((each for each in passes if isinstance(each, Amp) and each.dtype == "float16" and given["loss"]), None)
     return given | {
         "loss_scaling": amp and {name: getattr(amp, name) for name in LossScaling._fields},
-        "sums_micro_steps": any(isinstance(each, GradientMerge) and not each.avg for each in passes),
+        "average": next((each.avg for each in passes if isinstance(each, GradientMerge)), None),
     }
 
 
@@ -160,7 +160,7 @@ _KEYS: dict[str, Any] = {
         and all(_list_of(list, groups) and all(_list_of(int, group) for group in groups) for groups in value.values())
     ),
     "micro_steps": lambda value: type(value) is int and 0 < value < 2**31,
-    "sums_micro_steps": lambda value: isinstance(value, bool),
+    "average": lambda value: isinstance(value, bool | None),
     "loss": lambda value: isinstance(value, str | None),
     "loss_scaling": lambda value: value is None or _has(value, _SCALING),
     "state": lambda value: isinstance(value, dict) and all(map(_is_state, value.values())),

@@ -57,8 +57,8 @@ def _logical(op_type: str, left: str, right: str, target: str, role: int) -> Op:
 assign, add_n, sqrt, squared_norm, is_finite, logical_not = (
     partial(_unary, op_type) for op_type in ("assign", "sum", "sqrt", "squared_l2_norm", "isfinite_v2", "logical_not")
 )
-add, multiply, divide, maximum, remainder = (
-    partial(_binary, f"elementwise_{name}") for name in ("add", "mul", "div", "max", "mod")
+add, subtract, multiply, divide, maximum, remainder = (
+    partial(_binary, f"elementwise_{name}") for name in ("add", "sub", "mul", "div", "max", "mod")
 )
 equal, logical_or = partial(_binary, "equal"), partial(_logical, "logical_or")
 
@@ -76,6 +76,11 @@ def multiply_gradient(left: str, right: str, incoming: str, target: str) -> Op:
     """The gradient of `multiply` by its left operand."""
     inputs = {"X": left, "Y": right, "Out@GRAD": incoming}
     return make_op("elementwise_mul_grad", inputs, {"X@GRAD": target}, Role.BACKWARD, axis=-1)
+
+
+def reshape(source: str, target: Var, role: int) -> Op:
+    shape = make_attr("shape", target.shape, AttrKind.INTS)
+    return make_op("reshape", {"X": source}, {"Out": target.name}, role, shape=shape)
 
 
 def increment(name: str, role: int) -> Op:

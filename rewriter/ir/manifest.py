@@ -41,7 +41,7 @@ class Manifest:
     mesh: Mesh = field(default_factory=Mesh)
     rings: Rings = field(default_factory=dict)
     micro_steps: int = 1
-    sums_micro_steps: bool = False
+    average: bool | None = None
     loss: str | None = None
     loss_scaling: LossScaling | None = None
     state: Mapping[str, StateEntry] = field(default_factory=dict)

@@ -42,6 +42,13 @@ class Zero(NamedTuple):
     bucket_bytes: int | None
 
 
+class Merge(NamedTuple):
+    """The gradients of this many micro-steps make one update."""
+
+    pass_name: str
+    steps: int
+
+
 class LossScaling(NamedTuple):
     """The fields are options of amp."""
 
@@ -64,4 +71,6 @@ class Plan:
     gradient_sync: GradientSync | None = None
     zero: Zero | None = None
     loss_scaling: LossScaling | None = None
-    sums_micro_steps: bool = False  # their gradients are added, and not averaged
+    merge: Merge | None = None  # unless an earlier command has finished it
+    average: bool | None = None  # gradient-merge's option avg, if it was given
+    weighs_shares: bool = False  # the batch is split, and a plain average of the shares' gradients will not do

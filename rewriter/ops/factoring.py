@@ -36,7 +36,7 @@ def factors(op: Op, variables: Mapping[str, Var]) -> Factors | None:
     try:
         return _by_form[form]
     except KeyError:
-        found = _derive(rule, op, variables)
+        found = derive(rule, op, variables)
     if len(_by_form) >= _MOST_FORMS:
         _by_form.clear()
     _by_form[_form(op, variables) or form] = found  # the rule may have read attributes that no op before it needed
@@ -64,7 +64,7 @@ def _form(op: Op, variables: Mapping[str, Var]) -> tuple[Any, ...] | None:
     return tuple(form)
 
 
-def _derive(rule: FactorRule, op: Op, variables: Mapping[str, Var]) -> Factors | None:
+def derive(rule: FactorRule, op: Op, variables: Mapping[str, Var]) -> Factors | None:
     try:
         forward = rule(_WatchedOperands(op, variables))
         return None if forward is None else _in_own_slots(forward, op, variables)

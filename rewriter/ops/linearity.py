@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from ..ir import NO_VARIABLE, Op
 from .queries import constants, values_read
 from .row import GRAD
-from .table import _by_type, has, is_gradient, row
+from .table import by_type, has, is_gradient, row
 from .traits import Trait
 
 # Commas part the alternatives. An op is linear in the slots of one alternative together, with the others held fixed.
-_LINEAR_IN = _by_type(
+_LINEAR_IN = by_type(
     {
         "bmm dot elementwise_mul matmul matmul_v2 mul": "X, Y",
         "conv2d conv3d depthwise_conv2d": "Input, Filter",

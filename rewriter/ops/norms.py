@@ -34,7 +34,7 @@ def _layer_norm_shapes(o: Operands) -> Shapes:
     }
 
 
-def _channel_axis(o: Operands) -> int:
+def channel_axis(o: Operands) -> int:
     return len(o.shape("X")) - 1 if channels_last(o) else 1
 
 
@@ -44,14 +44,14 @@ def is_frozen(op: Op | Operands) -> bool:
 
 
 def _batch_norm(o: Operands) -> Factors:
-    x, channel, frozen = o.shape("X"), _channel_axis(o), is_frozen(o)
+    x, channel, frozen = o.shape("X"), channel_axis(o), is_frozen(o)
     dims = tuple(i if frozen or i == channel else None for i in range(len(x)))
     return relate(o, summed=(), uneven=(), X=dims, Y=dims, **dict.fromkeys(_PER_CHANNEL, (channel,)))
 
 
 def _batch_norm_shapes(o: Operands) -> Shapes:
     x = o.shape("X")
-    channels = x[_channel_axis(o)]
+    channels = x[channel_axis(o)]
     for shape in o.shapes("Scale") + o.shapes("Bias"):
         channels = same_size(channels, product(shape))
     return {"Y": [x]} | {slot: [(channels,)] for slot in ("MeanOut", "VarianceOut", "SavedMean", "SavedVariance")}

@@ -124,11 +124,15 @@ def _squeeze(o: Operands, x: Shape) -> list[Sequence[int]]:
     return [[i] for i, size in enumerate(x) if not (size in (1, -1) and i in axes) and (axes or size != 1)]
 
 
+def squeezed_factors(o: Operands) -> Factors:
+    return _regrouped(o, _squeeze)
+
+
 def _squeeze_factors(o: Operands) -> Factors | None:
     """A dimension that is cut down to 1 must not be among those that the op looks at."""
     x = source_shape(o)
     axes = positions(o.static("axes", ()), len(x))
-    return _regrouped(o, _squeeze) if axes and all(x[i] in (1, -1) for i in axes) else None
+    return squeezed_factors(o) if axes and all(x[i] in (1, -1) for i in axes) else None
 
 
 def _unsqueeze(o: Operands, x: Shape) -> list[Sequence[int]]:

@@ -18,7 +18,7 @@ _GRADIENT = "_grad"
 _UNKNOWN = Row()
 
 
-def _by_type(shared: Mapping[str, T]) -> dict[str, T]:
+def by_type(shared: Mapping[str, T]) -> dict[str, T]:
     """A key lists, with spaces between them, the op types that share an entry."""
     return {op_type: entry for op_types, entry in shared.items() for op_type in op_types.split()}
 
@@ -34,9 +34,9 @@ def _completed(op_type: str, found: Row) -> Row:
     return replace(found, inputs=inputs, outputs=outputs, gpu=_KERNELS.get(op_type, found.gpu))
 
 
-_SIGNATURES, _KERNELS = _by_type(slots.SIGNATURES), _by_type(gpu.EXCEPTIONS)
-_BOUNDS, _NUMBERS, _RISING = _by_type(bounds.BOUNDS), _by_type(numbers.RULES), _by_type(numbers.RISING)
-ROWS = {name: _completed(name, found) for family in FAMILIES for name, found in _by_type(family.ROWS).items()}
+_SIGNATURES, _KERNELS = by_type(slots.SIGNATURES), by_type(gpu.EXCEPTIONS)
+_BOUNDS, _NUMBERS, _RISING = by_type(bounds.BOUNDS), by_type(numbers.RULES), by_type(numbers.RISING)
+ROWS = {name: _completed(name, found) for family in FAMILIES for name, found in by_type(family.ROWS).items()}
 # Nothing else is known of these, so they count as unknown ops.
 _TRAITS_ALONE = {
     "data": Row(traits={Trait.INPUT}),

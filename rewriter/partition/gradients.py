@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Hashable
 
+from ..analysis.loss import loss_of
 from ..analysis.step import Gradient
 from ..ir import Layout, Role, build
 from ..ir.plan import GradientSync
@@ -35,14 +36,16 @@ def reduce_gradients(partition: ReplicaPartition) -> None:
 
     buckets = pack(gradients, step.sized, key, sync.bucket_bytes)
     buckets.sort(key=lambda bucket: position[bucket[-1].writer])
-    ties = Ties(step)
+    ties, adds = Ties(step), partition.job.plan.weighs_shares and loss_of(partition.job.main).is_sum
     for index, bucket in enumerate(buckets):
         last = bucket[-1]
         role = Role.OPTIMIZE if last.accumulated else Role.BACKWARD
         name, enclose = fused(edit, [step.sized(gradient) for gradient in bucket], role)
         total = partition.resharder(role, index % sync.rings).in_place(name, source, target(last))
-        ops = enclose([*total, *build.masked([build.scale(name, 1 / batch.size, role)], target(last).owner)])
-        reason = f"average {'the gradient' if len(bucket) == 1 else f'{len(bucket)} gradients'} over {batch.name}"
+        average = [] if adds else [build.scale(name, 1 / batch.size, role)]
+        ops = enclose([*total, *build.masked(average, target(last).owner)])
+        what = "the gradient" if len(bucket) == 1 else f"{len(bucket)} gradients"
+        reason = f"{'add up' if adds else 'average'} {what} over {batch.name}"
         reason += "" if owners is None else ", on the owner"
         if last.accumulated:
             edit.before(readers[0], ops, reason)

@@ -24,6 +24,7 @@ from .sharded_startup import shard_startup
 from .startup import start_equal
 from .unknown_ops import agree_across_replicas, agree_across_shards
 from .update import partition_update
+from .weighting import weigh_shares
 
 T = TypeVar("T", ModelPartition, ReplicaPartition)
 
@@ -32,6 +33,7 @@ MODEL_STAGES = (shard_variables, shard_ops, shard_startup, agree_on_draws, agree
 # These run after the last pass, when the computation is final.
 REPLICA_STAGES = (
     assign_layouts,
+    weigh_shares,
     reduce_gradients,
     partition_update,
     agree_across_replicas,

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 
-from ..analysis.caveats import batch_caveats
 from ..analysis.requirements import require_gradients, require_replicable
 from ..analysis.step import step_of
 from ..errors import MeshpassError
@@ -11,11 +10,12 @@ from ..ir.job import Job
 from ..ir.plan import GradientSync
 from ..syntax import matching
 from .base import MEGABYTE, Pass, batch_group, option
+from .splitting import split_batch
 
 
 @dataclass(frozen=True)
 class DataParallel(Pass):
-    """Split the batch over the axis dp, and average each gradient across it.
+    """Split the batch over the axis dp, and reduce each gradient across it to that of the whole batch.
 
     Each gradient is reduced once, after its last writer and before the clip, the decay or the optimizer reads it.
     Startup makes the replicas equal.
@@ -43,6 +43,5 @@ class DataParallel(Pass):
         edit.plan = replace(job.plan, gradient_sync=sync, split={group.name: self.name} | job.plan.split)
         if group.size == 1:
             edit.note("dp has one rank, so there is nothing to reduce")
-        for caveat in batch_caveats(job.main) if group.size > 1 else []:
-            edit.warn(caveat)
+        split_batch(edit, replicas=group.size)
         return edit

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from ..analysis.caveats import batch_caveats
+from ..analysis.caveats import gradient_gain
 from ..analysis.liveness import live_ops
+from ..analysis.loss import loss_of
 from ..analysis.phases import Phase
 from ..analysis.requirements import require_dense, require_one_update, require_update_from_gradients
 from ..analysis.step import Gradient, Step, step_of
@@ -12,7 +13,9 @@ from ..ir import HALF, DType, Op, Program, Role, Var, build
 from ..ir.attrs import MICRO_STEPS
 from ..ir.edit import Edit
 from ..ir.job import Job
+from ..ir.plan import Merge
 from .base import Pass, option
+from .splitting import split_batch
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,7 @@ class GradientMerge(Pass):
     name = "gradient-merge"
 
     steps: int = option(1, "Micro-steps for each update", alias="k_steps", least=1)
-    avg: bool = option(True, "Divide the sum by the number of steps")
+    avg: bool | None = option(None, "Divide the sum by the number of steps, or do not. By default the loss decides")
 
     def run(self, job: Job) -> Edit:
         step = step_of(job.main)
@@ -35,16 +38,18 @@ class GradientMerge(Pass):
         if self.steps == 1:
             edit.note("steps is 1, so there is nothing to merge")
             return edit
-        for caveat in batch_caveats(job.main, averaged=self.avg):
-            edit.warn(caveat)
+        edit.plan = replace(job.plan, merge=Merge(self.name, self.steps), average=self.avg)
+        split_batch(edit, micro_steps=self.steps)
+        if (gain := gradient_gain(job.main, self.steps, self.avg)) != 1:
+            edit.note(f"avg is given, and makes the gradient {gain:g} times the serial program's")
+        averages = not loss_of(job.main).is_sum if self.avg is None else self.avg
 
-        edit.plan = replace(job.plan, sums_micro_steps=not self.avg)
         first, last = step.update[0], step.update[-1]
         predicates = (self._count(edit, first),)
         renames: dict[str, str] = {}
         for gradient in step.gradients:
             merged = _accumulate(edit, step, gradient)
-            if self.avg:
+            if averages:
                 average = build.scale(merged.name, 1 / self.steps, Role.OPTIMIZE)
                 edit.main.before(first, [average], "average over the micro-steps", predicates)
             renames |= _hand_over(edit, step, gradient, merged, predicates)

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from ..analysis.caveats import batch_caveats
 from ..analysis.requirements import require_one_update, require_replicable
 from ..analysis.step import step_of
 from ..errors import MeshpassError
@@ -11,6 +10,7 @@ from ..ir.edit import Edit
 from ..ir.job import Job
 from ..ir.plan import Zero
 from .base import MEGABYTE, Pass, batch_group, option
+from .splitting import split_batch
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,6 @@ class Sharding(Pass):
         edit.plan = replace(job.plan, zero=zero, split={group.name: self.name} | job.plan.split)
         if degree == 1:
             edit.note("with a degree of 1 every replica keeps everything")
-        if group.size > 1 and job.plan.gradient_sync is None:
-            for caveat in batch_caveats(job.main):
-                edit.warn(caveat)
+        if job.plan.gradient_sync is None:
+            split_batch(edit, replicas=group.size)
         return edit

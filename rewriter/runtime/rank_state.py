@@ -69,7 +69,9 @@ class RankState:
 
     def written_by(self, program: Program) -> dict[str, Array]:
         """By variable, the present values of the state that the program writes."""
-        names = self._vars.keys() & {name for op in program.all_ops() for name in op.writes}
+        return self.variables(self._vars.keys() & {name for op in program.all_ops() for name in op.writes})
+
+    def variables(self, names: Iterable[str]) -> dict[str, Array]:
         return {name: widened(np.array(self._tensor(name))) for name in names if self._has_value(name)}
 
     def set_variables(self, values: Mapping[str, Array]) -> None:

@@ -28,6 +28,7 @@ from .peers import Peers, Replies
 from .rank_state import SERIAL, RankState
 from .seeds import Seeds
 from .state_layout import StateLayout, listed, name_of
+from .whole_loss import WholeLoss
 
 _LOG = logging.getLogger("meshpass")
 _LONGEST_TIMEOUT = 1e6  # seconds
@@ -72,6 +73,8 @@ class Trainer:
         self._held = RankState(programs, self._manifest.state, self._device)
         self._seeds = Seeds(programs["main"], self._mesh, self.rank)
         self._main = self._device.load(self._seeds.main)
+        is_split = self._manifest.loss is not None and self.replicas * self.micro_steps > 1
+        self._pooled = WholeLoss.of(programs["main"], self._device) if is_split else None
         self._evaluations: dict[tuple[str, ...], tuple[Program, Any]] = {}  # by what they fetch; and as loaded
         if programs["startup"].ops:
             self._device.run(self._device.load(programs["startup"]), self._held.scope, "start the job")
@@ -88,7 +91,10 @@ class Trainer:
         self._require_operands(feed, [self._loss()], self._feeds)
         parts, sizes = micro_batches(feed, self._variables, self.micro_steps), open_sizes(feed, self._variables)
         self._peers.gather_and_reply("update", Message({"sizes": sizes}), _require_equal_shares)
-        return self._whole_loss("update", sum(map(self.step, parts)) / len(parts), sizes)
+        if self._pooled is None:
+            return self._mean_loss("update", sum(map(self.step, parts)) / len(parts), sizes)
+        shares = [self._held.variables(self._pooled.stored) | self.run(part, self._pooled.fetched) for part in parts]
+        return self._pooled_loss("update", self._pooled, shares, sizes)
 
     def step(self, feed: Feed) -> float:
         """Run one micro-step on this replica's micro-batch. Returns its loss, unscaled and not averaged over ranks."""
@@ -112,7 +118,7 @@ class Trainer:
 
         Returns the loss of all replicas' samples or, with `fetch`, the named variables as this rank holds them.
         """
-        wanted = [self._loss()] if fetch is None else fetch
+        wanted = fetch if fetch is not None else self._pooled.fetched if self._pooled else [self._loss()]
         self._require_operands(feed, wanted, set())
         if tuple(wanted) not in self._evaluations:
             program = forward_program(self._seeds.main, wanted)
@@ -130,7 +136,10 @@ class Trainer:
             self._held.set_variables(own)
         if fetch is not None:
             return values
-        return self._whole_loss("evaluate", float(values[self._loss()].sum()), open_sizes(feed, self._variables))
+        sizes = open_sizes(feed, self._variables)
+        if self._pooled is None:
+            return self._mean_loss("evaluate", float(values[self._loss()].sum()), sizes)
+        return self._pooled_loss("evaluate", self._pooled, [self._held.variables(self._pooled.stored) | values], sizes)
 
     def set_learning_rate(self, rate: float) -> None:
         """The optimizer's rate from the next update on. A parameter's own multiplier still applies."""
@@ -192,7 +201,7 @@ class Trainer:
             raise MeshpassError("the program has no backward pass, and so no loss. Use run(feed, fetch)")
         return self._manifest.loss
 
-    def _whole_loss(self, call: str, loss: float, sizes: dict[str, int]) -> float:
+    def _mean_loss(self, call: str, loss: float, sizes: dict[str, int]) -> float:
         def weigh(messages: list[Message]) -> Replies:
             losses = [message.header["loss"] for message in messages]
             counts = sample_counts([message.header["sizes"] for message in messages])
@@ -201,6 +210,27 @@ class Trainer:
 
         reply = self._peers.gather_and_reply(call, Message({"loss": loss, "sizes": sizes}), weigh)
         return float(reply.header["loss"])
+
+    def _pooled_loss(self, call: str, loss: WholeLoss, shares: list[dict[str, Array]], sizes: dict[str, int]) -> float:
+        """Each rank gets the shares of the ranks that hold the same shards as it does, and works the loss out."""
+        group = self._mesh.replicas
+
+        def collect(messages: list[Message]) -> Replies:
+            counts = sample_counts([message.header["sizes"] for message in messages])
+
+            def reply(rank: int) -> Message:
+                members = next(each for each in group.members(len(messages)) if rank in each)
+                given = enumerate(messages[member].arrays for member in members)
+                arrays = {f"{replica}/{key}": value for replica, each in given for key, value in each.items()}
+                return Message({"samples": [counts[member] for member in members]}, arrays)
+
+            return reply
+
+        own = {f"{index}/{name}": value for index, share in enumerate(shares) for name, value in share.items()}
+        header, arrays = self._peers.gather_and_reply(call, Message({"sizes": sizes}, own), collect)
+        places = [(replica, index) for replica in range(group.size) for index in range(len(shares))]
+        every = [{name: arrays[f"{replica}/{index}/{name}"] for name in shares[0]} for replica, index in places]
+        return loss.value(every, [header["samples"][replica] for replica, _ in places])
 
     def _of_first_replica(self, call: str, values: dict[str, Array]) -> Mapping[str, Array]:
         """Each replica has running statistics of its own. Those of the first are the model's, as in `state`."""

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..analysis.caveats import batch_caveats
+from ..analysis.caveats import gradient_gain, split_caveats
 from ..analysis.requirements import require_backward, require_dense, require_gradients
 from ..analysis.step import step_of
 from ..errors import MeshpassError
@@ -65,7 +65,9 @@ def _verify_on(
         _require_kernels(programs, verdict)
 
     if feeds.count > 1:
-        verdict.note(*batch_caveats(main, averaged=not manifest.sums_micro_steps))
+        verdict.note(
+            *(caveat.text for caveat in split_caveats(main, mesh.replicas.size, micro_steps, manifest.average))
+        )
 
     def trial(dtype: DType) -> Trial:
         rounds = dtype != DType.FLOAT32
@@ -75,7 +77,7 @@ def _verify_on(
                 "the serial program ran one micro-batch at a time, as the job does, not the whole batch at once"
             )
         subject = Subject(ranks, manifest, settings.seed, rounds, reference.step.statistics())
-        gain = micro_steps if manifest.sums_micro_steps else 1
+        gain = gradient_gain(main, micro_steps, manifest.average)
         return Trial(reference, subject, feeds, TOLERANCES[dtype], verdict, gain)
 
     stages = list(_stages(trial, precision, precision_of(main), mesh, settings.updates))

@@ -20,7 +20,7 @@ def without_dropout(main: Program) -> Program:
     return main.map_ops(lambda op: op.with_attrs({"dropout_prob": 0.0}) if drops(op) else op)
 
 
-def with_gradients_times(main: Program, factor: int) -> Program:
+def with_gradients_times(main: Program, factor: float) -> Program:
     def scaled(op: Op) -> Op:
         value = float(op.attr("str_value") or op.attr("value", 1.0)) * factor
         return op.with_attrs({"value": value, "str_value": str(value)})

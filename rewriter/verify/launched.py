@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from .. import ops as table
-from ..analysis.caveats import batch_caveats
+from ..analysis.caveats import gradient_gain, split_caveats
 from ..analysis.memory import Timeline
 from ..analysis.randomness import draws_anew
 from ..analysis.step import step_of
@@ -38,7 +38,7 @@ def verify_launched(
     manifest, ranks, first = job.manifest, job.mesh.ranks, job.programs(0)
     require_comparable(serial, first, manifest)
     micro_steps, precision = manifest.micro_steps, precision_of(first["main"])
-    gain = micro_steps if manifest.sums_micro_steps else 1
+    gain = gradient_gain(serial["main"], micro_steps, manifest.average)
     main = copies.with_gradients_times(copies.without_dropout(serial["main"]), gain)
     step, verdict = step_of(main), Verdict(ranks, dtype_name(precision), updates=settings.updates)
     feeds = Feeds(main, job.mesh.replicas.size * micro_steps, settings.batch, settings.seed, settings.feeds)
@@ -99,7 +99,7 @@ def _judge(
     past = [each for each in found if each.error > getattr(limits, each.kind)]
     if verdict.mismatch or not past:
         return
-    if doubts := doubts + (batch_caveats(main) if len(spec.batches[0]) > 1 else []):
+    if doubts := doubts + [caveat.text for caveat in split_caveats(main, len(spec.batches[0]), 1)]:
         raise MeshpassError(
             f"{past[0].tensor} differs in {past[0].when}, but a right job would differ too: {doubts[0]}. "
             "Nothing was verified. `verify` without --launch can compare the two"

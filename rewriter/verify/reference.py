@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import ops as table
-from ..analysis.caveats import batch_caveats
+from ..analysis.caveats import split_caveats
 from ..analysis.randomness import may_differ
 from ..analysis.step import Step, step_of
 from ..errors import MeshpassError
@@ -63,7 +63,7 @@ class Reference:
         self.machine = Machine(0, self.draws, rounds=rounds)
         fixed = any(var.shape[:1] != (-1,) for var in feed_variables(main))
         random = any(may_differ(op) and not op.attr("is_test") for op in main.all_ops())
-        self.by_micro_batch = fixed or random or bool(batch_caveats(main, averaged=False))
+        self.by_micro_batch = fixed or random or bool(split_caveats(main, 2, 1))
         self._update = _from_the_update_on(self.step)
         self._before_update = [op for op in main.ops if op not in self._update]
         self._statistics = [name for name, op in self.step.statistics().items() if op not in self._update]

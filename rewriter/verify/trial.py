@@ -33,7 +33,7 @@ _RESCALE = 256.0
 
 class Trial:
     def __init__(
-        self, reference: Reference, subject: Subject, feeds: Feeds, tolerance: Tolerance, verdict: Verdict, gain: int
+        self, reference: Reference, subject: Subject, feeds: Feeds, tolerance: Tolerance, verdict: Verdict, gain: float
     ) -> None:
         self.reference, self.subject, self.feeds = reference, subject, feeds
         self.tolerance, self.verdict = tolerance, verdict

@@ -46,6 +46,6 @@ def test_it_takes_further_passes():
 
 def test_summed_micro_steps_are_read_from_the_pipeline(tmp_path):
     job = shutil.copytree(rewrite(SERIAL, "-p", "gradient-merge:steps=2,avg=false"), tmp_path / "job")
-    older = {key: value for key, value in manifest_of(job).items() if key not in ("loss_scaling", "sums_micro_steps")}
+    older = {key: value for key, value in manifest_of(job).items() if key not in ("loss_scaling", "average")}
     (job / "meshpass.json").write_text(json.dumps(older))
     assert report("verify", SERIAL, job)["ok"]

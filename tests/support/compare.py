@@ -58,11 +58,12 @@ def serial_run(folder):
     return SerialRun(batches, losses, start, end, yardsticks(cluster.ranks[0].main, start, end))
 
 
-def assert_trains_alike(serial_folder, job_folder, precision="float32", *, split=True, ignore=()):
+def assert_trains_alike(serial_folder, job_folder, precision="float32", *, split=True, ignore=(), mean_loss=True):
     """Compare the losses and every persistable tensor. Returns the job's trained Cluster.
 
     Batch norm depends on the batch it sees: `split=False` feeds every replica and micro-step the whole one.
-    `ignore` holds globs for the tensors that are meant to differ.
+    `ignore` holds globs for the tensors that are meant to differ. Without `mean_loss`, the losses of the shares do not
+    average to that of the batch, and are not compared.
     """
     loss_tolerance, tolerance = TOLERANCES[precision]
     serial, job = serial_run(Path(serial_folder)), Cluster(job_folder)
@@ -86,7 +87,7 @@ def assert_trains_alike(serial_folder, job_folder, precision="float32", *, split
         rounding = np.finfo("float32").eps * distance(serial.end[name], 0)
         if not error <= tolerance * yardstick + rounding:
             faults.append(f"{name} is off by {error:.3g} after moving {yardstick:.3g}")
-    if not np.allclose(losses, serial.losses, rtol=loss_tolerance, atol=0):
+    if mean_loss and not np.allclose(losses, serial.losses, rtol=loss_tolerance, atol=0):
         faults.insert(0, f"the losses are {losses}, not {serial.losses}")
     assert not faults, f"the job trains differently, in {len(faults)} places:\n" + "\n".join(faults[:10])
     return job
