@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from support import feeds
+from support import descs, feeds
 from support.cluster import Cluster
 from support.commands import passes, refusal, rewrite, run
 from support.compare import assert_trains_alike
@@ -100,6 +100,12 @@ def test_positions_are_never_rounded(model, builder, amp):
     assert Written(trained(model, builder, "-p", amp)).heavy_dtypes() & HALF
 
 
+def test_a_bounded_function_of_positions_meets_the_activations_in_half(model):
+    written = Written(rewrite(model(precision.rotary), "-p", O1))
+    assert written.dtypes_in("Out", "cos") == {"float32"}
+    assert written.dtypes_in("X", "elementwise_mul") >= {"float16"}
+
+
 @pytest.mark.parametrize("amp", [O1, O2, BFLOAT16])
 @pytest.mark.parametrize(
     "builder", [precision.momentum_encoder, precision.momentum_encoder_in_a_branch, precision.state_through_a_matmul]
@@ -110,14 +116,26 @@ def test_state_that_the_forward_pass_moves_keeps_its_precision(model, builder, a
 
 @pytest.mark.parametrize("amp", [O1, O2, BFLOAT16])
 @pytest.mark.parametrize(
-    "builder",
+    ("builder", "least"),
     [
-        *(precision.least_mask, precision.least_mask_stored, precision.least_mask_from_float64),
-        *(precision.mask_of_two_factors, precision.stored_epsilon),
+        (precision.least_mask, precision.LEAST),
+        (precision.least_mask_stored, precision.LEAST),
+        (precision.least_mask_from_float64, precision.LEAST),
+        (precision.mask_of_two_factors, -1e8),
     ],
 )
-def test_a_constant_that_the_half_type_cannot_hold_stays_fp32(model, builder, amp):
-    assert "float32" not in Written(trained(model, builder, "-p", amp)).heavy_dtypes()
+def test_a_mask_that_the_half_type_cannot_hold_keeps_its_value(model, builder, least, amp):
+    job = trained(model, builder, "-p", amp)
+    cluster, (softmax,) = Cluster(job), Written(job).of_type("softmax")
+    cluster.step(feeds.batches(model(builder))[0])
+    rounding = 2**-8 if (amp, least) == (BFLOAT16, -1e8) else 1e-6  # bfloat16 holds that one
+    assert cluster.ranks[0][descs.inputs(softmax)["X"][0]].min() == pytest.approx(least, rel=rounding)
+    assert "float32" not in Written(job).heavy_dtypes()
+
+
+@pytest.mark.parametrize("amp", [O1, O2])
+def test_a_stored_epsilon_is_not_rounded_to_zero(model, amp):
+    trained(model, precision.stored_epsilon, "-p", amp)
 
 
 @pytest.mark.parametrize("level", ["o1", "o2"])

@@ -233,6 +233,11 @@ def test_a_stored_mask_that_float16_cannot_hold_stays_fp32(edit):
     assert_same(serve(converted, batch("masked")), serve(saved("masked"), batch("masked")), 5e-3)
 
 
+def test_a_stored_mask_that_bfloat16_cannot_hold_stays_fp32(edit):
+    converted = edit(saved("least"), "amp:level=o2,dtype=bfloat16")
+    assert_same(serve(converted, batch("least")), serve(saved("least"), batch("least")), 5e-3)
+
+
 @EVERY_MODEL
 def test_paddles_other_loaders_take_the_result(edit, name):
     at = middle(name, "jit")

@@ -46,10 +46,10 @@ class Looping(nn.Layer):
 class Masked(nn.Layer):
     """It stores a mask that float16 cannot hold."""
 
-    def __init__(self):
+    def __init__(self, value=-1e9):
         super().__init__()
         self.score = nn.Linear(8, 4)
-        self.mask = self.create_parameter([4], default_initializer=nn.initializer.Constant(-1e9))
+        self.mask = self.create_parameter([4], default_initializer=nn.initializer.Constant(value))
 
     def forward(self, x):
         return nn.functional.softmax(self.score(x) + self.mask)
@@ -64,6 +64,7 @@ MODELS = {
     "transformer": (Encoder, [-1, 6], "int64"),
     "loop": (Looping, [-1, 8], "float32"),
     "masked": (Masked, [-1, 8], "float32"),
+    "least": (lambda: Masked(float(np.finfo("float32").min)), [-1, 8], "float32"),
 }
 
 

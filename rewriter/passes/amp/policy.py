@@ -79,7 +79,8 @@ class Policy:
             ranges.forget(op.writes)
         if not is_gradient:
             self._follow_source(op, inputs, outputs)
-            if self._neutral.issuperset(op.reads) and ranges.unsure.isdisjoint(op.writes):
+            steady = self._neutral.issuperset(op.reads) or (fixed and table.has(op, Trait.BOUNDED))
+            if steady and ranges.unsure.isdisjoint(op.writes):
                 self._neutral.update(op.writes)
             # An op that a pass added, such as the reduction of a partial sum, stands for the one before it.
             maker = self._made_by.get(op.reads[0], op) if op.origin is not None and op.reads else op

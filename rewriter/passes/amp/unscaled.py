@@ -42,10 +42,10 @@ class _Walk:
 
     def run(self) -> Unscaled:
         step, also_checked = self.step, []
-        for op, phase in step.phase.items():
+        for op in step.flow.ops[step.flow.position[step.backward[0]] :]:
             if op is step.update[0]:
                 also_checked = self._hand_to_update(op)
-            if phase is not Phase.UPDATE:
+            if step.phase[op] is not Phase.UPDATE:
                 self._visit(op)
             elif late := self.scaled.read_by(op):
                 self._unscale(op, late)  # made by an op that stands among the update's

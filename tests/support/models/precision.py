@@ -204,7 +204,7 @@ def least_mask():
 
 def least_mask_stored():
     attr = paddle.ParamAttr(initializer=nn.initializer.Constant(LEAST), trainable=False)
-    large = paddle.static.create_parameter([4, 4], "float32", attr=attr)
+    large = paddle.static.create_parameter([1], "float32", attr=attr)
     return _attend(lambda scores, hide: scores + large * hide.astype("float32"))
 
 
