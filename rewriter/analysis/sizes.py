@@ -131,6 +131,8 @@ class Sizes(Walk):
             if name not in made or -1 in made[name]:
                 shape = self._like_its_value(name, variables)
                 made[name] = _filled(made.get(name, shape), shape)
+            if is_gradient and -1 in made[name]:
+                made[name] = _filled(made[name], _by_factors(op, name, variables))
         # Workspaces are not counted.
         for slot in filter(table.MAY_BE_EMPTY.__contains__, op.outputs):
             made.update((name, (0,)) for name in op.outputs[slot] if -1 in made.get(name, ()))
@@ -196,6 +198,21 @@ class Sizes(Walk):
         if -1 in most and -1 not in bound.shape:
             self._unknown.setdefault(name, UnknownSize(name, most, op))
         return (self.vars[name].shape, most.count(-1)) != (exact.shape, bound.shape.count(-1))
+
+
+def _by_factors(op: Op, result: str, variables: Mapping[str, Var]) -> Shape:
+    """For a gradient op that does not read the value, such as tanh's: the inputs' sizes along the same factors."""
+    factors = table.factors(op, variables)
+    if factors is None:
+        return ()
+    sizes: dict[int | None, int] = {}
+    for slot, names in op.inputs.items():
+        for name, dims in zip(names, factors.slots.get(slot, ())):
+            if name in variables:
+                sizes.update(pair for pair in zip(dims, variables[name].shape) if pair[1] >= 0)
+    slot, names = next(entry for entry in op.outputs.items() if result in entry[1])
+    dims = factors.slots[slot][names.index(result)] if slot in factors.slots else ()
+    return tuple(-1 if factor is None or factor in factors.uneven else sizes.get(factor, -1) for factor in dims)
 
 
 def _filled(shape: Shape, source: Shape) -> Shape:

@@ -62,7 +62,7 @@ def costs_of(job: Ranks, batch: int, only: int | None = None, *, with_startup: b
     main = programs["main"]
 
     def meter_of(own: dict[str, Program]) -> Meter:
-        own = own if with_startup else {"main": own["main"]}
+        own = {title: each for title, each in own.items() if title == "main" or (with_startup and each.ops)}
         spmd = {t: job.spmd(t) if isinstance(job, Lowered) else SpmdProgram(unfold(each)) for t, each in own.items()}
         return Meter(spmd["main"], spmd.get("startup"), manifest, batch)
 

@@ -53,6 +53,18 @@ def test_casts_have_the_sizes_of_their_values(model, builder):
     assert all(largest[name].shape == serial[value].shape for name, value in copies.items() if value in serial)
 
 
+def penalised():
+    x = features(6, 8)
+    x.stop_gradient = False
+    (slope,) = paddle.static.gradients(linear(paddle.tanh(linear(paddle.tanh(linear(x, 4)), 4)), 1).sum(), x)
+    return paddle.mean(slope**2), momentum()
+
+
+def test_gradients_of_gradients_have_sizes(model):
+    _, followed, real = followed_and_real(model(penalised), 5)
+    assert followed == real
+
+
 def trained(forward):
     def builder():
         return paddle.mean(forward(linear(features(6, 8), 8))), momentum()
