@@ -123,6 +123,8 @@ class _Apply:
             verdict = _verified(before, lowered, progress) if self.verify else None
             if verdict is not None and verdict.mismatch is not None:
                 failures.append("the rewrite does not train as the original does")
+            elif verdict is not None and verdict.doubt is not None:
+                failures.append("--verify cannot tell whether the rewrite trains as the original does")
             if self.out is not None:
                 progress.stage("checking the output" if self.check else "writing")
                 self._deliver(lowered, self.out, notes, failures)
@@ -135,7 +137,8 @@ class _Apply:
             for title, seconds in progress.seconds():
                 say("timing", f"{seconds:7.3f} s  {title}")
         self._conclude(failures, lowered.ranks)
-        raise SystemExit(1 if failures else 0)
+        undecided = verdict is not None and verdict.mismatch is None and verdict.doubt is not None
+        raise SystemExit(2 if undecided and len(failures) == 1 else 1 if failures else 0)
 
     def _deliver(self, lowered: "Lowered", out: Path, notes: list[str], failures: list[str]) -> None:
         from meshpass.files.save import save_job
@@ -151,10 +154,10 @@ class _Apply:
     def _show(self, report: "Report", with_costs: bool, verdict: "Verdict | None", failures: list[str]) -> None:
         from .render.report import print_report
         from .report_file import write_report
-        from .verify import print_verdict, verdict_json
+        from .verify import print_verdict, verdict_json, verdict_line
 
         # A document is read away from stderr, so it holds the outcome itself.
-        agrees = ["verified: the rewrite trains as the original does"] * bool(verdict and verdict.mismatch is None)
+        agrees = [verdict_line(verdict)] if verdict and verdict.mismatch is None else []
         notes = *(f"failed: {failure}" for failure in failures), *agrees, *report.notes
         document = replace(report, notes=notes, extra={"verify": verdict_json(verdict)} if verdict else {})
         if self.report is not None:

@@ -40,7 +40,7 @@ def verify(
 
     It compares the loss, the gradients that reach the update, and every parameter, moment and statistic.
     With --launch, Paddle trains them instead, and the ranks are real processes.
-    Exits with 1 at the first difference, and with 2 if it cannot tell.
+    Exits with 0 if the two are equal, with 1 at the first difference, and with 2 if it cannot tell.
     """
     from meshpass.files.load import Stored
     from meshpass.verify import Settings
@@ -70,9 +70,20 @@ def verify(
     if output_format == "json":
         print_json(verdict_json(verdict))
     else:
+        for warning in verdict.warnings:
+            say("warning", warning)
         print_verdict(verdict)
+    raise SystemExit(verdict.outcome.value)
+
+
+def verdict_line(verdict: "Verdict") -> str:
     if verdict.mismatch is not None:
-        raise SystemExit(1)
+        return f"mismatch in {verdict.mismatch.when}"
+    if verdict.doubt is not None:
+        return f"cannot tell: {verdict.doubt}"
+    ranks = f"{verdict.ranks} ranks" if verdict.ranks > 1 else "1 rank"
+    line = f"verified: the job trains as the serial program does ({ranks}, {verdict.precision})"
+    return f"{line}, but {verdict.by_micro_batch}" if verdict.by_micro_batch else line
 
 
 def verdict_json(verdict: "Verdict") -> dict[str, Any]:
@@ -86,11 +97,15 @@ def verdict_json(verdict: "Verdict") -> dict[str, Any]:
         mismatch = {**where, "op": op, "source": line, "problem": found.problem}
     errors = {"loss": verdict.loss_error, "gradient": verdict.gradient_error, "state": verdict.state_error}
     return {
-        "ok": found is None,
+        "ok": found is None and verdict.doubt is None,
+        "verdict": verdict.outcome.name.lower(),
+        "summary": verdict_line(verdict),
+        "reason": verdict.doubt if found is None else None,
         "updates": verdict.updates,
         "errors": errors,
         "mismatch": mismatch,
         "notes": verdict.notes,
+        "warnings": list(verdict.warnings),
     } | ({"devices": verdict.devices} if verdict.devices else {})
 
 
@@ -103,21 +118,22 @@ def print_verdict(verdict: "Verdict") -> None:
         say("note", note)
     page, mismatch = Page(), verdict_json(verdict)["mismatch"]
     if mismatch is not None:
-        page.line(printable(f"mismatch in {mismatch['when']}"), "old")
+        page.line(printable(verdict_line(verdict)), "old")
         for key in ("tensor", "rank", "op", "source", "problem"):
             if mismatch[key] is not None:
                 page.line(printable(f"  {key:8} {mismatch[key]}"))
         if verdict.devices:
             page.line(f"  ran on   {verdict.devices}")
         return
-    ranks = f"{verdict.ranks} ranks" if verdict.ranks > 1 else "1 rank"
-    page.line(f"verified: the job trains as the serial program does ({ranks}, {verdict.precision})", "new")
+    page.line(printable(verdict_line(verdict)), "old" if verdict.doubt else "new")
     if verdict.devices:
         page.line(f"  ran on {verdict.devices}")
+    if not verdict.updates:
+        return
     page.line(f"  compared {verdict.updates} updates of {verdict.tensors} tensors")
     page.line(
         f"  largest relative error: loss {verdict.loss_error:.1e}, gradient {verdict.gradient_error:.1e}, "
         f"state {verdict.state_error:.1e}"
     )
-    if verdict.overflows:
+    if verdict.overflows and not verdict.doubt:
         page.line("  a step that overflows changes nothing, and training goes on after it")

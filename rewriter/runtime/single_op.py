@@ -1,11 +1,13 @@
 """One op, run by Paddle on the CPU, for the simulator."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from ..analysis.interface import named_in_attributes
+from ..errors import MeshpassError
 from ..ir import HALF, NO_VARIABLE, Block, DType, Op, Program, Var
 from .backend import Array, core, failures, loaded, paddle, static_mode
 from .device.half import with_float32_attrs
@@ -17,11 +19,27 @@ def run_op(op: Op, variables: Mapping[str, Var], values: Mapping[str, Array]) ->
     declared = {name: _declared(name, variables, values) for name in (*reads, *op.writes)}
     program = Program((Block(0, -1, declared, (with_float32_attrs(op),)),))
     place, scope = paddle.CPUPlace(), core.Scope()
-    with failures(f"run {op}"), static_mode():
+    with _without_draws(op), failures(f"run {op}"), static_mode():
         for name in filter(values.__contains__, reads):
             scope.var(name).get_tensor().set(np.array(values[name], order="C"), place)
         paddle.static.Executor(place).run(loaded(program), scope=scope)
         return {slot: [_written(scope, slot, name) for name in names] for slot, names in op.outputs.items()}
+
+
+@contextmanager
+def _without_draws(op: Op) -> Iterator[None]:
+    """An op outside the table may be random. Then it moves Paddle's generator on."""
+    generator = core.default_cpu_generator()
+    state = generator.get_state()
+    upcoming = generator.random()
+    generator.set_state(state)
+    yield
+    if generator.random() != upcoming:
+        raise MeshpassError(
+            f"{op} draws random numbers and has no kernel here, so the two sides cannot be given the same ones. "
+            "Nothing was verified; `check` still applies. Feed its result from outside the program to verify the rest"
+        )
+    generator.set_state(state)
 
 
 def _declared(name: str, variables: Mapping[str, Var], values: Mapping[str, Array]) -> Var:

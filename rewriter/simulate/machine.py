@@ -74,7 +74,7 @@ class Machine:
             elif table.has(op, Trait.FUSES):
                 self._fuse(op)
             else:
-                self._compute(op)
+                self.compute(op)
             if after:
                 after(self, op)
 
@@ -102,7 +102,7 @@ class Machine:
     def views_of(self, names: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(view for name in names for view in self._views.get(name, ()))
 
-    def _compute(self, op: Op) -> None:
+    def compute(self, op: Op) -> None:
         inputs = {slot: self._read_slot(op, slot, names) for slot, names in op.inputs.items() if names}
         for attr in op.attrs.values():
             if attr.kind in (AttrKind.VAR, AttrKind.VARS):

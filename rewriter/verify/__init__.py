@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..analysis.caveats import gradient_gain, split_caveats
+from .. import ops as table
 from ..analysis.requirements import require_backward, require_dense, require_gradients
 from ..analysis.step import step_of
 from ..errors import MeshpassError
@@ -17,10 +17,12 @@ from ..ir.attrs import PREDICATED
 from ..ir.manifest import Manifest
 from ..simulate.foreign import require_runnable
 from ..simulate.machine import RunError, is_simulated
+from .draws import Draws
 from .feeds import Feeds
-from .reference import Reference
-from .result import Mismatch, Verdict
+from .reference import Method, Reference
+from .result import Mismatch, Verdict, ZeroGradientsError
 from .size import require_feasible
+from .split import split_of
 from .subject import Subject
 from .tolerance import TOLERANCES
 from .trial import Trial
@@ -39,7 +41,7 @@ class Settings:
 
 
 def verify(serial: Programs, job: Ranks, settings: Settings, progress: ShowProgress) -> Verdict:
-    """Raises MeshpassError where it cannot tell: that is neither a pass nor a mismatch."""
+    """Raises MeshpassError where the two cannot be run at all."""
     mesh, manifest, first = job.mesh, job.manifest, job.programs(0)
     require_comparable(serial, first, manifest)
     main, micro_steps = serial["main"], manifest.micro_steps
@@ -50,7 +52,12 @@ def verify(serial: Programs, job: Ranks, settings: Settings, progress: ShowProgr
         require_feasible(main, first["main"], mesh.ranks, micro_steps, feeds, settings.updates)
         return _verify_on(feeds, serial, ranks(), job, settings, progress)
 
-    verdict, excuses = usual.first_fit(attempt)
+    try:
+        verdict, excuses = usual.first_fit(attempt)
+    except ZeroGradientsError as error:
+        return Verdict(
+            mesh.ranks, dtype_name(precision_of(first["main"])), warnings=manifest.warnings, doubt=str(error)
+        )
     verdict.note(*excuses)
     return verdict
 
@@ -59,28 +66,22 @@ def _verify_on(
     feeds: Feeds, serial: Programs, ranks: list[Programs], job: Ranks, settings: Settings, progress: ShowProgress
 ) -> Verdict:
     mesh, manifest, main = job.mesh, job.manifest, serial["main"]
-    micro_steps, precision = manifest.micro_steps, precision_of(ranks[0]["main"])
-    verdict = Verdict(mesh.ranks, dtype_name(precision))
+    split, precision = split_of(main, manifest), precision_of(ranks[0]["main"])
+    verdict = Verdict(mesh.ranks, dtype_name(precision), warnings=manifest.warnings)
     for programs in (serial, *ranks):
         _require_kernels(programs, verdict)
 
-    if feeds.count > 1:
-        verdict.note(
-            *(caveat.text for caveat in split_caveats(main, mesh.replicas.size, micro_steps, manifest.average))
-        )
+    reference = partial(Reference, main, serial["startup"], split, feeds, settings.seed)
+    method = reference(False, Method()).survey()
+    _describe(method, reference(False, method).weights() is not None, verdict)
 
     def trial(dtype: DType) -> Trial:
         rounds = dtype != DType.FLOAT32
-        reference = Reference(main, serial["startup"], settings.seed, micro_steps, rounds)
-        if reference.by_micro_batch and feeds.count > 1:
-            verdict.note(
-                "the serial program ran one micro-batch at a time, as the job does, not the whole batch at once"
-            )
-        subject = Subject(ranks, manifest, settings.seed, rounds, reference.step.statistics())
-        gain = gradient_gain(main, micro_steps, manifest.average)
-        return Trial(reference, subject, feeds, TOLERANCES[dtype], verdict, gain)
+        subject = Subject(ranks, manifest, step_of(main), Draws(settings.seed, mesh, method.common_draws), rounds)
+        return Trial(reference(rounds, method), subject, TOLERANCES[dtype], verdict)
 
-    stages = list(_stages(trial, precision, precision_of(main), mesh, settings.updates))
+    updates = 0 if verdict.doubt else settings.updates  # with no reference for them, startup can still be compared
+    stages = list(_stages(trial, precision, precision_of(main), mesh, updates))
     for done, (title, stage) in enumerate(stages):
         progress(done, len(stages), title)
         try:
@@ -92,7 +93,26 @@ def _verify_on(
             break
     if verdict.widened and verdict.mismatch is None:
         verdict.note(f"errors up to {verdict.widened:.2g} passed, as rounding does the like to the serial program")
+    verdict.allow_for(split.caveats)
     return verdict
+
+
+def _describe(method: Method, has_weights: bool, verdict: Verdict) -> None:
+    """Says where the serial side is not simply the serial program on the whole batch."""
+    if method.split_norms:
+        verdict.by_micro_batch = "batch norm was compared micro-batch by micro-batch"
+    if not method.whole:
+        verdict.by_micro_batch = "the file fixes the batch size, so it was compared micro-batch by micro-batch"
+        if not has_weights:
+            verdict.cannot_tell(
+                "the file fixes the batch size, and its loss is neither a mean nor a sum over the samples, so the "
+                "loss of the whole batch is not known. Export it with the batch size open"
+            )
+    for op in method.common_draws:
+        if not table.has(op, table.Trait.DRAWS_SEED):
+            verdict.note(f"every micro-batch was given the one draw of {op}. In training each makes its own")
+    for op in method.unmatched_draws:
+        verdict.cannot_tell(f"what {op} draws for the whole batch cannot be put together from the micro-batches' draws")
 
 
 def _stages(
@@ -105,8 +125,11 @@ def _stages(
         run = trial(dtype)
         manner = f" in {dtype_name(dtype)}" if dtype in HALF else " without rounding" if precision in HALF else ""
         yield f"startup{manner}", run.start
+        if not updates:
+            return
         for index in range(updates):
             yield f"update {index + 1}{manner}", run.update
+        yield f"update {updates}{manner}", run.require_gradients
         if dtype == DType.FLOAT32 and precision == DType.FLOAT16 != serial:
             for parameter in _to_poison(run):
                 yield f"a step in which the gradient of {parameter} overflows", partial(run.overflow, parameter)

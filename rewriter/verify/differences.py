@@ -21,7 +21,7 @@ class Limits(NamedTuple):
     gradient: float  # for what shows a gradient's size: moments, the clip's factor, and parameters with no moments
     state: float
     faint: float  # a gradient element below this share of a typical one may be all rounding
-    telling: float  # past this error, a pass would mean nothing
+    ceiling: float  # no noise excuses an error past this one
     bits: int  # at which parameters are jittered. Fewer than the dtype has, since every op rounds, or even truncates
 
 

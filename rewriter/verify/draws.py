@@ -1,7 +1,7 @@
 """Random numbers: the same on both sides where Paddle's seeds allow it, and different where they do not."""
 
 import zlib
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from itertools import count
 
 import numpy as np
@@ -19,6 +19,10 @@ def _uniform(key: Hashable, shape: Shape) -> Array:
     return np.clip(np.asarray(values), 2.0**-32, 1 - 2.0**-32)
 
 
+def _result(op: Op) -> str:
+    return op.output("Out") or op.writes[0]
+
+
 class Draws:
     """Each place in the model (an op, a step, a micro-batch) has one agreed draw, and its first run gets it.
 
@@ -26,8 +30,10 @@ class Draws:
     a new seed, replicas that disagree, and a mask that never changes all come out differently from the serial run.
     """
 
-    def __init__(self, seed: int, mesh: Mesh) -> None:
+    def __init__(self, seed: int, mesh: Mesh, common: Iterable[Op] = ()) -> None:
+        """The serial ops in `common` draw once for the whole batch, so all micro-batches get one draw from them."""
         self.seed, self.mesh = seed, mesh
+        self._common = {_result(op) for op in common}
         self.moments: dict[int, tuple[int, int]] = {}  # by rank: the step and the micro-batch; none in startup
         self.apart = False  # during startup, whether each rank draws values of its own
         self._fresh = count()
@@ -35,13 +41,13 @@ class Draws:
         self._taken: set[Hashable] = set()
 
     def __call__(self, machine: Machine, op: Op, shape: Shape) -> Array:
-        var = machine.variables.get(op.output("Out") or op.writes[0])
+        var = machine.variables.get(_result(op))
         serial = var and var.identity.stands_for
         fixed = op.attr("seed", 0) if op.attr("fix_seed", True) else 0
         if table.has(op, Trait.DRAWS_SEED) and not fixed:
             return self._anew(shape)
         if machine.rank not in self.moments:
-            return self._anew(shape) if self.apart else _uniform((self.seed, fixed or serial), shape)
+            return _uniform((self.seed, serial, machine.rank) if self.apart else (self.seed, fixed or serial), shape)
         given = op.input("Seed")
         if fixed and given is None:
             return _uniform((self.seed, fixed), shape)
@@ -54,6 +60,8 @@ class Draws:
         shard = shard_index(self.mesh, machine.rank, axes, whole)
         place = serial, self.moments[machine.rank]
         claim = place, tuple((dim, span.start) for dim, span in enumerate(shard) if span.start)
+        if serial in self._common:
+            place = serial, (self.moments[machine.rank][0], 0)
         values = self._anew(shape) if claim in self._taken else _uniform((self.seed, place), whole)[shard]
         self._taken.add(claim)
         if seed:

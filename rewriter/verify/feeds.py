@@ -2,19 +2,18 @@
 
 import copy
 import zipfile
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 
-from .. import ops as table
-from ..analysis.dataflow import Flow, flow_of
 from ..analysis.interface import needed_inputs
+from ..analysis.samples import batched_feeds
 from ..errors import MeshpassError
-from ..ir import FLOATS, Op, Program, Var
+from ..ir import FLOATS, Program, Var
 from ..ir.numbers import NUMPY_TYPES, Array
-from ..ops import Trait
+from .made_up import Domain, domain_of, made_up
 from .result import UnfitBatchError
 
 T = TypeVar("T")
@@ -30,6 +29,11 @@ def joined(micro_batches: list[Batch], settings: Collection[str]) -> Batch:
     return first | {name: np.concatenate([each[name] for each in micro_batches]) for name in batched}
 
 
+def _fits(steps: Array, shape: Sequence[int]) -> bool:
+    """Whether the array of each step has this shape, whose open sizes are negative."""
+    return steps.ndim == len(shape) + 1 and all(want < 0 or want == has for want, has in zip(shape, steps.shape[1:]))
+
+
 def feed_variables(program: Program) -> list[Var]:
     return [var for var in needed_inputs(program) if var.dtype in NUMPY_TYPES]
 
@@ -40,11 +44,11 @@ class Feeds:
     def __init__(self, program: Program, count: int, size: int, seed: int, path: Path | None) -> None:
         self.program, self.count, self.size, self.seed = program, count, size, seed
         self.variables = feed_variables(program)
-        # Beside feeds whose batch size is open, one of a fixed size is a setting, such as a rate. All get the same.
-        is_open = any(var.shape[:1] == (-1,) for var in self.variables)
-        self._fixed = {var.name: var.shape[:1] for var in self.variables if is_open and -1 not in var.shape}
+        batched = batched_feeds(program)
+        self._others = {var.name: var for var in self.variables if var.name not in batched}
         self.given = None if path is None else self._read(path)
         self.positive = False
+        self._domains: dict[str, Domain] = {var.name: domain_of(program, var) for var in self.variables}
 
     def first_fit(self, attempt: "Callable[[Feeds], T]") -> tuple[T, list[str]]:
         """The result on the first batches that the serial program can take, and a note if they are not these."""
@@ -87,28 +91,28 @@ class Feeds:
             split = {name: np.split(values, self.count) for name, values in whole.items() if name not in self.settings}
             return [whole | {name: parts[index] for name, parts in split.items()} for index in range(self.count)]
         random = np.random.default_rng([self.seed, step])
-        micro_batches = [{var.name: self._made_up(var, random) for var in self.variables} for _ in range(self.count)]
+        # Each micro-batch has another share of padding, so that a job that weights them wrongly shows.
+        filled = np.roll(np.linspace(0.8, 0.3, self.count), step)
+        micro_batches = [{var.name: self._made_up(var, share, random) for var in self.variables} for share in filled]
         return [micro_batch | {name: micro_batches[0][name] for name in self.settings} for micro_batch in micro_batches]
 
     @property
     def settings(self) -> set[str]:
-        """The feeds that hold no samples."""
-        if self.given is None:
-            return {name for name, first in self._fixed.items() if first != (self.size,)}
-        return {name for name, first in self._fixed.items() if self.given[name].shape[1:2] == first}
+        """The feeds that hold no samples, such as a learning rate. Every micro-batch gets the same."""
+        given = self.given
+        return {name for name, var in self._others.items() if given is None or _fits(given[name], var.shape)}
 
-    def _made_up(self, var: Var, random: np.random.Generator) -> Array:
+    @property
+    def fixed(self) -> list[str]:
+        """The feeds that fix the batch size."""
+        return [var.name for var in self.variables if var.shape[:1] != (-1,) and var.name not in self.settings]
+
+    def _made_up(self, var: Var, filled: float, random: np.random.Generator) -> Array:
         shape = tuple(size if size >= 0 else OPEN_SIZE if dim else self.size for dim, size in enumerate(var.shape))
-        uses = _uses(flow_of(self.program), var.name)
-        values: Array
-        if var.dtype in FLOATS:
-            is_label = any(slot in ("Label", "Labels", "Target") for _, slot in uses)
-            values = random.uniform(0.05, 0.95, shape) if is_label or self.positive else random.standard_normal(shape)
-        else:
-            bounds = [bound for op, slot in uses if (bound := table.index_bound(op, slot, self.program.vars)) > 0]
-            lowest = int((self.positive and not bounds) or any(slot == "SequenceLength" for _, slot in uses))
-            values = random.integers(lowest, min(bounds, default=2), shape)
-        return np.asarray(values, NUMPY_TYPES[var.dtype])
+        domain = self._domains[var.name]
+        if self.positive or (var.name in self.settings and var.elements(1) == 1):  # such as a learning rate
+            domain = domain.positive()
+        return np.asarray(made_up(domain, shape, filled, random), NUMPY_TYPES[var.dtype])
 
     def _read(self, path: Path) -> dict[str, Array]:
         """Each array is [step, batch, ...], or [batch, ...] for one batch that is used at every step."""
@@ -117,8 +121,9 @@ class Feeds:
                 raise ValueError("it is not an .npz archive" if path.is_file() else "there is no such file")
             with np.load(path, allow_pickle=False) as archive:
                 arrays = dict(archive)
-        except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
-            raise MeshpassError(f"cannot read the feeds in {path}: {error}") from error
+        except Exception as error:  # zipfile, zlib and the parser of numpy's headers each raise kinds of their own
+            cause = str(error).partition("\n")[0] or "it is damaged"
+            raise MeshpassError(f"cannot read the feeds in {path}: {cause}") from error
         wanted = [var.name for var in self.variables]
         unknown = arrays.keys() - self.program.vars.keys()
         if unknown or not arrays.keys() >= set(wanted):
@@ -127,11 +132,8 @@ class Feeds:
 
     def _fitted(self, var: Var, array: Array, path: Path) -> Array:
         steps = array[None] if array.ndim == len(var.shape) else array
-        expected = [size * self.count if dim == 0 else size for dim, size in enumerate(var.shape)]
-        fits = steps.ndim == len(expected) + 1 > 1 and all(
-            want < 0 or want == has for want, has in zip(expected, steps.shape[1:])
-        )
-        is_setting = var.name in self._fixed and steps.shape[1:] == var.shape
+        whole = [size * self.count if dim == 0 else size for dim, size in enumerate(var.shape)]
+        fits, is_setting = bool(whole) and _fits(steps, whole), var.name in self._others and _fits(steps, var.shape)
         if not steps.size or not (is_setting or (fits and not steps.shape[1] % self.count)):
             raise MeshpassError(
                 f"{var.name} in {path} has the shape {list(array.shape)}. It must be [step, batch, ...] for the "
@@ -140,14 +142,3 @@ class Feeds:
         if steps.dtype.kind not in ("fiub" if var.dtype in FLOATS else "iub"):
             raise MeshpassError(f"{var.name} in {path} is {steps.dtype}, but the variable is {NUMPY_TYPES[var.dtype]}")
         return steps.astype(NUMPY_TYPES[var.dtype])
-
-
-def _uses(flow: Flow, name: str) -> list[tuple[Op, str]]:
-    """The slots that read the variable, or a rearranged copy of it."""
-    found, names = [], [name]
-    for current in names:
-        for op in flow.readers(current):
-            found += [(op, slot) for slot, given in op.inputs.items() if current in given]
-            if table.has(op, Trait.REARRANGES):
-                names += (written for written in op.writes if written not in names)
-    return found

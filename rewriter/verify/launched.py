@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 
 from .. import ops as table
-from ..analysis.caveats import gradient_gain, split_caveats
 from ..analysis.memory import Timeline
 from ..analysis.randomness import draws_anew
 from ..analysis.step import step_of
@@ -24,7 +23,8 @@ from .differences import LIMITS, Limits, differences, drift
 from .feeds import Feeds
 from .launcher import obstacle
 from .recording import Recording, RunSpec, record
-from .result import Verdict
+from .result import Verdict, ZeroGradientsError
+from .split import Split, split_of
 from .tolerance import NOISE_MARGIN
 
 _PROCESS_BYTES = 250 * 10**6  # Paddle, before it holds any tensor
@@ -34,16 +34,14 @@ _STATE_COPIES = 4  # that a process has on the host while it records
 def verify_launched(
     serial: Programs, job: Ranks, settings: Settings, timeout: float, progress: ShowProgress
 ) -> Verdict:
-    """Raises MeshpassError where it cannot tell."""
+    """Raises MeshpassError where the two cannot be run at all."""
     manifest, ranks, first = job.manifest, job.mesh.ranks, job.programs(0)
     require_comparable(serial, first, manifest)
-    micro_steps, precision = manifest.micro_steps, precision_of(first["main"])
-    gain = gradient_gain(serial["main"], micro_steps, manifest.average)
-    main = copies.with_gradients_times(copies.without_dropout(serial["main"]), gain)
-    step, verdict = step_of(main), Verdict(ranks, dtype_name(precision), updates=settings.updates)
-    feeds = Feeds(main, job.mesh.replicas.size * micro_steps, settings.batch, settings.seed, settings.feeds)
-    fixed = [var.name for var in feeds.variables if var.shape[:1] != (-1,) and var.name not in feeds.settings]
-    if feeds.count > 1 and fixed:
+    split, precision = split_of(serial["main"], manifest), precision_of(first["main"])
+    main = copies.with_gradients_times(copies.without_dropout(serial["main"]), split.gain)
+    step, verdict = step_of(main), Verdict(ranks, dtype_name(precision), warnings=manifest.warnings)
+    feeds = Feeds(main, split.micro_batches, settings.batch, settings.seed, settings.feeds)
+    if feeds.count > 1 and (fixed := feeds.fixed):
         raise MeshpassError(
             f"the first size of {fixed[0]} is fixed, so the serial program cannot take the job's {feeds.count} "
             "micro-batches at once. Export it with the batch first and open, or verify without --launch"
@@ -61,23 +59,31 @@ def verify_launched(
     trained = [name for gradient in step.gradients for name in gradient.state]
     factors, limits = copies.clip_factors(step), LIMITS[precision]
     spec = RunSpec([], step.loss or "", [factors], gradients, trained, settings.seed, timeout, on_gpus, limits.bits)
+    spec.is_mean = split.is_mean
     with tempfile.TemporaryDirectory(prefix="meshpass-") as name:
         folder = Path(name)
         progress(0, 3, "training the serial program")
         copies.write(serial | {"main": main}, folder / "serial")
-        (spec, expected), excuses = feeds.first_fit(partial(_serial_run, spec, settings.updates, folder))
+        try:
+            (spec, expected), excuses = feeds.first_fit(partial(_serial_run, spec, settings.updates, folder))
+        except ZeroGradientsError as error:
+            verdict.cannot_tell(str(error))
+            return verdict
         verdict.note(*excuses)
+        verdict.note_zero_gradients([name for name in gradients if name not in expected.trained])
         progress(1, 3, f"training the job on {verdict.devices}")
         may_skip = [applied and precision == DType.FLOAT16 for applied in expected.applied]
         launched = replace(spec, factors=_copy_job(job, factors, folder / "job"), may_skip=may_skip)
         found = record(recording.job, launched, folder, ranks)
         progress(2, 3, "comparing")
-        _judge(main, expected, found, limits, spec, folder, verdict)
+        _judge(main, split, expected, found, limits, spec, folder, verdict)
+    verdict.allow_for(split.caveats)
     return verdict
 
 
 def _judge(
     main: Program,
+    split: Split,
     serial: Recording,
     ranks: list[Recording],
     limits: Limits,
@@ -87,7 +93,7 @@ def _judge(
 ) -> None:
     step = step_of(main)
     found = list(differences(step, serial, ranks, limits))
-    verdict.tensors = len(serial.end)
+    verdict.updates, verdict.tensors = len(spec.batches), len(serial.end)
     verdict.loss_error, verdict.gradient_error, verdict.state_error = (
         max((each.error for each in found if each.kind == kind and each.error < float("inf")), default=0.0)
         for kind in ("loss", "gradient", "state")
@@ -99,11 +105,12 @@ def _judge(
     past = [each for each in found if each.error > getattr(limits, each.kind)]
     if verdict.mismatch or not past:
         return
-    if doubts := doubts + [caveat.text for caveat in split_caveats(main, len(spec.batches[0]), 1)]:
-        raise MeshpassError(
-            f"{past[0].tensor} differs in {past[0].when}, but a right job would differ too: {doubts[0]}. "
-            "Nothing was verified. `verify` without --launch can compare the two"
+    if doubts := doubts + split.batch_norm:
+        verdict.cannot_tell(
+            f"{past[0].tensor} differs in {past[0].when}, but a right job would differ too: {doubts[0].rstrip('.')}. "
+            "`verify` without --launch can compare the two"
         )
+        return
     noise: dict[tuple[str, str], float] = {}
     for run in record(recording.noisy_serial, spec, folder):
         for each in differences(step, serial, [run], limits):
@@ -112,10 +119,10 @@ def _judge(
     worst = max(past, key=lambda each: each.error)
     if wrong is not None:
         verdict.mismatch = wrong.mismatch()
-    elif worst.error > limits.telling:
-        raise MeshpassError(
-            f"{worst.tensor} is off by {worst.error:.0%}, but rounding does the like to the serial program. "
-            "Nothing was verified. Try fewer --updates, a larger --batch, or real --feeds"
+    elif worst.error > limits.ceiling:
+        verdict.cannot_tell(
+            f"{worst.tensor} is off by {worst.error:.0%}. Rounding does the like to the serial program, but excuses "
+            f"no more than {limits.ceiling:.0%}. Try fewer --updates, a larger --batch, or real --feeds"
         )
     else:
         verdict.note(f"errors up to {worst.error:.2g} passed, as rounding does the like to the serial program")
@@ -128,6 +135,8 @@ def _draws(op: Op) -> bool:
 def _serial_run(spec: RunSpec, updates: int, folder: Path, feeds: Feeds) -> tuple[RunSpec, Recording]:
     spec = replace(spec, batches=list(map(feeds.batch, range(updates))), settings=feeds.settings)
     (found,) = record(recording.serial, spec, folder)
+    if not found.trained:
+        raise ZeroGradientsError
     if not any(found.applied):
         raise MeshpassError("the serial program's updates moved nothing, so nothing was verified. Raise --updates")
     return spec, found

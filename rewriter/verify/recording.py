@@ -36,6 +36,7 @@ class RunSpec:
     on_gpus: bool
     bits: int  # of mantissa
     settings: set[str] = field(default_factory=set)  # the feeds that hold no samples
+    is_mean: bool = True  # whether the loss of the whole batch is the average of its micro-batches' losses
     may_skip: list[bool] = field(default_factory=list)  # for each update, whether to repeat it until it is applied
 
 
@@ -46,6 +47,7 @@ class Recording:
     scalars: list[dict[str, float]] = field(default_factory=list)  # for each update, the loss and the clip's factors
     applied: list[bool] = field(default_factory=list)
     faintest: Values = field(default_factory=dict)  # each gradient element at its least, over its tensor's typical one
+    trained: set[str] = field(default_factory=set)  # the parameters whose gradient was not always zero
     skips: int = 0
     probe: float = 0.0  # the loss after training, on a micro-batch that every rank gets
 
@@ -141,7 +143,9 @@ def _train(trainer: "Trainer", spec: RunSpec, whole: bool) -> Recording:
     scalars = [spec.loss, *spec.factors[trainer.rank]]
     fetched = [*scalars, *spec.gradients.values()] if whole else scalars
     for index, batch in enumerate(spec.batches):
+        losses = []
         if whole:
+            losses = [] if spec.is_mean or len(batch) == 1 else [_loss_alone(trainer, spec, m, state) for m in batch]
             batch = [joined(batch, spec.settings)]
         micro_batches = batch[trainer.replica * trainer.micro_steps :][: trainer.micro_steps]
         for _ in range(MOST_SKIPS):
@@ -158,16 +162,30 @@ def _train(trainer: "Trainer", spec: RunSpec, whole: bool) -> Recording:
                 f"update {index + 1} was skipped {MOST_SKIPS} times in a row, as after an overflow. Lower amp's "
                 "init_loss_scaling, or find the op that overflows with `verify` alone"
             )
-        state, loss = after, np.mean([run[spec.loss].mean() for run in runs], dtype=float)
+        state, loss = after, np.mean(losses or [_loss(spec, run) for run in runs])
         found.scalars.append({name: float(runs[-1][name].mean()) for name in scalars} | {spec.loss: float(loss)})
         found.applied.append(applied)
         if whole:
             gradients = {parameter: runs[0][name] for parameter, name in spec.gradients.items()}
+            found.trained.update(name for name, gradient in gradients.items() if gradient.any())
             for name, scale in gradient_scales(gradients).items():
                 strength = np.abs(gradients[name]) * (gradients[name].size ** 0.5 / (scale or 1.0))
                 found.faintest[name] = np.minimum(found.faintest.get(name, strength), strength)
-    found.end, found.probe = state, float(trainer.run(spec.batches[0][0], [spec.loss])[spec.loss].mean())
+    found.end, found.probe = state, _loss(spec, trainer.run(spec.batches[0][0], [spec.loss]))
     return found
+
+
+def _loss(spec: RunSpec, fetched: Values) -> float:
+    """A masked mean over a micro-batch with no counted sample may be NaN. It counts as 0 on both sides."""
+    loss = float(fetched[spec.loss].mean())
+    return 0.0 if np.isnan(loss) and not spec.is_mean else loss
+
+
+def _loss_alone(trainer: "Trainer", spec: RunSpec, micro_batch: Batch, state: Values) -> float:
+    """The serial loss of one micro-batch. The update that comes with it is undone."""
+    loss = _loss(spec, trainer.run(micro_batch, [spec.loss]))
+    trainer.set_state(state)
+    return loss
 
 
 def _put(path: Path, value: object) -> None:

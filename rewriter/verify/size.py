@@ -15,7 +15,7 @@ _FLOPS, _ELEMENTS, _OPS = 1e10, 1e8, 2e4
 def require_feasible(serial: Program, rank: Program, ranks: int, micro_steps: int, feeds: Feeds, updates: int) -> None:
     batch = feeds.samples
     (serial_bytes, serial_seconds), (rank_bytes, rank_seconds) = _cost(serial, batch), _cost(rank, batch)
-    memory = serial_bytes * (feeds.count + 1) + rank_bytes * ranks
+    memory = serial_bytes * 2 * feeds.count + rank_bytes * ranks
     seconds = 2 * updates * (serial_seconds * feeds.count + rank_seconds * ranks * micro_steps)
     if memory > MOST_BYTES or seconds > MOST_SECONDS:
         raise MeshpassError(

@@ -1,13 +1,14 @@
 """The job's side: all ranks of the written files, and what can be seen of them under serial names."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from .. import ops as table
 from ..analysis.dataflow import flow_of
+from ..analysis.step import Step
 from ..ir import Op, Program, Role, Var
 from ..ir.manifest import Manifest, StateEntry
 from ..ir.numbers import Array
@@ -30,15 +31,20 @@ class LocalTensor(NamedTuple):
 
 class Subject:
     def __init__(
-        self, ranks: list[dict[str, Program]], manifest: Manifest, seed: int, rounds: bool, statistics: Collection[str]
+        self, ranks: list[dict[str, Program]], manifest: Manifest, serial: Step, draws: Draws, rounds: bool
     ) -> None:
         self.ranks, self.mesh, self.manifest = ranks, manifest.mesh, manifest
-        self.statistics = statistics  # state that differs from replica to replica
+        self.statistics = serial.statistics()  # state that differs from replica to replica
+        # After an earlier backward pass, as for a gradient penalty, Paddle names a gradient after an alias.
+        self._parameters = {
+            serial.vars[gradient.name].identity.gradient_of or gradient.parameter: gradient.parameter
+            for gradient in serial.gradients
+        }
         self.micro_steps = manifest.micro_steps
-        self.draws = Draws(seed, self.mesh)
+        self.draws = draws
         self.machines = [Machine(rank, self.draws, rounds=rounds) for rank in range(len(ranks))]
         self.gradients: defaultdict[str, dict[int, LocalTensor]] = defaultdict(dict)  # by parameter and rank
-        self.losses: list[LocalTensor] = []
+        self.losses: dict[int, list[LocalTensor]] = {}  # by micro-batch
         self._writers: list[dict[str, Op]] = [{} for _ in ranks]
         self._also: Hook | None = None
 
@@ -54,7 +60,7 @@ class Subject:
                 raise RunError("the manifest names no loss")
             loss = self.manifest.loss
         self.gradients.clear()
-        self.losses, self._also = [], also
+        self.losses, self._also = {}, also
         for micro in range(self.micro_steps):
             for machine, programs in zip(self.machines, self.ranks):
                 index = self.mesh.replicas.position(machine.rank) * self.micro_steps + micro
@@ -63,7 +69,12 @@ class Subject:
                 machine.before, machine.after = self._before, self._after
                 self.draws.moments[machine.rank] = step, index
             self._run("main")
-            self.losses += [self.local(rank, loss) for rank in range(len(self.ranks))]
+            for rank, (_, index) in self.draws.moments.items():
+                self.losses.setdefault(index, []).append(self.local(rank, loss))
+
+    def parameter_of(self, var: Var) -> str | None:
+        """The parameter whose gradient the variable holds, or a summand or a copy of that."""
+        return self._parameters.get(var.identity.gradient_of or "")
 
     def local(self, rank: int, name: str, axes: Sequence[int] = ()) -> LocalTensor:
         if name not in self.machines[rank].values:
@@ -129,7 +140,7 @@ class Subject:
         if op.role & Role.BACKWARD or table.is_gradient(op.type):
             return
         for var in filter(None, map(machine.variables.get, op.reads)):
-            parameter = var.identity.gradient_of
+            parameter = self.parameter_of(var)
             is_new = machine.rank not in self.gradients.get(parameter or "", ())
             if parameter and is_new and _is_models(op, machine.variables):
                 self.gradients[parameter][machine.rank] = self.local(machine.rank, var.name, split_axes(self.mesh, var))

@@ -13,14 +13,14 @@ class Tolerance(NamedTuple):
     tensor: float  # of a gradient's norm, or of the distance that a statistic moved
     bits: int  # of mantissa, at which the serial program shows how much rounding it amplifies
     step: float  # between a stored half parameter and its master
-    telling: float = float("inf")  # past this error, a pass would mean nothing. Half jobs are also run in fp32
+    ceiling: float  # no noise excuses an error past this one
 
 
 # fp32 is probed at fewer bits than it has, since sums in another order lose more than one rounding does.
 TOLERANCES = {
     DType.FLOAT32: Tolerance(1e-4, 1e-3, 20, 0.0, 0.05),
-    DType.FLOAT16: Tolerance(5e-3, 2e-2, 10, 2.0**-10),
-    DType.BFLOAT16: Tolerance(4e-2, 1e-1, 7, 2.0**-7),
+    DType.FLOAT16: Tolerance(5e-3, 2e-2, 10, 2.0**-10, 0.25),
+    DType.BFLOAT16: Tolerance(4e-2, 1e-1, 7, 2.0**-7, 0.45),
 }
 UPDATE = 1e-3  # of the distance moved. The update runs in fp32 on both sides, from the same gradients.
 NOISE_MARGIN = 4.0  # times the difference that rounding makes to the serial program itself

@@ -15,9 +15,12 @@ from .tolerance import describe, distance, norm
 
 
 class Tracer:
-    """A hook for the job's ops. `serial` has the serial values for each micro-batch."""
+    """A hook for the job's ops. `serial` has the serial values for each micro-batch.
 
-    def __init__(self, subject: Subject, serial: list[Values], loss_gradient: str, tolerance: float) -> None:
+    Without `loss_gradient` it passes over gradients: a job that weights its micro-batches has others than theirs.
+    """
+
+    def __init__(self, subject: Subject, serial: list[Values], loss_gradient: str | None, tolerance: float) -> None:
         self.subject, self.serial, self.loss_gradient, self.tolerance = subject, serial, loss_gradient, tolerance
 
     def __call__(self, machine: Machine, op: Op) -> None:
@@ -35,8 +38,10 @@ class Tracer:
         value = machine.variables.get(gradient_of or name)
         if name not in serial or (value and value.persistable) or (gradient_of or name) in self.subject.manifest.state:
             return  # state and the gradients of parameters are compared as wholes
+        if gradient_of and self.loss_gradient is None:
+            return
         expected, found, mesh = serial[name], machine.values[var.name], self.subject.mesh
-        if gradient_of and self.loss_gradient in machine.values:  # the loss may be scaled
+        if gradient_of and self.loss_gradient and self.loss_gradient in machine.values:  # the loss may be scaled
             expected = expected * np.mean(machine.values[self.loss_gradient]) / np.mean(serial[self.loss_gradient])
         expected = expected[shard_index(mesh, machine.rank, split_axes(mesh, var), expected.shape)]
         if distance(found, expected) > self.tolerance * norm(expected) and norm(expected) > 0:

@@ -10,15 +10,13 @@ from functools import cache, partial
 import numpy as np
 
 from .. import ops as table
-from ..errors import MeshpassError
 from ..ir import Op, Role
 from ..ir.identity import final_gradients
 from ..ir.numbers import Array
 from ..simulate.machine import Hook, Machine, RunError
 from . import tolerance as measure
-from .feeds import Feeds
 from .reference import Expected, Jitter, Reference, Values
-from .result import Mismatch, UnfitBatchError, Verdict
+from .result import Mismatch, UnfitBatchError, Verdict, ZeroGradientsError
 from .scaling import LossScale
 from .shards import shard_index
 from .subject import LocalTensor, Subject
@@ -32,12 +30,12 @@ _RESCALE = 256.0
 
 
 class Trial:
-    def __init__(
-        self, reference: Reference, subject: Subject, feeds: Feeds, tolerance: Tolerance, verdict: Verdict, gain: float
-    ) -> None:
-        self.reference, self.subject, self.feeds = reference, subject, feeds
+    def __init__(self, reference: Reference, subject: Subject, tolerance: Tolerance, verdict: Verdict) -> None:
+        self.reference, self.subject, self.feeds = reference, subject, reference.feeds
         self.tolerance, self.verdict = tolerance, verdict
-        self.gain = gain  # how many times the serial gradient the job is meant to apply
+        self.gain = reference.split.gain
+        self.inexact = reference.inexact_state()
+        self.always_zero = [gradient.parameter for gradient in reference.step.gradients]  # their serial gradients
         self.loss = reference.step.loss or ""
         self.scale = LossScale(subject)
         self.steps = 0
@@ -56,11 +54,25 @@ class Trial:
         self.scale.start()
 
     def start_apart(self) -> None:
-        """Startup must make replicas equal whatever each rank draws."""
-        names = self.reference.start()
+        """Whatever each rank draws, startup must make replicas equal, and take a tensor's shards from one draw."""
+        as_rank = cache(self.reference.start)
         self.subject.draws.apart = True
         self.subject.start()
-        self._take_state(names)
+        self._take_state(as_rank(0))
+        for name, value in self.state.items():
+            shards = self.subject.state(name)
+            if all(axis < 0 for axis in shards[0].axes) or shards[0].value.size == value.size:
+                continue
+            limit = self._rounding(name, value) + measure.storage_error(value)
+            if not any(distance(value, as_rank(rank)[name]) <= limit for rank in range(self.subject.mesh.ranks)):
+                problem = "it starts from other values: its shards are not those of one tensor that a rank has drawn"
+                raise Mismatch(problem, shards[-1].variable, shards[-1].rank, shards[-1].op)
+
+    def require_gradients(self) -> None:
+        """Call it after the updates."""
+        if len(self.always_zero) == len(self.reference.step.gradients):
+            raise ZeroGradientsError
+        self.verdict.note_zero_gradients(self.always_zero)
 
     def update(self) -> None:
         for attempt in range(_MOST_RESCALES):
@@ -69,7 +81,7 @@ class Trial:
             try:
                 overflow = self._run()
             except RunError:  # batches that the serial program cannot take are no fault of the job's
-                self.reference.gradients(before, self.feeds.batch(step), step)
+                self.reference.gradients(before, step)
                 raise
             if self.subject.gradients:
                 try:
@@ -80,7 +92,7 @@ class Trial:
                 self.scale.follow(overflowed=False)
                 return
             if not attempt:
-                self.reference.gradients(before, self.feeds.batch(step), step).finite()
+                self.reference.gradients(before, step).finite()
             if overflow is None:
                 raise Mismatch("no gradient reached the update")
             self._require_unchanged(before)
@@ -99,7 +111,7 @@ class Trial:
         def poison(machine: Machine, op: Op) -> None:
             if machine.rank in ranks and op.role & Role.BACKWARD and op.origin is None:
                 for var in filter(None, map(machine.variables.get, op.writes)):
-                    if var.identity.gradient_of == parameter:
+                    if self.subject.parameter_of(var) == parameter:
                         machine.values[var.name] = np.full_like(machine.values[var.name], np.inf)
 
         self.scale.about_to_shrink()
@@ -124,9 +136,10 @@ class Trial:
         return found[0] if found else None
 
     def _compare(self, before: Values, step: int) -> None:
-        run_serial = partial(self.reference.gradients, before, self.feeds.batch(step), step)
+        run_serial = partial(self.reference.gradients, before, step)
         expected, noisy = run_serial().finite(), cache(lambda seed: run_serial(Jitter(self.tolerance.bits, seed)))
-        self._compare_loss(expected.loss, noisy)
+        self.always_zero = [name for name in self.always_zero if not expected.gradients[name].any()]
+        self._compare_loss(expected, noisy)
         applied = {
             name: self._compare_gradient(name, expected.gradients[name], scale, noisy)
             for name, scale in measure.gradient_scales(expected.gradients).items()
@@ -134,8 +147,7 @@ class Trial:
         after = self.reference.update(expected, applied)
         for name, value in after.items():
             again = partial(lambda name, seed: self.reference.update(noisy(seed), applied)[name], name)
-            is_statistic = name in self.subject.statistics
-            self._compare_state(name, self.subject.state(name), value, again if is_statistic else None)
+            self._compare_state(name, self.subject.state(name), value, again if name in self.inexact else None)
         for replica, statistics in list(enumerate(expected.statistics))[1:]:
             for name, value in statistics.items():
                 again = partial(lambda at, name, seed: noisy(seed).statistics[at][name], replica, name)
@@ -144,11 +156,20 @@ class Trial:
         self.verdict.updates += 1
         self.verdict.tensors = len(after)
 
-    def _compare_loss(self, expected: Array, noisy: Noisy) -> None:
-        losses, scale = self.subject.losses, max(norm(expected), 1e-6)
-        loss = losses[0]._replace(value=np.asarray(np.mean([np.mean(local.value) for local in losses])))
-        limit = self._limit(loss.value, expected, self.tolerance.loss, scale, lambda seed: noisy(seed).loss)
-        error = self._require([loss], expected, limit, "the loss differs")
+    def _compare_loss(self, serial: Expected, noisy: Noisy) -> None:
+        """A job's loss is that of its micro-batch. Only for a plain mean does their average give the whole batch's."""
+        losses = [each for _, each in sorted(self.subject.losses.items())]
+        found = np.array([np.mean([np.mean(local.value) for local in each]) for each in losses])
+        is_mean = self.reference.split.is_mean
+        counts = np.isfinite(serial.losses)  # a micro-batch with no counted sample has no loss
+
+        def compared(run: Expected) -> Array:
+            return run.loss if is_mean else run.losses[counts]
+
+        found, expected = np.asarray(found.mean()) if is_mean else found[counts], compared(serial)
+        scale = max(norm(expected), 1e-6)
+        limit = self._limit("the loss", found, expected, self.tolerance.loss, scale, lambda s: compared(noisy(s)))
+        error = self._require([losses[0][0]._replace(value=found)], expected, limit, "the loss differs")
         self.verdict.loss_error = max(self.verdict.loss_error, error / scale)
 
     def _compare_gradient(self, name: str, expected: Array, scale: float, noisy: Noisy) -> Array:
@@ -157,9 +178,11 @@ class Trial:
         if not shards:
             raise Mismatch("its gradient never reaches the update", name)
         found = self.subject.joined(shards)
-        limit = self._limit(
-            found, expected, self.tolerance.tensor, scale, lambda seed: noisy(seed).gradients[name] * self.gain
-        )
+
+        def again(seed: int) -> Array:
+            return noisy(seed).gradients[name] * self.gain
+
+        limit = self._limit(f"the gradient of {name}", found, expected, self.tolerance.tensor, scale, again)
         error = self._require(shards, expected, limit, "the gradient that reaches the update differs")
         self.verdict.gradient_error = max(self.verdict.gradient_error, error / (scale or 1))
         return found.reshape(expected.shape)
@@ -167,7 +190,7 @@ class Trial:
     def _compare_state(
         self, name: str, shards: list[LocalTensor], expected: Array, noisy: Callable[[int], Array] | None
     ) -> None:
-        """`noisy` is given for a statistic, which the forward pass moves in its own precision."""
+        """`noisy` is given for state that the model moves in its own precision, such as a statistic."""
         moved = measure.moved(self.state.get(name), expected)
         if not np.isfinite(moved):
             raise UnfitBatchError(f"the serial program makes {name} NaN or infinite. Give other batches with --feeds")
@@ -175,12 +198,14 @@ class Trial:
         if noisy is None:
             limit += measure.UPDATE * moved
         elif shards:
-            limit += self._limit(self.subject.joined(shards), expected, self.tolerance.tensor, moved, noisy)
+            limit += self._limit(name, self.subject.joined(shards), expected, self.tolerance.tensor, moved, noisy)
         error = self._require(shards, expected, limit, "it differs after the update")
         if moved > measure.storage_error(expected) / measure.UPDATE:
             self.verdict.state_error = max(self.verdict.state_error, error / moved)
 
-    def _limit(self, found: Array, expected: Array, usual: float, scale: float, noisy: Callable[[int], Array]) -> float:
+    def _limit(
+        self, what: str, found: Array, expected: Array, usual: float, scale: float, noisy: Callable[[int], Array]
+    ) -> float:
         """Some models amplify rounding. Where the usual limit is passed, the serial program shows by how much."""
         error = distance(found, expected)
         if error <= usual * scale or not scale:
@@ -190,12 +215,13 @@ class Trial:
         widened = next((limit for limit in limits if error <= limit < float("inf")), None)
         if widened is None:
             return usual * scale
-        if error / scale > self.tolerance.telling:
-            raise MeshpassError(
-                f"the results differ by {error / scale:.0%}, but rounding alone does as much to the serial program, "
-                "so nothing can be told. Try a larger --batch, or real --feeds"
+        if error / scale > self.tolerance.ceiling:
+            self.verdict.cannot_tell(
+                f"{what} is off by {error / scale:.0%}. Rounding does the like to the serial program, but excuses no "
+                f"more than {self.tolerance.ceiling:.0%}. Try more precision, a larger --batch, or real --feeds"
             )
-        self.verdict.widened = max(self.verdict.widened, error / scale)
+        else:
+            self.verdict.widened = max(self.verdict.widened, error / scale)
         return widened
 
     def _rounding(self, name: str, value: Array) -> float:
@@ -239,11 +265,11 @@ class Trial:
 
     def _trace(self, before: Values, step: int, saved: list[Values]) -> None:
         """Run the step again beside the serial values, and raise at the first op that gives others."""
-        batch = enumerate(self.feeds.batch(step))
-        serial = [self.reference.one_micro_batch(before, feeds, (step, index)).values for index, feeds in batch]
+        runs, _ = self.reference.micro_batches(before, self.feeds.batch(step), step)
         for machine, values in zip(self.subject.machines, saved):
             machine.values = values
         self.subject.draws.again()
         self.steps = step
-        loss_gradient = final_gradients(self.reference.main).get(self.loss, "")
-        self._run(Tracer(self.subject, serial, loss_gradient, 10 * self.tolerance.tensor))
+        is_weighted = len(runs) > 1 and not self.reference.split.is_mean
+        loss_gradient = None if is_weighted else final_gradients(self.reference.main).get(self.loss, "")
+        self._run(Tracer(self.subject, [run.values for run in runs], loss_gradient, 10 * self.tolerance.tensor))

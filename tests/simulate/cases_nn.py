@@ -155,6 +155,8 @@ INDEXING = [
     Case("take_along_axis", {"Input": X, "Index": ids((3, 6, 5), 4)}, "Result", Axis=1),
     Case("repeat_interleave", {"X": X, "RepeatsTensor": ints(2, 0, 1, 3)}, dim=1),
     Case("masked_select", {"X": X, "Mask": Draw(X.shape, 0, 2, "bool")}, "Y"),
+    Case("where_index", {"Condition": Draw(X.shape, 0, 2, "bool")}),
+    Case("where_index", {"Condition": np.float32([0, 2, 0, -1])}),
     Case("one_hot_v2", {"X": ids((5,), 3), "depth_tensor": ints(4)}),
     Case("top_k_v2", {"X": X}, "Out Indices", k=3, axis=1, largest=False),
     Declared("top_k", {"X": X}, "Out Indices:int64", k=2),
@@ -175,6 +177,7 @@ SLICING = [
         Case("scatter", {"X": (4, 2), "Ids": ints(2, 0, 2), "Updates": (3, 2)}, overwrite=overwrite)
         for overwrite in (True, False)
     ),
+    Case("set_value", {"Input": X, "ValueTensor": (2, 1)}, axes=[1], starts=[1], ends=[9], steps=[2]),
 ]
 
 PROBABILITIES, LABELS = (6, 4), np.array([[1], [3], [0], [1], [2], [3]])

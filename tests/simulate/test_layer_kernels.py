@@ -119,7 +119,17 @@ def evaluating(layer):
     return layer
 
 
+def assigning(index, value):
+    return lambda x: paddle.static.setitem(x * 2, index, value(x) if callable(value) else value)
+
+
 LAYERS = {
+    "a number set in a range": assigning((slice(None), slice(1, -1)), 0.5),
+    "numbers set in a row": assigning(-1, np.float32([3, 4])),
+    "a tensor set in a column": assigning((slice(None), 2), lambda x: x[:, 0]),
+    "a tensor broadcast over every other row": assigning(slice(0, None, 2), lambda x: x[1:2, :, :1]),
+    "a tensor set backwards": assigning((slice(None), slice(3, 0, -2)), lambda x: x[:, :2]),
+    "a number set in an empty range": assigning((slice(None), slice(2, 2)), 0.5),
     "lstm outputs alone": lambda x: nn.LSTM(2, 5)(x)[0],
     "lstm hidden state alone": lambda x: nn.LSTM(2, 5)(x)[1][0],
     "lstm cell state alone": lambda x: nn.LSTM(2, 5)(x)[1][1],
@@ -135,6 +145,30 @@ LAYERS = {
 @pytest.mark.parametrize("name", LAYERS)
 def test_layer(name):
     assert_layer_like_paddle(LAYERS[name], [3, 4, 2])
+
+
+SELECTIONS = {
+    "masked_select": paddle.masked_select,
+    "where_index and gather_nd": lambda x, mask: paddle.gather_nd(x, paddle.nonzero(mask)),
+}
+
+
+@pytest.mark.parametrize("name", SELECTIONS)
+def test_a_selection_by_a_mask(name):
+    assert_layer_like_paddle(lambda x: SELECTIONS[name](x, x > 0).square().mean(), [3, 4, 2])
+
+
+@pytest.mark.parametrize("name", SELECTIONS)
+def test_an_empty_selection(name):
+    """Paddle 2.6 fails in the gradient of an empty masked_select, so the oracle for both is where_index."""
+
+    def layer(select):
+        return lambda x: paddle.concat([select(x, x > 9), x.flatten()]).square().sum()
+
+    program, values, _ = build(layer(SELECTIONS[name]), [3, 4, 2])
+    actual = simulate(program, program.blocks[0].ops, values)
+    for result, expected in in_paddle(*build(layer(SELECTIONS["where_index and gather_nd"]), [3, 4, 2])).items():
+        np.testing.assert_allclose(actual[result], expected, 1e-4, 1e-5, strict=True)
 
 
 @pytest.mark.parametrize(

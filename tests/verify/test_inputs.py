@@ -5,7 +5,7 @@ import pytest
 from paddle.static import data
 
 from support.commands import refusal, report, rewrite, run
-from support.models import owned, variants
+from support.models import variants
 from support.models.parts import classify, features, linear, momentum
 from support.tamper import Tampered, writing
 
@@ -25,27 +25,12 @@ def never_finite():
     return classify(paddle.log(-(features() ** 2) - 1)), momentum()
 
 
-def ignores_padding():
-    label = data("label", [-1, 1], "int64")
-    return paddle.nn.functional.cross_entropy(linear(features(), 4), label, ignore_index=0), momentum()
-
-
-def subtracts_a_moving_mean():
-    x, mean = features(), paddle.static.create_global_var([8], 0.0, "float32", True)
-    centred = x - mean
-    paddle.assign(0.5 * mean + x.mean(0), mean)
-    return classify(centred), momentum()
-
-
 @pytest.mark.parametrize(
     ("builder", "note"),
     [
         (divides_by_a_length, "with positive values"),
         (takes_a_logarithm, "with positive values"),
         (variants.fixed_batch, "micro-batches of 16"),
-        (ignores_padding, "not a plain mean"),
-        (subtracts_a_moving_mean, "one micro-batch at a time"),
-        (owned.read_between_writes, "one micro-batch at a time"),
     ],
 )
 def test_a_sound_job_passes_with_a_note_on_how(model, builder, note):

@@ -8,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import paddle
 import pytest
 
@@ -15,7 +16,7 @@ from meshpass.runtime import backend
 from meshpass.verify import launcher
 from support.commands import refusal, report, rewrite, run
 from support.launcher import skip_unless_isolated
-from support.models.parts import classify, features, momentum
+from support.models.parts import adamw, classify, features, linear, momentum
 from support.tamper import Tampered, by
 
 REPLICATED = "--mesh", "dp=2", "-p", "data-parallel:bucket_mb=0"
@@ -75,7 +76,36 @@ def test_a_dropped_reduction_shows_as_replicas_that_drift_apart(model, tmp_path)
 
 def test_batch_norm_over_several_micro_batches_cannot_be_judged(model):
     job = rewrite(model("convnet"), "-p", "gradient-merge:steps=2")
-    assert "a right job would differ too: batch_norm" in refusal("verify", model("convnet"), job, "--launch")
+    shown = run("verify", model("convnet"), job, "--launch", status=2).stdout
+    assert shown.startswith("cannot tell: ")
+    assert "a right job would differ too: batch_norm" in shown
+
+
+def ignores_padding():
+    logits, labels = linear(features(6, 8), 4), paddle.static.data("labels", [-1, 6, 1], "int64")
+    return paddle.nn.functional.cross_entropy(logits, labels, ignore_index=0), momentum()
+
+
+def test_a_masked_mean_is_held_to_the_whole_batch(model, tmp_path):
+    """Micro-steps that count alike are wrong for it, which shows only where their padding is uneven."""
+    serial = model(ignores_padding)
+    assert report("verify", serial, rewrite(serial, *REPLICATED), "--launch")["verdict"] == "equal"
+    unweighted = rewrite(serial, "-p", "gradient-merge:steps=2,avg=true")
+    assert run("verify", serial, unweighted, "--launch", status=1).stdout.startswith("mismatch")
+    np.savez(tmp_path / "even.npz", x=np.random.default_rng(0).normal(size=(4, 6, 8)), labels=np.ones((4, 6, 1), int))
+    result = run("verify", serial, unweighted, "--launch", "--feeds", tmp_path / "even.npz", status=2)
+    assert result.stdout.startswith("cannot tell: the two agree on these batches")
+    assert "warning: " in result.stderr
+
+
+def test_weight_decay_alone_shows_nothing(model, tmp_path):
+    def stuck():
+        return paddle.mean(paddle.nn.functional.relu(linear(features(), 1) - 100)), adamw()
+
+    np.savez(tmp_path / "feeds.npz", x=np.ones((4, 8)))
+    options = "--launch", "--feeds", tmp_path / "feeds.npz"
+    shown = run("verify", model(stuck), rewrite(model(stuck), *REPLICATED), *options, status=2).stdout
+    assert "a comparison of zeros shows nothing" in shown
 
 
 def test_a_failing_rank_gives_its_cause(model, tmp_path):

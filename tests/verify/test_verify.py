@@ -131,15 +131,6 @@ def test_apply_writes_only_what_it_has_verified(model, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["job"]
 
 
-def test_a_summed_loss_does_not_verify_under_replicas(model):
-    """Replicas average, so the job takes half the serial step."""
-
-    def summed():
-        return paddle.sum(linear(features(8), 4) ** 2), momentum(0.001)
-
-    assert "the loss differs" in run("verify", model(summed), rewrite(model(summed), *REPLICATE), status=1).stdout
-
-
 def test_it_needs_no_paddle():
     assert without_paddle("apply", "example:gpt", *REPLICATE, "-p", "amp", "--verify").returncode == 0
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from ...ir import DType, Shape
+from ...ir.numbers import Array
 from ..call import Call, Kernel, Results
 from .operands import integers, number, numpy_type
 
@@ -40,9 +41,9 @@ def _empty(call: Call) -> Results:
     return {"Out": np.full(given_shape(call), spoiled, dtype)}
 
 
-def _assign_value(call: Call) -> Results:
+def listed_values(call: Call) -> Array:
     values = next((found for name in _VALUE_LISTS if (found := call.attr(name))), ())
-    return {"Out": np.array(values, numpy_type(call)).reshape(given_shape(call))}
+    return np.array(values, numpy_type(call)).reshape(given_shape(call))
 
 
 def _range(call: Call) -> Results:
@@ -74,7 +75,7 @@ KERNELS = {
     "fill_any_like fill_zeros_like": Kernel(_fill_like),
     "fill_constant_batch_size_like": Kernel(_fill_batch_like),
     "empty": Kernel(_empty),
-    "assign_value": Kernel(_assign_value),
+    "assign_value": Kernel(lambda call: {"Out": listed_values(call)}),
     "range": Kernel(_range),
     "linspace": Kernel(_linspace),
     "eye": Kernel(_eye),

@@ -126,6 +126,7 @@ KERNELS = {
     "repeat_interleave": _picking(_repeated),
     "take_along_axis": _picking(lambda call: _along(call["Index"], call.attr("Axis")), "Input", "Result"),
     "masked_select": _picking(_masked, result="Y"),
+    "where_index": Kernel(lambda call: {"Out": np.argwhere(call["Condition"])}),
     "one_hot_v2": Kernel(_one_hot),
     "top_k top_k_v2": Kernel(
         lambda call: _sorted(call, int(number(call, "k", 1, "K")), descending=call.attr("largest", True)), _sorted_grad

@@ -62,6 +62,11 @@ def _sum(call: Call, x: Array, axes: Axes) -> Any:
     return x.sum(axes, dtype, keepdims=True)
 
 
+def _mean(call: Call, x: Array, axes: Axes) -> Any:
+    """The mean of nothing is NaN, of which np.mean would warn."""
+    return np.mean(x, axes, keepdims=True) if x.size else np.full_like(x.sum(axes, keepdims=True), np.nan)
+
+
 def _mean_slope(call: Call, x: Array, out: None, axes: Axes) -> float:
     return 1 / max(prod(x.shape[axis] for axis in axes), 1)
 
@@ -130,8 +135,8 @@ def _cumsum_grad(call: Call) -> Results:
 
 KERNELS = {
     "reduce_sum": _reduction(_sum, lambda call, x, out, axes: 1),
-    "reduce_mean": _reduction(_plain(np.mean), _mean_slope),
-    "mean": _reduction(_plain(np.mean), _mean_slope, lambda call, rank: tuple(range(rank))),
+    "reduce_mean": _reduction(_mean, _mean_slope),
+    "mean": _reduction(_mean, _mean_slope, lambda call, rank: tuple(range(rank))),
     "reduce_max": _reduction(_plain(np.max), lambda call, x, out, axes: x == out),
     "reduce_min": _reduction(_plain(np.min), lambda call, x, out, axes: x == out),
     "reduce_amax": _reduction(_plain(np.max), _shared_by_ties),

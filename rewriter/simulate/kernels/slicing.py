@@ -1,13 +1,16 @@
 """Ops that take a range of elements, or set whole rows."""
 
 from collections.abc import Sequence
+from itertools import dropwhile
 
 import numpy as np
 
+from ...ir import Shape
 from ...ir.numbers import Array
 from ..call import Call, Kernel, Results, UnsupportedError
+from .creation import listed_values
 from .indexing import within
-from .operands import integers
+from .operands import integers, summed_to
 
 
 def _bounds(call: Call, name: str, default: Sequence[int] = ()) -> tuple[int, ...]:
@@ -38,6 +41,46 @@ def _slice_grad(call: Call) -> Results:
     return {"Input@GRAD": grad}
 
 
+def _assigned(call: Call, x: Array) -> tuple[tuple[slice, ...], Shape]:
+    """The range that set_value writes, and the shape to which its value is broadcast."""
+    axes, index = call.attr("axes"), [slice(None)] * x.ndim
+    bounds = _bounds(call, "starts"), _bounds(call, "ends"), _bounds(call, "steps", (1,) * len(axes))
+    for axis, start, end, step in zip(axes, *bounds, strict=True):
+        if axis in call.attr("decrease_axes", ()):
+            start = range(x.shape[axis])[start]
+            index[axis] = slice(start, start + 1)
+        else:
+            index[axis] = _range(x.shape[axis], start, end, step)
+    if call.attr("none_axes", ()):
+        raise UnsupportedError("none_axes")
+    sizes = enumerate(x[tuple(index)].shape)
+    return tuple(index), tuple(size for axis, size in sizes if axis not in call.attr("decrease_axes", ()))
+
+
+def _set_value(call: Call) -> Results:
+    out, value = call["Input"].copy(), call.get("ValueTensor")
+    index, shape = _assigned(call, out)
+    if value is None:
+        value = listed_values(call)
+    if out[index].size:
+        out[index] = np.broadcast_to(value.reshape(_without_leading_ones(value)), shape).reshape(out[index].shape)
+    return {"Out": out}
+
+
+def _set_value_grad(call: Call) -> Results:
+    grad, value = call["Out@GRAD"], call.get("ValueTensor")
+    (index, shape), kept = _assigned(call, grad), grad.copy()
+    kept[index] = 0
+    if value is None:
+        return {"Input@GRAD": kept}
+    of_value = summed_to(grad[index].reshape(shape), _without_leading_ones(value))
+    return {"Input@GRAD": kept, "ValueTensor@GRAD": of_value.reshape(value.shape)}
+
+
+def _without_leading_ones(value: Array) -> Shape:
+    return tuple(dropwhile(lambda size: size == 1, value.shape))
+
+
 def _rows(call: Call, count: int) -> Array:
     return within(call["Ids"].ravel(), count)
 
@@ -63,5 +106,6 @@ def _scatter_grad(call: Call) -> Results:
 
 KERNELS = {
     "slice strided_slice": Kernel(lambda call: {"Out": call["Input"][_index(call)]}, _slice_grad),
+    "set_value": Kernel(_set_value, _set_value_grad),
     "scatter": Kernel(_scatter, _scatter_grad),
 }
