@@ -25,7 +25,7 @@ def split_caveats(program: Program, replicas: int, micro_steps: int, average: bo
         return []
     loss = loss_of(program)
     caveats = [Caveat(f"{op} {problem}. {_SHARE}, and not on the whole batch") for op, problem in loss.mixing.items()]
-    caveats += _of_ops(loss.samples, micro_steps, skip=set(loss.mixing))
+    caveats += _of_ops(loss.samples, micro_steps, skip={op.type for op in loss.mixing})
     for op in non_linear_ops(program)[:1]:
         caveats.append(Caveat(f"{op} is not linear in the gradient. {_SHARE}, whose gradient is not the whole batch's"))
     if micro_steps > 1 and not (loss.is_mean or loss.is_sum):
@@ -57,11 +57,15 @@ def _of_merging(loss: Loss, average: bool | None) -> Iterator[str]:
         )
 
 
-def _of_ops(samples: Samples, micro_steps: int, skip: set[Op]) -> list[Caveat]:
+def _of_ops(samples: Samples, micro_steps: int, skip: set[str]) -> list[Caveat]:
     """The first op of each kind of caveat."""
     found: dict[str, Op] = {}
     for op in samples.ops:
-        if op not in skip and op.origin is None and (problem := _problem(samples, op, micro_steps)):
+        if (
+            (op.type not in skip or table.is_known(op.type))
+            and op.origin is None
+            and (problem := _problem(samples, op, micro_steps))
+        ):
             found.setdefault(problem, op)
     return [Caveat(f"{op} {problem}", bool(table.row(op.type).statistics)) for problem, op in found.items()]
 

@@ -25,7 +25,7 @@ from .queries import (
     values_written,
 )
 from .row import GRAD, Dims, Effect, Factors, Numbers, Operands, Precision, Row, Slot
-from .samples import BatchUse, average_of, batch_use, keeps_samples_apart, mask_slot, sample_factors
+from .samples import BatchUse, average_of, batch_use, divisor_slot, keeps_samples_apart, mask_slot, sample_factors
 from .sizes import shapes_agree
 from .table import (
     COMPUTE_NUMBERS,

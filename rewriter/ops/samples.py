@@ -15,7 +15,7 @@ from .reshapes import squeezed_factors
 from .row import Dims, Factors, Operands
 from .rules import FactorRule, alike, along, relate
 from .sizes import own_dims, position, positions, trailing_dims
-from .table import by_type, forward_type, has
+from .table import by_type, forward_type, has, row
 from .traits import Trait
 
 
@@ -58,6 +58,13 @@ def batch_use(op: Op) -> BatchUse | None:
 def mask_slot(op: Op) -> str | None:
     """For an op that selects by a mask, and for its gradient op, the slot of that mask."""
     return _MASK_SLOTS.get(_USES.get(forward_type(op.type)))
+
+
+def divisor_slot(op: Op) -> str | None:
+    """For an op that divides by an input, be it a gradient op, the slot of that input."""
+    if Trait.DIVIDES in row(op.type).traits:
+        return "Y"
+    return "Total_weight" if op.input("Total_weight") else None
 
 
 class Average(NamedTuple):

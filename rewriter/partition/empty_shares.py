@@ -24,10 +24,9 @@ class EmptyShares:
         for name, pool in self.samples.facts.items():
             if isinstance(pool, Pool) and isinstance(pool.rows.order, Selection):
                 self._cancel(name, pool.op.type, self.present[pool.rows.order])
-        divisions = {op for op in self.samples.head if table.has(op, table.Trait.DIVIDES)}
         for divisor in self.loss.divisors:
-            if divisor.op in divisions:
-                self._avoid_zero(divisor.key)
+            if divisor.name is not None:
+                self._replace(table.divisor_slot, divisor.key, Scalars.nonzero, "a share may have nothing to count")
 
     def _select_something(self, selection: Hashable, mask: str) -> None:
         """Paddle's reductions and matmuls refuse an empty tensor. So an empty mask selects all, with a weight of 0."""
@@ -43,12 +42,6 @@ class EmptyShares:
 
         key = self.samples.alike(mask)
         self._replace(table.mask_slot, key, widened, "select something even where the mask is empty")
-
-    def _avoid_zero(self, key: Hashable) -> None:
-        def slot(op: Op) -> str | None:
-            return "Y" if table.Trait.DIVIDES in table.row(op.type).traits else None
-
-        self._replace(slot, key, Scalars.nonzero, "a micro-batch may have nothing to count")
 
     def _replace(
         self, slot_of: Callable[[Op], str | None], key: Hashable, make: Callable[[Scalars, Var], Var], reason: str

@@ -36,7 +36,6 @@ class DataParallel(Pass):
         local = frozenset(matching(self.skip, (g.parameter for g in step.gradients), "trained parameter"))
         if len(local) == len(step.gradients):
             raise MeshpassError("skip matches every parameter, so nothing is left to reduce")
-        require_replicable(step, but=local)
 
         edit = Edit(job, self.name)
         sync = GradientSync(self.name, round(self.bucket_mb * MEGABYTE), self.rings, local)
@@ -44,4 +43,5 @@ class DataParallel(Pass):
         if group.size == 1:
             edit.note("dp has one rank, so there is nothing to reduce")
         split_batch(edit, replicas=group.size)
+        require_replicable(step, but=local)
         return edit

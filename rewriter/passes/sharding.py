@@ -36,7 +36,6 @@ class Sharding(Pass):
             raise MeshpassError("the parameters have owners already. Give the pass once")
         step = step_of(job.main)
         require_one_update(step)
-        require_replicable(step, but=job.plan.gradient_sync.local if job.plan.gradient_sync else frozenset())
         for op in step.optimizers:
             if len(op.inputs.get("Param", ())) > 1:
                 raise MeshpassError(f"{op} updates several parameters at once. Save it with use_multi_tensor=False")
@@ -49,4 +48,5 @@ class Sharding(Pass):
             edit.note("with a degree of 1 every replica keeps everything")
         if job.plan.gradient_sync is None:
             split_batch(edit, replicas=group.size)
+        require_replicable(step, but=job.plan.gradient_sync.local if job.plan.gradient_sync else frozenset())
         return edit

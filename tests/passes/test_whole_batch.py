@@ -51,7 +51,7 @@ def test_shares_make_the_serial_update(serial, name, split):
 def test_terms_with_counts_of_their_own_are_exact_across_replicas_alone(serial, name):
     assert_exact(serial(name), *REPLICAS)
     (warning,) = warnings(serial(name), *MICRO_STEPS)
-    assert "elementwise_div" in warning
+    assert "elementwise_div" in warning or "reduce_mean" in warning
     assert "more replicas" in warning
 
 

@@ -19,6 +19,7 @@ def made_up(program):
         if op.type in INDEXED:
             slot, dimension = INDEXED[op.type]
             sizes.append(descs.tensor_of(variables[descs.inputs(op)[slot][0]]).dims[dimension])
+    sizes = [size for size in sizes if size > 0]
     random = np.random.default_rng(0)
     feeds = {}
     for name in sorted(name for name, variable in variables.items() if variable.need_check_feed):

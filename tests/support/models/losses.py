@@ -125,7 +125,8 @@ WEIGHTED = {
     "masked mean": masked_mean,
     "ignore_index": ignore_index,
     "class weights": lambda t: functional.cross_entropy(t.logits, t.labels.unsqueeze(-1), class_weights()),
-    "nll_loss": lambda t: functional.nll_loss(*t.flat, class_weights(), ignore_index=PAD),
+    # Paddle's CPU kernel writes out of bounds for a label that is ignore_index, so PAD has a weight of 0 instead.
+    "nll_loss": lambda t: functional.nll_loss(*t.flat, class_weights()),
     "epsilon": lambda t: (t.each * t.mask).sum() / (t.mask.sum() + 1e-8) + 1,
     "over the positives": lambda t: t.each.sum() / t.counted.astype("int64").sum().clip(min=1).astype("float32"),
     "ratio of means": lambda t: (t.each * t.mask).mean() / t.mask.mean(),
