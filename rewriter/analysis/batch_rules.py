@@ -137,6 +137,8 @@ class OpRules:
         copies = wanted[source.dim : source.dim + 1] == (0,)
         if target is not None or copies:
             dim = source.dim if target is None else target[0]
+        elif self.fixed and x[source.dim] < 0 and out[: source.dim + 1] == (*x[: source.dim], 1):
+            dim = source.dim  # a batch of one sample, which `Samples` has opened, keeps its place
         elif self.fixed:
             dim = next((dim for dim in range(len(out)) if product(out[:dim]) == outer and out[dim] != 1), 0)
         else:  # the size that is left to be inferred, among those that tensors give too
