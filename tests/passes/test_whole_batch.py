@@ -5,6 +5,7 @@ import functools
 import paddle
 import pytest
 
+from meshpass.runtime import Trainer
 from support import compare
 from support.commands import passes, refusal, report, rewrite, run
 from support.models import losses
@@ -116,3 +117,10 @@ def test_a_sum_over_a_fixed_batch_size_is_not_taken_for_a_sum(tmp_path, batch):
     scaled = losses.models.export(functools.partial(builder, lambda each: each.sum() / batch / 2), tmp_path / "scaled")
     (warning,) = warnings(scaled, *REPLICAS)
     assert "may be the batch size" in warning
+
+
+@pytest.mark.parametrize("name", WEIGHTED)
+def test_update_and_evaluate_return_the_loss_of_the_whole_batch(serial, name):
+    trainer, expected = Trainer(rewrite(serial(name), *MICRO_STEPS)), compare.serial_run(serial(name))
+    assert trainer.evaluate(expected.batches[0]) == pytest.approx(expected.losses[0], rel=1e-5)
+    assert [trainer.update(batch) for batch in expected.batches] == pytest.approx(expected.losses, rel=1e-5)

@@ -12,6 +12,7 @@ from support import descs, feeds, scenes
 from support.commands import ROOT, passes, rewrite
 from support.compare import TOLERANCES, distance, serial_run
 from support.launcher import launch
+from support.models import losses as loss_models
 from support.models.parts import classify, features, linear, momentum
 
 DP = ["data-parallel"]
@@ -55,6 +56,7 @@ RESTARTED = {
     "restarted rnn": ("lstm", "dp=2", STAGES["stage 2"]),
     "larger than a message": (lambda: (classify(linear(linear(features(), 1500), 1500)), momentum()), "dp=2", DP),
 }
+MASKED = ["ignore_index", "selection and penalty"]
 RATE = 0.03
 
 
@@ -116,8 +118,18 @@ def two(model, saved, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def four(model, two, saved, tmp_path_factory):
+def masked(tmp_path_factory):
+    return {
+        name: loss_models.export(loss_models.model(loss_models.WEIGHTED[name]), tmp_path_factory.mktemp("m") / "m")
+        for name in MASKED
+    }
+
+
+@pytest.fixture(scope="module")
+def four(model, two, saved, masked, tmp_path_factory):
     plan = training(model, FOUR | HALF)
+    for name, folder in masked.items():
+        plan[name] = "train", job(masked.get, name, *FOUR["two axes"][1:]), feeds.batches(folder), {}
     plan["resume"] = "train", job(model, *FOUR["stage 3"]), feeds.batches(model("gpt"))[1:], {"load": saved / "gpt.npz"}
     plan["skip"] = "loading", job(model, "mlp", "dp=4", ["data-parallel:skip=linear_0.w_0"]), saved / "skip.npz"
     plan["misrouted"] = "misrouting", job(model, *FOUR["two axes"])
@@ -154,6 +166,11 @@ def test_two_processes_match_the_serial_run(two, model, title):
 @pytest.mark.parametrize("title", FOUR)
 def test_four_processes_match_the_serial_run(four, model, title):
     assert_like_serial(four[title], model(FOUR[title][0]))
+
+
+@pytest.mark.parametrize("name", MASKED)
+def test_every_rank_gets_the_masked_mean_of_the_whole_batch(four, masked, name):
+    assert_like_serial(four[name], masked[name])
 
 
 @pytest.mark.parametrize("precision", HALF)
