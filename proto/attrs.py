@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 from meshpass.errors import MeshpassError
 from meshpass.ir.attrs import Attr, AttrKind
 
-from .schema import as_field, from_text, message_class, other_fields, require_fields, to_text
+from .schema import as_field, from_text, message_class, other_fields, require_fields, to_name, to_text
 
 _OpAttr, _VariableAttr = message_class("OpAttr"), message_class("VariableAttr")
 _IN_OP, IN_VARIABLE = 4, 7
@@ -89,7 +89,7 @@ def decode_var_attr(encoded: bytes) -> Attr:
 def _decode(message: Any, fields: _Fields, raw: bytes | None) -> Attr:
     """An attribute of a kind that is not known has the bytes of its other fields as its value."""
     require_fields(message, "an attribute", "name", "type")
-    name, kind = to_text(message.name), message.type
+    name, kind = to_name(message.name), message.type
     if kind not in fields:
         return Attr(name, kind, other_fields(message, "name", "type"), raw)
     field, (decode, _), is_list = fields[kind]

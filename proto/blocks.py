@@ -1,6 +1,6 @@
 """Blocks and whole programs, to and from bytes."""
 
-from itertools import chain
+from collections.abc import Iterator
 from typing import Any
 
 from meshpass.errors import MeshpassError
@@ -38,14 +38,14 @@ def _decode_block(message: Any, decoder: OpDecoder) -> Block:
     return Block(index, parent, variables, ops, forward, other_fields(message, "idx", "parent_idx", "vars", "ops"))
 
 
-def encode_program(program: Program) -> list[bytes | memoryview]:
-    """The parts of the file, in order. They are not joined, so that ranks can share those of their ops."""
-    parts: list[bytes | memoryview] = []
+def encode_program(program: Program) -> Iterator[list[bytes | memoryview]]:
+    """The parts of the file, block by block. They are not joined, so that ranks can share those of their ops."""
     for block in program.blocks:
-        fields: list[bytes | memoryview] = [_Block(idx=block.index, parent_idx=block.parent).SerializeToString()]
-        fields += [var.raw or encode_var(var) for var in block.vars.values()]
-        fields += chain.from_iterable([op.raw or encode_op(op) for op in block.ops])
+        parts: list[bytes | memoryview] = [_Block(idx=block.index, parent_idx=block.parent).SerializeToString()]
+        parts += [var.raw or encode_var(var) for var in block.vars.values()]
+        for op in block.ops:
+            parts += op.raw or encode_op(op)
         # The forward block comes last, so that it overrides a "none" in `extra`.
-        fields += block.extra, _Block(forward_block_idx=block.forward).SerializePartialToString()
-        parts += field_header(_IN_PROGRAM, sum(map(len, fields))), *fields
-    return [*parts, program.extra]
+        parts += block.extra, _Block(forward_block_idx=block.forward).SerializePartialToString()
+        yield from ([field_header(_IN_PROGRAM, sum(map(len, parts)))], parts)
+    yield [program.extra]

@@ -1,5 +1,6 @@
 """Ops, to and from bytes."""
 
+from collections.abc import Iterable
 from functools import cache, lru_cache
 from typing import Any
 
@@ -10,13 +11,13 @@ from meshpass.ir.attrs import Attr
 from meshpass.ir.op import Op, Parts, Slots
 
 from .attrs import decode_op_attr, encode_op_attr
-from .schema import as_field, field_header, from_text, message_class, other_fields, require_fields, text_field, to_text
+from .schema import as_field, field_header, from_text, message_class, other_fields, require_fields, to_name
 from .validate import checked_op_attr
 
 _Op = message_class("Op")
 _IN_BLOCK = 4
-_INPUTS, _OUTPUTS, _SLOT_NAME = 1, 2, 1
-_argument, _type = text_field(2), text_field(3)
+_INPUTS, _OUTPUTS, _TYPE = 1, 2, 3
+_SLOT_NAME, _ARGUMENT = 1, 2
 
 
 class OpDecoder:
@@ -24,7 +25,7 @@ class OpDecoder:
 
     def __init__(self, file: bytes) -> None:
         self._file, self._view, self._end = file, memoryview(file), 0
-        self.name = cache(to_text)  # one object for each name makes every later look-up of it quick
+        self.name = cache(to_name)
         self._attr = cache(_named_attr)
         # All of an op but its slots repeats from layer to layer, call stack and all.
         self._rests: dict[bytes, tuple[dict[str, Attr], bytes]] = {}
@@ -54,7 +55,8 @@ class OpDecoder:
         for slot in messages:
             if not (parameter := slot.parameter):
                 require_fields(slot, "a slot", "parameter")
-            slots[name(parameter)] = tuple(map(name, slot.arguments[:]))
+            arguments = slot.arguments
+            slots[name(parameter)] = (name(arguments[0]),) if len(arguments) == 1 else tuple(map(name, arguments[:]))
         if len(slots) != len(messages):
             raise MeshpassError("it has two inputs or two outputs of one name")
         return slots
@@ -65,17 +67,22 @@ def _named_attr(encoded: bytes) -> tuple[str, Attr]:
     return attr.name, attr
 
 
+def _slot(number: int, slot: str, arguments: Iterable[bytes]) -> bytes:
+    fields = [field_header(_ARGUMENT, len(argument)) + argument for argument in arguments]
+    return as_field(number, as_field(_SLOT_NAME, from_text(slot)) + b"".join(fields))
+
+
 @lru_cache(maxsize=1 << 14)
-def _slot_start(number: int, slot: str, size: int) -> bytes:
-    """What precedes a slot's arguments, which take `size` bytes."""
-    name = as_field(_SLOT_NAME, from_text(slot))
-    return field_header(number, len(name) + size) + name
+def _slot_start(number: int, slot: str, size: int | None) -> bytes:
+    """All of a slot but the `size` bytes of its one argument. With None, all of an empty slot."""
+    return _slot(number, slot, ()) if size is None else _slot(number, slot, [bytes(size)]).removesuffix(bytes(size))
 
 
 @lru_cache(maxsize=4096)
-def _attr_fields(names: tuple[str, ...], encoded: tuple[bytes, ...], extra: bytes) -> bytes:
-    """One copy for all the ops that have these attributes, call stack and all."""
-    return b"".join([*(field for _, field in sorted(zip(names, encoded))), extra])
+def _rest(op_type: str, names: tuple[str, ...], encoded: tuple[bytes, ...], extra: bytes) -> bytes:
+    """What follows the slots. One copy for all the ops that have these attributes, call stack and all."""
+    attrs = dict(zip(names, encoded))
+    return b"".join([as_field(_TYPE, from_text(op_type)), *map(attrs.__getitem__, sorted(names)), extra])
 
 
 def encode_op(op: Op) -> Parts:
@@ -83,12 +90,15 @@ def encode_op(op: Op) -> Parts:
     fields: list[bytes] = []
     for number, slots in ((_INPUTS, op.inputs), (_OUTPUTS, op.outputs)):
         for slot in sorted(slots):
-            arguments = b"".join(map(_argument, slots[slot]))
-            fields += _slot_start(number, slot, len(arguments)), arguments
+            if len(names := slots[slot]) == 1:
+                argument = from_text(names[0])
+                fields += _slot_start(number, slot, len(argument)), argument
+            else:
+                fields.append(_slot(number, slot, map(from_text, names)) if names else _slot_start(number, slot, None))
     try:
         attrs = tuple([attr.raw or encode_op_attr(attr) for attr in op.attrs.values()])
     except MeshpassError as error:
         raise MeshpassError(f"cannot write {op}: {error}") from None
-    own, shared = b"".join(fields) + _type(op.type), _attr_fields(tuple(op.attrs), attrs, op.extra)
+    own, shared = b"".join(fields), _rest(op.type, tuple(op.attrs), attrs, op.extra)
     op.raw = field_header(_IN_BLOCK, len(own) + len(shared)) + own, shared
     return op.raw

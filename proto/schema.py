@@ -1,8 +1,7 @@
 """Message classes for program.proto: the full schema for text, and a shallow one for the binary format."""
 
-from collections.abc import Callable
+import sys
 from functools import cache, lru_cache
-from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
@@ -71,11 +70,14 @@ def as_field(number: int, encoded: bytes) -> bytes:
     return field_header(number, len(encoded)) + encoded
 
 
-def text_field(number: int) -> Callable[[str], bytes]:
-    """An encoder for the field. It has a cache, since a name stands in several ops."""
-    return lru_cache(maxsize=1 << 16)(lambda text: as_field(number, from_text(text)))
+def to_text(encoded: bytes) -> str:
+    return encoded.decode("utf-8", "surrogateescape")  # so that bytes which are not UTF-8 survive the round trip
 
 
-# Bytes that are not UTF-8 survive the round trip.
-to_text: Callable[[bytes], str] = methodcaller("decode", "utf-8", "surrogateescape")
-from_text: Callable[[str], bytes] = methodcaller("encode", "utf-8", "surrogateescape")
+def from_text(text: str) -> bytes:
+    return text.encode("utf-8", "surrogateescape")
+
+
+def to_name(encoded: bytes) -> str:
+    """One object for each name, in all files and in the code, makes every later look-up of it quick."""
+    return sys.intern(to_text(encoded))

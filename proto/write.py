@@ -1,6 +1,7 @@
 """From a program to a file's bytes."""
 
 from collections.abc import Iterator
+from itertools import chain
 
 from meshpass.ir.program import Program
 
@@ -11,13 +12,13 @@ _FIELDS_IN_PIECE = 512  # ops and variables: usually under a megabyte, which sta
 
 def write_program(program: Program) -> bytes:
     """The binary format. Placements, layouts and identities are not written: `emit` turns them into attributes."""
-    return program.raw or b"".join(encode_program(program))
+    return program.raw or b"".join(chain.from_iterable(encode_program(program)))
 
 
 def program_pieces(program: Program) -> Iterator[bytes]:
     """The same in pieces, for a writer that need not hold a copy of the whole."""
-    fields = encode_program(program) if program.raw is None else [program.raw]
-    return (b"".join(fields[at : at + _FIELDS_IN_PIECE]) for at in range(0, len(fields), _FIELDS_IN_PIECE))
+    for parts in encode_program(program) if program.raw is None else [[program.raw]]:
+        yield from (b"".join(parts[at : at + _FIELDS_IN_PIECE]) for at in range(0, len(parts), _FIELDS_IN_PIECE))
 
 
 def write_text(program: Program, *, paddle3: bool = False) -> bytes:

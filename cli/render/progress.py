@@ -14,25 +14,30 @@ class Progress:
     """A context in which work goes by in stages. It times them, whether or not they are shown."""
 
     def __init__(self) -> None:
-        self._status = Console(stderr=True).status("", spinner="line")
+        self._status = Console(stderr=True).status("", spinner="line") if sys.stderr.isatty() else None
         self._starts: list[tuple[str, float]] = []
 
     def __enter__(self) -> "Progress":
-        if sys.stderr.isatty():
+        if self._status:
             self._status.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._starts.append(("", time.perf_counter()))
-        self._status.stop()
+        if self._status:
+            self._status.stop()
 
     def stage(self, title: str) -> None:
         self._starts.append((title, time.perf_counter()))
-        self._status.update(Text(printable(title)))
+        self._say(title)
 
     def show(self, done: int, total: int, title: str) -> None:
         """For work that counts its own steps."""
-        self._status.update(Text(f"{printable(title)} ({done + 1}/{total})"))
+        self._say(f"{title} ({done + 1}/{total})")
+
+    def _say(self, text: str) -> None:
+        if self._status:
+            self._status.update(Text(printable(text)))
 
     def seconds(self) -> list[tuple[str, float]]:
         return [(title, end - start) for (title, start), (_, end) in pairwise(self._starts)]

@@ -32,16 +32,14 @@ def compare(
         names = new_names(old, new, alignment)
         steady = _steady(new, partners)
         for node, is_new in _reading_order(old, new, partners, steady):
-            where = (program, node.block, node.position, node.depth, node.op)
-            if node in partners:
-                was = partners[node].op
-                edits = () if was is node.op and not alignment.renumbered else find_edits(was, node.op, names)
-                causes = _causes(node, partners, moved=node not in steady, changed=bool(edits))
-                ops.append(Change(causes[0].kind if causes else "same", *where, was, edits, causes))
+            op, was = node.op, partners[node].op if node in partners else None
+            edits = () if was is None or (was is op and not alignment.renumbered) else find_edits(was, op, names)
+            if was is None:
+                causes = _blame("inserted", op.origin) if is_new else _blame("removed", explain_removed(op))
             else:
-                kind: Kind = "inserted" if is_new else "removed"
-                causes = _caused_by(kind, node.op.origin if is_new else explain_removed(node.op))
-                ops.append(Change(kind, *where, None, (), causes))
+                causes = _causes(node, partners, moved=node not in steady, changed=bool(edits))
+            kind = causes[0].kind if causes else "same"
+            ops.append(Change(kind, program, node.block, node.position, node.depth, op, was, edits, causes))
         sides.append((program, old, new, names))
     return Diff(tuple(ops), lambda: (change for each in sides for change in variable_changes(*each)))
 
@@ -87,7 +85,8 @@ def _reading_order(
         while waiting and waiting[-1].depth >= node.depth:  # an outer op waits for the end of a sub-block
             yield waiting.pop(), False
         yield node, True
-        waiting += reversed(removed.get(node, ()))
+        if node in removed:
+            waiting += reversed(removed[node])
     yield from ((node, False) for node in reversed(waiting))
 
 
@@ -95,9 +94,9 @@ def _causes(node: Node, partners: dict[Node, Node], moved: bool, changed: bool) 
     if not (moved or changed):
         return ()
     earlier, now = partners[node].op.changes, node.op.changes
-    editors = list(now[len(earlier) :] if now[: len(earlier)] == earlier else now)
-    causes = _blame("moved", _wrappers(node, partners) or editors) if moved else ()
-    return causes + _blame("changed", editors) if changed else causes
+    editors = now[len(earlier) :] if now[: len(earlier)] == earlier else now
+    causes = _blame("moved", *(_wrappers(node, partners) or editors)) if moved else ()
+    return causes + _blame("changed", *editors) if changed else causes
 
 
 def _wrappers(node: Node, partners: dict[Node, Node]) -> list[Origin]:
@@ -111,9 +110,5 @@ def _wrappers(node: Node, partners: dict[Node, Node]) -> list[Origin]:
 
 
 @lru_cache(maxsize=1024)
-def _caused_by(kind: Kind, origin: Origin | None) -> tuple[Cause, ...]:
-    return (Cause(kind, origin),)
-
-
-def _blame(kind: Kind, origins: list[Origin]) -> tuple[Cause, ...]:
+def _blame(kind: Kind, *origins: Origin | None) -> tuple[Cause, ...]:
     return tuple(Cause(kind, origin) for origin in origins) or (Cause(kind, None),)

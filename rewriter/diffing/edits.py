@@ -20,9 +20,9 @@ def find_edits(before: Op, after: Op, names: Mapping[str, str]) -> tuple[FieldCh
     if before.attrs is after.attrs:
         return tuple(edits)
     old, new = before.attrs, after.attrs
-    for name, attr in (old | new).items():
-        if (name in old and name in new and old[name] is attr) or not counts(attr):
-            continue
+    differing = [attr for name, attr in (old | new).items() if old.get(name) is not attr or name not in new]
+    for attr in filter(counts, differing):
+        name = attr.name
         was, now = old.get(name), new.get(name)
         if was is None or now is None:
             edits.append(FieldChange("attribute", name))

@@ -14,9 +14,9 @@ def new_names(old: Outline, new: Outline, alignment: Alignment) -> dict[str, str
     """For each old name that lives on, its new name. No two share one."""
     common = old.names & new.names
     kept = common & (old.fixed | new.fixed) if alignment.renumbered else common
-    names = {name: name for name in kept | {NO_VARIABLE}}
-    taken = set(names)
-    if len(names) > len(old.names):
+    taken, lost = kept | {NO_VARIABLE}, old.names - kept
+    names = dict(zip(taken, taken))
+    if not lost:
         return names
 
     def offer(was: str, now: str) -> None:
@@ -27,8 +27,7 @@ def new_names(old: Outline, new: Outline, alignment: Alignment) -> dict[str, str
             taken.add(now)
 
     pairs = [(node.op, alignment.partners[node].op) for node in old.nodes if node in alignment.partners]
-    if not alignment.renumbered:
-        pairs = [(a, b) for a, b in pairs if a.writes != b.writes or a.reads != b.reads]  # the rest keep their names
+    pairs = [(a, b) for a, b in pairs if not lost.isdisjoint(a.reads + a.writes)]
     # A temporary is known by its writer, and failing that by its readers.
     for ours, theirs in [(a.outputs, b.outputs) for a, b in pairs] + [(a.inputs, b.inputs) for a, b in pairs]:
         for slot, arguments in ours.items():
@@ -48,7 +47,7 @@ def new_names(old: Outline, new: Outline, alignment: Alignment) -> dict[str, str
     for name, alike in idle:
         if alike and name not in names and name not in old.fixed:
             offer(name, alike.popitem()[0])
-    for name in common:
+    for name in common & lost:
         offer(name, name)
     return names
 

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from dataclasses import replace
 from functools import cache, lru_cache
-from operator import itemgetter
 
 from ..analysis.batch import batch_dimensions
 from ..errors import MeshpassError
@@ -50,10 +49,7 @@ def write_annotations(job: Job) -> Job:
 def _annotated(program: Program, job: Job, batch: dict[str, int]) -> Program:
     mesh = job.mesh
     number = {axis: index for index, axis in enumerate(mesh.axes)}
-    shared = {
-        MESH_SHAPE: make_attr(MESH_SHAPE, mesh.shape),
-        MESH_AXES: make_attr(MESH_AXES, ",".join(mesh.axes)),
-    }
+    shared = {MESH_SHAPE: make_attr(MESH_SHAPE, mesh.shape), MESH_AXES: make_attr(MESH_AXES, ",".join(mesh.axes))}
 
     @cache
     def numbered(mapping: Mapping, rank: int, batch_dim: int | None) -> tuple[dict[str, Attr], str]:
@@ -65,15 +61,14 @@ def _annotated(program: Program, job: Job, batch: dict[str, int]) -> Program:
 
     blocks = []
     for block in program.blocks:
-        variables, formatted = {}, defaultdict[str, str](str)
+        # Sorted, as Paddle keeps them, so that the order does not depend on how many commands made the job.
+        variables, formatted = {name: block.vars[name] for name in sorted(block.vars)}, defaultdict[str, str](str)
         if block.index:  # its ops also name the variables around it
             for name, var in program.visible(block.index).items():
                 formatted[name] = numbered(var.layout.dims, len(var.shape), batch.get(name))[1]
-        # Sorted, as Paddle keeps them, so that the order does not depend on how many commands made the job.
-        for name, var in sorted(block.vars.items(), key=itemgetter(0)):
+        for name, var in block.vars.items():
             marks, formatted[name] = numbered(var.layout.dims, len(var.shape), batch.get(name))
-            variables[name], inserted = var, PASS in var.attrs
-            if not (inserted or job.plan.annotated):
+            if not ((inserted := PASS in var.attrs) or job.plan.annotated):
                 continue
             if var.layout.partial:
                 axes = sorted({number[group.axis] for group in var.layout.partial})
@@ -99,9 +94,13 @@ def _identity_attrs(identity: Identity) -> dict[str, Attr]:
 
 def with_operand_mappings(op: Op, formatted: dict[str, str], more: dict[str, Attr] | None = None) -> Op:
     sides = op.inputs, op.outputs
-    entries = tuple([f"{slot}={formatted[name]}" for slots in sides for slot in sorted(slots) for name in slots[slot]])
-    operands = make_attr(OPERAND_MAPPINGS, entries, AttrKind.STRINGS)
-    return op.marked({**(more or {}), OPERAND_MAPPINGS: operands})
+    entries = tuple([(slot, formatted[name]) for slots in sides for slot in sorted(slots) for name in slots[slot]])
+    return op.marked({**(more or {}), OPERAND_MAPPINGS: _operand_mappings(entries)})
+
+
+@lru_cache(maxsize=1024)
+def _operand_mappings(entries: tuple[tuple[str, str], ...]) -> Attr:
+    return Attr(OPERAND_MAPPINGS, AttrKind.STRINGS, tuple(map("=".join, entries)))
 
 
 def read_annotations(job: Job) -> Job:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
-from itertools import chain, compress, filterfalse
+from itertools import chain, filterfalse
 
 from ..ir import Op, Program, RankMask, Var
 from ..ir.mesh import RankMasks
@@ -17,11 +17,12 @@ class SpmdProgram:
     def __init__(self, program: Program) -> None:
         self.program = program
         holders = {name: var.layout.owner for name, var in program.vars.items() if var.layout.owner and var.persistable}
-        self._masks = [op.place.mask for op in program.ops]
+        self._positions: defaultdict[RankMask | None, list[int]] = defaultdict(list)  # of the ops with each mask
         self._used_by: defaultdict[RankMask, list[str]] = defaultdict(list)
-        for op in compress(program.ops, self._masks):
-            assert op.place.mask is not None
-            self._used_by[op.place.mask] += op.reads + op.writes
+        for position, op in enumerate(program.ops):
+            self._positions[op.place.mask].append(position)
+            if op.place.mask is not None:
+                self._used_by[op.place.mask] += op.reads + op.writes
         for name, holder in holders.items():
             self._used_by[holder].append(name)
         self.optional = _optional(program, set[str]().union(*self._used_by.values()), holders)
@@ -48,11 +49,15 @@ class SpmdProgram:
     def _admitted_by(self, masks: RankMasks) -> Program:
         if not self._used_by:
             return self.program
-        variables = self.program.vars.copy()
+        variables, stand_ins = self._in_order.copy(), self._stand_ins
         for name in self.absent(masks):
-            del variables[name]
-        ops = tuple(compress(self.program.ops, map(masks.__contains__, self._masks)))
-        top = replace(self.program.blocks[0], vars=self._stand_ins | variables, ops=ops)
+            if name in stand_ins:
+                variables[name] = stand_ins[name]
+            else:
+                del variables[name]
+        ops = self.program.ops
+        admitted = [ops[at] for at in sorted(chain.from_iterable(self._positions[mask] for mask in masks))]
+        top = replace(self.program.blocks[0], vars=variables, ops=tuple(admitted))
         return Program((top, *self.program.blocks[1:]), self.program.extra)
 
     def _with_attrs_of(self, rank: int, program: Program) -> Program:
@@ -62,6 +67,11 @@ class SpmdProgram:
     @cached_property
     def _folder(self) -> BlockFolder:
         return BlockFolder(self.program)
+
+    @cached_property
+    def _in_order(self) -> dict[str, Var]:
+        """The variables of all ranks. Those that have a stand-in come first."""
+        return self._stand_ins | self.program.vars
 
     @cached_property
     def _stand_ins(self) -> dict[str, Var]:

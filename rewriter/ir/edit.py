@@ -117,16 +117,10 @@ class ProgramEdit:
 
     def temporary(self, hint: str, like: Var, block: int = 0, **changes: Any) -> Var:
         """Declare a variable with a fresh name, and the type, identity and layout of `like` but for `changes`."""
-        var = Var(
-            self._names.fresh(hint),
-            like.dtype,
-            like.shape,
-            kind=like.kind,
-            lod_level=like.lod_level,
-            attrs={PASS: _marks(self.pass_name, "")[PASS]},
-            identity=Identity(like.identity.stands_for, like.identity.gradient_of),
-            layout=like.layout,
-        )
+        var, identity = Var(self._names.fresh(hint), like.dtype, like.shape), like.identity
+        var.kind, var.lod_level, var.layout = like.kind, like.lod_level, like.layout
+        var.attrs[PASS] = _marks(self.pass_name, "")[PASS]
+        var.identity = Identity(identity.stands_for, identity.gradient_of) if identity.is_final_gradient else identity
         for name, value in changes.items():
             setattr(var, name, value)
         self.declare(var, block)
@@ -138,10 +132,9 @@ class ProgramEdit:
         for op in ops:
             new = op.marked(marks)
             new.attrs.pop(CHANGES, None)
-            new.source, new.place = (
-                None,
-                op.place if op.place.predicates == predicates else placement(op.place, predicates=predicates),
-            )
+            new.source = None
+            if op.place.predicates != predicates:
+                new.place = placement(op.place, predicates=predicates)
             signed.append(new)
         return signed
 

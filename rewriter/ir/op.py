@@ -1,6 +1,6 @@
 """Ops. Two ops are the same only when they are one object: edits are anchored on that identity."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -97,34 +97,38 @@ class Op:
         outputs: Slots | None = None,
         attrs: dict[str, Attr] | None = None,
     ) -> "Op":
-        # Field by field, since a rewrite copies every op several times and most of what is derived still holds.
-        copy = Op.__new__(Op)
-        copy.type, copy.extra, copy.raw = type or self.type, self.extra, None
-        copy.place, copy.source = self.place, self.source or self
-        copy.inputs, copy.reads = (self.inputs, self.reads) if inputs is None else (inputs, _arguments(inputs))
-        copy.outputs, copy.writes = (self.outputs, self.writes) if outputs is None else (outputs, _arguments(outputs))
-        if attrs is None:
-            copy.attrs, copy.role, copy.blocks = self.attrs, self.role, self.blocks
-        else:
-            copy.attrs = attrs
+        copy = self._copy(self.attrs if attrs is None else attrs)
+        copy.type = type or self.type
+        if inputs is not None:
+            copy.inputs, copy.reads = inputs, _arguments(inputs)
+        if outputs is not None:
+            copy.outputs, copy.writes = outputs, _arguments(outputs)
+        if attrs is not None:
             copy._read_attrs()
+        return copy
+
+    def _copy(self, attrs: dict[str, Attr]) -> "Op":
+        """Field by field, since a rewrite copies every op several times and most of what is derived still holds."""
+        copy = Op.__new__(Op)
+        copy.type, copy.inputs, copy.outputs = self.type, self.inputs, self.outputs
+        copy.attrs, copy.extra, copy.raw = attrs, self.extra, None
+        copy.place, copy.source, copy.role = self.place, self.source or self, self.role
+        copy.reads, copy.writes, copy.blocks = self.reads, self.writes, self.blocks
         return copy
 
     def marked(self, marks: dict[str, Attr]) -> "Op":
         """A copy with more attributes, none of which gives a role or a block."""
-        copy = self.replace()
-        copy.attrs = self.attrs | marks
-        return copy
+        return self._copy(self.attrs | marks)
 
     def placed(self, **changes: Any) -> "Op":
         """The same op, bytes and all, with other fields in its placement."""
-        copy = self.replace()
+        copy = self._copy(self.attrs)
         copy.raw, copy.place = self.raw, placement(self.place, **changes)
         return copy
 
     def with_attrs(self, values: Mapping[str, Any]) -> "Op":
         """An attribute that the op already has keeps its kind."""
-        attrs = dict(self.attrs)
+        attrs = self.attrs.copy()
         for name, value in values.items():
             attrs[name] = make_attr(name, value, attrs[name].kind if name in attrs else None)
         return self.replace(attrs=attrs)
@@ -174,7 +178,7 @@ def _arguments(slots: Slots) -> tuple[str, ...]:
 
 
 def _renamed(slots: Slots, names: Mapping[str, str]) -> Slots | None:
-    return {slot: tuple(map(names.get, given, given)) for slot, given in slots.items()} if names else None
+    return {slot: given and tuple(map(names.get, given, given)) for slot, given in slots.items()} if names else None
 
 
 def make_op(
@@ -186,9 +190,9 @@ def make_op(
 ) -> Op:
     """A new op. Attribute kinds follow from Python types; pass an `Attr` for any other kind."""
     attrs["op_role"] = role
-    made = dict(zip(attrs, map(make_attr, attrs, attrs.values())))
-    return Op(op_type, _slots(inputs.items()), _slots(outputs.items()), made)
+    made = {name: make_attr(name, value) for name, value in attrs.items()}
+    return Op(op_type, _slots(inputs), _slots(outputs), made)
 
 
-def _slots(given: Iterable[tuple[str, str | Sequence[str]]]) -> Slots:
-    return {slot: (names,) if isinstance(names, str) else tuple(names) for slot, names in given}
+def _slots(given: Mapping[str, str | Sequence[str]]) -> Slots:
+    return {slot: (names,) if isinstance(names, str) else tuple(names) for slot, names in given.items()}

@@ -114,21 +114,12 @@ class Var:
         return elements(self.shape, batch) * ITEM_BYTES.get(self.dtype, 0)
 
     def replace(self, **changes: Any) -> "Var":
-        copy = Var(
-            self.name,
-            self.dtype,
-            self.shape,
-            self.persistable,
-            self.kind,
-            self.lod_level,
-            self.is_parameter,
-            self.is_feed,
-            self.attrs,
-            self.stored,
-            None,
-            self.identity,
-            self.layout,
-        )
+        copy = Var.__new__(Var)
+        copy.name, copy.dtype, copy.shape = self.name, self.dtype, self.shape
+        copy.kind, copy.lod_level, copy.attrs = self.kind, self.lod_level, self.attrs
+        copy.persistable, copy.is_parameter, copy.is_feed = self.persistable, self.is_parameter, self.is_feed
+        copy.stored, copy.raw = self.stored, None
+        copy.identity, copy.layout = self.identity, self.layout
         for name, value in changes.items():
             setattr(copy, name, value)
         return copy
