@@ -47,5 +47,6 @@ def encode_program(program: Program) -> Iterator[list[bytes | memoryview]]:
             parts += op.raw or encode_op(op)
         # The forward block comes last, so that it overrides a "none" in `extra`.
         parts += block.extra, _Block(forward_block_idx=block.forward).SerializePartialToString()
-        yield from ([field_header(_IN_PROGRAM, sum(map(len, parts)))], parts)
+        yield [field_header(_IN_PROGRAM, sum(map(len, parts)))]
+        yield parts
     yield [program.extra]

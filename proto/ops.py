@@ -1,6 +1,5 @@
 """Ops, to and from bytes."""
 
-from collections.abc import Iterable
 from functools import cache, lru_cache
 from typing import Any
 
@@ -42,7 +41,8 @@ class OpDecoder:
                 self._rests[rest] = attrs, other_fields(message, "type", "attrs")
         except MeshpassError as error:
             raise MeshpassError(f"op {op_type!r}: {error}") from None
-        return Op(op_type, inputs, outputs, *self._rests[rest], raw=(self._in_file(as_field(_IN_BLOCK, encoded)),))
+        attrs, extra = self._rests[rest]
+        return Op(op_type, inputs, outputs, attrs, extra, (self._in_file(as_field(_IN_BLOCK, encoded)),))
 
     def _in_file(self, field: bytes) -> bytes | memoryview:
         """The same bytes as a view of the file. With their call stacks, copies of the ops would double it in memory."""
@@ -67,15 +67,16 @@ def _named_attr(encoded: bytes) -> tuple[str, Attr]:
     return attr.name, attr
 
 
-def _slot(number: int, slot: str, arguments: Iterable[bytes]) -> bytes:
-    fields = [field_header(_ARGUMENT, len(argument)) + argument for argument in arguments]
-    return as_field(number, as_field(_SLOT_NAME, from_text(slot)) + b"".join(fields))
+@lru_cache(maxsize=1 << 16)  # a name stands in several ops
+def _argument(name: str) -> bytes:
+    return as_field(_ARGUMENT, from_text(name))
 
 
 @lru_cache(maxsize=1 << 14)
-def _slot_start(number: int, slot: str, size: int | None) -> bytes:
-    """All of a slot but the `size` bytes of its one argument. With None, all of an empty slot."""
-    return _slot(number, slot, ()) if size is None else _slot(number, slot, [bytes(size)]).removesuffix(bytes(size))
+def _slot_start(number: int, slot: str, size: int) -> bytes:
+    """What precedes a slot's arguments, which take `size` bytes."""
+    name = as_field(_SLOT_NAME, from_text(slot))
+    return field_header(number, len(name) + size) + name
 
 
 @lru_cache(maxsize=4096)
@@ -90,11 +91,9 @@ def encode_op(op: Op) -> Parts:
     fields: list[bytes] = []
     for number, slots in ((_INPUTS, op.inputs), (_OUTPUTS, op.outputs)):
         for slot in sorted(slots):
-            if len(names := slots[slot]) == 1:
-                argument = from_text(names[0])
-                fields += _slot_start(number, slot, len(argument)), argument
-            else:
-                fields.append(_slot(number, slot, map(from_text, names)) if names else _slot_start(number, slot, None))
+            names = slots[slot]
+            arguments = _argument(names[0]) if len(names) == 1 else b"".join(map(_argument, names))
+            fields += _slot_start(number, slot, len(arguments)), arguments
     try:
         attrs = tuple([attr.raw or encode_op_attr(attr) for attr in op.attrs.values()])
     except MeshpassError as error:

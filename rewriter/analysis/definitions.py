@@ -1,11 +1,10 @@
 """The reads that come before any write."""
 
 from collections.abc import Iterable, Iterator
-from itertools import filterfalse
 from typing import NamedTuple
 
 from ..ir import Op, Program, RankMask, Var, VarKind
-from ..ir.op import EVERYWHERE, Placement
+from ..ir.op import Placement
 from ..ir.program import once_per_program
 from .dataflow import ORDERING
 
@@ -39,15 +38,12 @@ def _is_given(var: Var) -> bool:
 def _walk(program: Program, index: int, ready: set[str]) -> Iterator[EarlyUse]:
     """`ready` grows by what the block writes on every rank and under no condition."""
     variables = program.visible(index)
-    declared = set(variables)
     sometimes: dict[str, list[Placement]] = {}
     for op in program.blocks[index].ops:
         place = op.place
-        is_plain = place is EVERYWHERE and not op.blocks and op.type not in ORDERING
-        if is_plain and ready.issuperset(op.reads) and declared.issuperset(op.writes):
-            ready.update(op.writes)
-            continue
-        for name in filterfalse(ready.__contains__, op.reads + place.predicates):
+        for name in op.reads + place.predicates:
+            if name in ready:
+                continue
             if (var := variables.get(name)) is None:
                 yield EarlyUse(op, name, None)
             elif not (_covered(sometimes.get(name, ()), name, place) or _only_listed(op, name)):
@@ -59,16 +55,18 @@ def _walk(program: Program, index: int, ready: set[str]) -> Iterator[EarlyUse]:
             before = set(inside)
             yield from _walk(program, inner, inside)
             ready.update(_temporaries(inside - before, variables))
-        if not declared.issuperset(op.writes):
-            yield from (EarlyUse(op, name, None) for name in op.writes if name not in declared)
+        for name in op.writes:
+            if name not in variables:
+                yield EarlyUse(op, name, None)
         if op.type in ORDERING:
             continue
         writes = _temporaries(op.writes, variables) if op.blocks else op.writes
         if not (place.predicates or place.mask):
             ready.update(writes)
         else:
-            for name in filterfalse(ready.__contains__, writes):
-                sometimes.setdefault(name, []).append(place)
+            for name in writes:
+                if name not in ready:
+                    sometimes.setdefault(name, []).append(place)
 
 
 def _only_listed(op: Op, name: str) -> bool:

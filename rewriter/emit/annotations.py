@@ -86,21 +86,16 @@ def _annotated(program: Program, job: Job, batch: dict[str, int]) -> Program:
 @lru_cache(maxsize=1 << 14)
 def _identity_attrs(identity: Identity) -> dict[str, Attr]:
     """The first is always there, so that a reader does not take the variable for one of an older job."""
-    attrs = {STANDS_FOR: make_attr(STANDS_FOR, identity.stands_for or "")}
+    attrs = {STANDS_FOR: Attr(STANDS_FOR, AttrKind.STRING, identity.stands_for or "")}
     if identity.gradient_of is not None:
-        attrs[GRADIENT_OF] = make_attr(GRADIENT_OF, identity.gradient_of)
+        attrs[GRADIENT_OF] = Attr(GRADIENT_OF, AttrKind.STRING, identity.gradient_of)
     return attrs
 
 
 def with_operand_mappings(op: Op, formatted: dict[str, str], more: dict[str, Attr] | None = None) -> Op:
     sides = op.inputs, op.outputs
-    entries = tuple([(slot, formatted[name]) for slots in sides for slot in sorted(slots) for name in slots[slot]])
-    return op.marked({**(more or {}), OPERAND_MAPPINGS: _operand_mappings(entries)})
-
-
-@lru_cache(maxsize=1024)
-def _operand_mappings(entries: tuple[tuple[str, str], ...]) -> Attr:
-    return Attr(OPERAND_MAPPINGS, AttrKind.STRINGS, tuple(map("=".join, entries)))
+    entries = tuple([f"{slot}={formatted[name]}" for slots in sides for slot in sorted(slots) for name in slots[slot]])
+    return op.marked({**(more or {}), OPERAND_MAPPINGS: make_attr(OPERAND_MAPPINGS, entries, AttrKind.STRINGS)})
 
 
 def read_annotations(job: Job) -> Job:

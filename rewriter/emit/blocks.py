@@ -64,7 +64,7 @@ class _Fold:
         return Program(renumbered(self.blocks), self.program.extra)
 
     def _uses(self, ops: Iterable[Op]) -> Counter[str]:
-        return Counter(filter(self.inside.__contains__, chain.from_iterable(map(self.folder.uses.__getitem__, ops))))
+        return Counter(chain.from_iterable(map(self.folder.uses.__getitem__, ops)))
 
     def _ordered(self, ops: list[Op]) -> tuple[Op, ...]:
         """Paddle keeps the ops that have a ring_id in file order, but does not look into a block for them.
@@ -104,8 +104,8 @@ class _Fold:
                     reads[name] = None
             for name in op_writes:
                 writes[name] = None
-        alone = [name for name, count in self._uses(run).items() if count == self.uses[name]]
-        private = sorted(name for name in alone if name in writes and name not in reads)
+        made, uses = self.inside.intersection(writes).difference(reads), self._uses(run)
+        private = sorted([name for name in made if uses[name] == self.uses[name]])
         self.blocks[index] = Block(index, parent, {n: self.vars.pop(n) for n in private if n in self.vars}, ops)
 
         condition = self.program.vars[predicate]

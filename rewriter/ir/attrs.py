@@ -67,12 +67,10 @@ def make_attr(name: str, value: Any, kind: int | None = None) -> Attr:
         return _shared(name, _EXACT[given], value)
     if given is Attr:
         return value  # type: ignore[no-any-return]
-    if given is not tuple:
-        if isinstance(value, list | tuple):
-            value = tuple(value)
-        elif isinstance(value, int) and given is not bool:
-            value = int(value)  # enum members
-    is_list = type(value) is tuple
+    if is_list := isinstance(value, (list, tuple)):
+        value = tuple(value)
+    elif isinstance(value, int) and given is not bool:
+        value = int(value)  # enum members
     if kind is None:
         kind = _PLURAL[type(value[0]) if value else int] if is_list else _SINGLE[type(value)]
     # 0.0 equals -0.0 and True equals 1, so the inexact kinds cannot be shared by value.

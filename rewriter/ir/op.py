@@ -178,7 +178,13 @@ def _arguments(slots: Slots) -> tuple[str, ...]:
 
 
 def _renamed(slots: Slots, names: Mapping[str, str]) -> Slots | None:
-    return {slot: given and tuple(map(names.get, given, given)) for slot, given in slots.items()} if names else None
+    return {slot: _renamed_in_slot(given, names) for slot, given in slots.items()} if names else None
+
+
+def _renamed_in_slot(given: tuple[str, ...], names: Mapping[str, str]) -> tuple[str, ...]:
+    if len(given) == 1:  # as in most slots
+        return (names.get(given[0], given[0]),)
+    return given and tuple(map(names.get, given, given))
 
 
 def make_op(

@@ -3,8 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import chain
-from typing import TypeVar
-from weakref import WeakKeyDictionary
+from typing import Any, TypeVar, cast
 
 from .op import Op
 from .variable import Var
@@ -27,6 +26,7 @@ class Program:
     blocks: tuple[Block, ...]
     extra: bytes = b""  # the version, the op version map and unknown fields, as read
     raw: bytes | None = field(default=None, repr=False)  # the file that it was read from. No edited copy has it
+    analyses: dict[object, Any] = field(default_factory=dict, init=False, repr=False)  # see `once_per_program`
 
     @staticmethod
     def empty() -> "Program":
@@ -81,11 +81,10 @@ class Program:
 
 def once_per_program(analyse: Callable[[Program], T]) -> Callable[[Program], T]:
     """Keeps each result while its program lives. A result must not refer to the program, or neither would go."""
-    results: WeakKeyDictionary[Program, T] = WeakKeyDictionary()
 
     def remembered(program: Program) -> T:
-        if program not in results:
-            results[program] = analyse(program)
-        return results[program]
+        if analyse not in program.analyses:
+            program.analyses[analyse] = analyse(program)
+        return cast(T, program.analyses[analyse])
 
     return remembered

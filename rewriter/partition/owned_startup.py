@@ -1,6 +1,7 @@
 """Under sharding, each rank's startup makes only what the rank keeps."""
 
 from collections import defaultdict
+from itertools import product
 
 from ..analysis.dataflow import flow_of
 from ..analysis.randomness import draws_anew, may_differ
@@ -28,18 +29,13 @@ def mask_initialisers(resharder: Resharder, owners: Owners) -> dict[str, RankMas
             needs[name].update(wanted)
         if mask is not None:
             edit.place(op, mask=mask)
-            if draws_anew(op) and not op.reads:
+            if not op.reads and draws_anew(op):
                 _advance_rng(edit, op, mask)
             continue
         everywhere.update(flow.writes[op])
         if may_differ(op) and wanted != {None}:
-            shared = [
-                each
-                for group in owners.groups
-                for name in op.writes
-                for each in resharder.in_place(name, first_of(group))
-            ]
-            edit.after(op, shared, "several owners build on this draw")
+            for group, name in product(owners.groups, op.writes):
+                edit.after(op, resharder.in_place(name, first_of(group)), "several owners build on this draw")
     return {name: owner for name, owner in owned.items() if flow.writers(name) and name not in everywhere}
 
 

@@ -27,8 +27,7 @@ def _mend(edit: ProgramEdit, step: Step) -> None:
         name: gradient.parameter for gradient in step.gradients for name in (gradient.master, gradient.parameter)
     }
     for op in step.optimizers:
-        pairs = list(zip(op.inputs.get("Param", ()), op.inputs.get("Grad", ())))
-        _set(edit, op, pairs)
+        _set(edit, op, list(zip(op.inputs.get("Param", ()), op.inputs.get("Grad", ()))))
     for op in step.backward:
         if op in written or "op_role_var" in op.attrs:
             _set(edit, op, written.get(op) or [pair for pair in role_pairs(op) if pair[0] not in parameter])
