@@ -64,7 +64,7 @@ def _unnamed(stored: bytes) -> Var:
 def encode_var(var: Var) -> bytes:
     """Encodes the variable and keeps the bytes in `var.raw`."""
     flags = var.persistable, var.is_feed, var.is_parameter
-    description, as_read = _describe(var.stored, var.kind, var.dtype, var.shape, var.lod_level, flags)
+    description, as_read, unknown = _describe(var.stored, var.kind, var.dtype, var.shape, var.lod_level, flags)
     try:
         attrs = map(var.attrs.__getitem__, sorted(var.attrs))
         fields = [
@@ -72,15 +72,15 @@ def encode_var(var: Var) -> bytes:
         ]
     except MeshpassError as error:
         raise MeshpassError(f"cannot write variable {var.name!r}: {error}") from None
-    var.raw = as_field(_IN_BLOCK, b"".join([as_field(_NAME, from_text(var.name)), description, *fields]))
+    var.raw = as_field(_IN_BLOCK, b"".join([as_field(_NAME, from_text(var.name)), description, *fields, unknown]))
     return var.raw
 
 
 @lru_cache(maxsize=1 << 14)
 def _describe(
     stored: bytes | None, kind: int, dtype: int | None, shape: Shape, lod_level: int, flags: tuple[bool, ...]
-) -> tuple[bytes, dict[Attr, bytes]]:
-    """All fields but the name and the attributes, and the bytes of each stored attribute.
+) -> tuple[bytes, dict[Attr, bytes], bytes]:
+    """The fields between the name and the attributes, the bytes of each stored attribute, and the unknown fields.
 
     It writes over the stored fields, so that those which the IR leaves out are kept.
     """
@@ -98,7 +98,8 @@ def _describe(
     for name, flag in zip(names, (*flags, message.stop_gradient)):
         _set_or_clear(message, name, flag)
     as_read = {checked_var_attr(decode_var_attr(each)): as_field(IN_VARIABLE, each) for each in message.attrs}
-    return other_fields(message, "attrs"), as_read
+    rest, unknown = other_fields(message, "attrs"), other_fields(message, "type", *names)
+    return rest.removesuffix(unknown), as_read, unknown
 
 
 def _set_or_clear(message: Any, name: str, value: int) -> None:
