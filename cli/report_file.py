@@ -38,9 +38,12 @@ def require_report(path: Path, force: bool, out: Path | None, inputs: Iterable[s
 
 def write_report(report: Report, path: Path, force: bool) -> None:
     """The file is whole, whatever stdout shows."""
-    require_replaceable(path, force)  # again, since the rewrite took a while
     output_format = _FORMATS[path.suffix.lower()]
-    with staged(path) as draft, draft.open("w", encoding="utf-8") as stream, redirect_stdout(stream):
+    with (
+        staged(path, lambda: require_replaceable(path, force)) as draft,
+        draft.open("w", encoding="utf-8") as stream,
+        redirect_stdout(stream),
+    ):
         if output_format == "terminal" and report.warnings:  # a terminal has them on stderr
             print(*(f"warning: {printable(warning)}" for warning in report.warnings), "", sep="\n")
         print_report(report, output_format, ops=True, tables=True)

@@ -5,7 +5,7 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from stat import S_ISDIR
@@ -17,22 +17,24 @@ Snapshot = dict[Path, tuple[int, int] | None]  # the size and modification time 
 
 
 @contextmanager
-def staged(target: Path) -> Iterator[Path]:
+def staged(target: Path, require: Callable[[], None] = lambda: None) -> Iterator[Path]:
     """A path at which to make a file or a folder. It becomes `target` if the block ends without an error.
 
-    The caller decides beforehand whether `target` may be replaced. If it then changes, it is kept, with a refusal.
+    `require` raises if `target` may not be replaced. If `target` then changes, it is kept, with a refusal.
     """
-    with staged_together([target]) as (draft,):
+    with staged_together([target], require) as (draft,):
         yield draft
 
 
 @contextmanager
-def staged_together(targets: Sequence[Path]) -> Iterator[list[Path]]:
+def staged_together(targets: Sequence[Path], require: Callable[[], None]) -> Iterator[list[Path]]:
     """The same for files that belong together: all take their places, or none does."""
     drafts: list[_Draft] = []
     try:
+        require()  # so that nothing is made, and no large folder is walked, for a target that is refused
         for target in targets:
             drafts.append(_draft(target))
+        require()  # after the snapshots, so that whatever appears is seen either here or by them
         yield [draft.new for draft in drafts]
         _commit(drafts)
     except OSError as error:
@@ -94,6 +96,7 @@ def _draft(target: Path) -> _Draft:
 
 def _commit(drafts: list[_Draft]) -> None:
     for draft in drafts:
+        draft.new.stat()  # fails if it was deleted. Below, a missing draft means one that has taken its place
         _sync_folders(draft.new)
     try:
         for target, before, new, old in drafts:

@@ -27,19 +27,14 @@ def save_job(lowered: Lowered, out: Path, *, force: bool = False, rank: int | No
     job, weights = lowered.job, _weights(lowered, out)
     if not _is_one_file(out):
         require_whole(job)
-    require_writable(out, force)  # last, since `staged` protects only what appears after this
     if _is_one_file(out):
-        _save_files(dict(output_files(lowered, out, rank)), force)
+        _save_files(dict(output_files(lowered, out, rank)), out, force)
         notes = [f"the weights that match are in {out.with_suffix(SUFFIX)}"] if weights else []
         if any(op.origin or op.changes for op in lowered.programs(rank or 0)["startup"].ops):
             advice = "It needs the rewritten startup too: write a folder to get both"
             notes.append(f"{out} holds the main program alone. {advice}")
     else:
-        if not weights and (earlier := out / f"main{SUFFIX}").exists():
-            raise MeshpassError(f"{out} also holds {earlier}, which would be lost. Move it, or choose another name")
-        with staged(out) as folder:
-            for path, content in output_files(lowered, out, rank):
-                _write(folder / path.relative_to(out), content)
+        _save_folder(output_files(lowered, out, rank), out, force, has_weights=bool(weights))
         notes = [] if job.has_startup or job.lifted else ["no startup was given, so the one written is empty"]
     caveat = job.weights and job.weights.caveat(job.main, written=bool(weights))
     return [*notes, caveat] if caveat else notes
@@ -122,16 +117,37 @@ def _is_one_file(out: Path) -> bool:
     return out.suffix.lower() in _WRITERS
 
 
-def _save_files(files: dict[Path, Content], force: bool) -> None:
+def _save_folder(files: Iterable[tuple[Path, Content]], out: Path, force: bool, has_weights: bool) -> None:
+    def require() -> None:
+        require_writable(out, force)
+        if not has_weights and (earlier := out / f"main{SUFFIX}").exists():
+            raise MeshpassError(f"{out} also holds {earlier}, which would be lost. Move it, or choose another name")
+
+    with staged(out, require) as folder:
+        folder.mkdir()
+        drafts = []
+        for path, content in files:
+            draft = folder / path.relative_to(out)
+            draft.parent.mkdir(exist_ok=True)
+            _write(draft, content)
+            drafts.append(draft)
+        for draft in drafts:
+            draft.stat()  # fails if something deleted it meanwhile, so that a part never replaces a whole job
+
+
+def _save_files(files: dict[Path, Content], out: Path, force: bool) -> None:
     """All are written in full before any takes its place."""
-    for path in files:
-        require_replaceable(path, force)
-    with staged_together(list(files)) as drafts:
+
+    def require() -> None:
+        require_writable(out, force)
+        for path in files:
+            require_replaceable(path, force)
+
+    with staged_together(list(files), require) as drafts:
         for draft, content in zip(drafts, files.values()):
             _write(draft, content)
 
 
 def _write(path: Path, content: Content) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
     with durable(path) as stream:
         stream.writelines(content)

@@ -30,8 +30,6 @@ class Checkpoint(NamedTuple):
 
 def write(path: Path, layout: StateLayout, checkpoint: Checkpoint) -> None:
     """Unlike np.savez, it takes any name, and the same contents give the same bytes."""
-    if os.path.exists(path) and not _is_checkpoint(path):
-        raise MeshpassError(f"{path} exists and is not a checkpoint, so it is never replaced. Choose another name")
     header = {
         "format": FORMAT,
         "meshpass": VERSION,
@@ -39,11 +37,20 @@ def write(path: Path, layout: StateLayout, checkpoint: Checkpoint) -> None:
         "seed": checkpoint.seed,
         "per_replica": _per_replica(layout),
     }
-    with staged(path) as new, durable(new) as file, zipfile.ZipFile(file, "w") as archive:
+    with (
+        staged(path, lambda: _require_replaceable(path)) as new,
+        durable(new) as file,
+        zipfile.ZipFile(file, "w") as archive,
+    ):
         archive.writestr(zipfile.ZipInfo(HEADER), json.dumps(header))
         for name, array in checkpoint.tensors.items():
             with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
                 np.save(member, array, allow_pickle=False)
+
+
+def _require_replaceable(path: Path) -> None:
+    if os.path.exists(path) and not _is_checkpoint(path):
+        raise MeshpassError(f"{path} exists and is not a checkpoint, so it is never replaced. Choose another name")
 
 
 def read(path: Path, layout: StateLayout) -> Checkpoint:

@@ -26,8 +26,7 @@ def export(main: Any, startup: Any, folder: str | os.PathLike[str], *, force: bo
         raise MeshpassError("startup has a backward pass. The order is export(main, startup, folder)")
     if not main_ops:
         raise MeshpassError("main has no ops. Give the program in which the model was built")
-    _require_replaceable(Path(folder), force)
-    with staged(Path(folder)) as new:
+    with staged(Path(folder), lambda: _require_replaceable(Path(folder), force)) as new:
         new.mkdir()
         for name, data in zip(_FILES, contents):
             with durable(new / name) as file:

@@ -8,6 +8,7 @@ import pytest
 
 from meshpass import MeshpassError
 from meshpass.cli import report_file
+from meshpass.files import atomic
 from meshpass.files.atomic import staged
 from support.commands import contents, refusal, rewrite, run
 from support.inference import saved
@@ -43,6 +44,30 @@ def test_inside_a_job_that_force_replaces(model, tmp_path, monkeypatch, theirs):
     assert "something else wrote to" in refusal("apply", model("line"), "-o", job, "--force")
     assert contents(job) == before | {theirs: b"theirs"}
     assert list(tmp_path.iterdir()) == [job]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "theirs"),
+    [
+        ("-o job", "job/notes.txt"),
+        ("-o job --force", "job/notes.txt"),
+        ("-o one.pdmodel", "one.pdmodel"),
+        ("-o one.pdmodel", "one.pdiparams"),
+        ("--report report.md", "report.md"),
+    ],
+)
+def test_just_before_the_snapshot(tmp_path, monkeypatch, arguments, theirs):
+    def intrude_then_snapshot(root):
+        monkeypatch.setattr(atomic, "_snapshot", snapshot)
+        (tmp_path / theirs).parent.mkdir(exist_ok=True)
+        (tmp_path / theirs).write_bytes(b"theirs")
+        return snapshot(root)
+
+    serial, snapshot = saved("loop"), atomic._snapshot
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(atomic, "_snapshot", intrude_then_snapshot)
+    assert "exists" in refusal("apply", serial, *arguments.split())
+    assert contents(tmp_path) == {theirs: b"theirs"}
 
 
 def test_at_the_report_while_the_job_is_written(model, tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ import sys
 
 import pytest
 
+from meshpass.files import save
 from meshpass.files.atomic import staged
 from support.commands import contents, invoke, refusal, rewrite, run
 from support.inference import saved
@@ -103,6 +104,44 @@ def test_a_kill_in_mid_write_leaves_only_a_hidden_folder(replacing, tmp_path):
     assert list(tmp_path.glob(".meshpass-*"))
     assert {name: data for name, data in contents(tmp_path).items() if not name.startswith(".meshpass-")} == before
     run(*replacing)
+
+
+def delete_after_writing(monkeypatch, count, folder, pattern):
+    """Deletes the folders that match once `count` files are written."""
+    real, written = save._write, []
+
+    def write(path, content):
+        real(path, content)
+        written.append(path)
+        for found in list(folder.glob(pattern)) if len(written) == count else []:
+            shutil.rmtree(found)
+
+    monkeypatch.setattr(save, "_write", write)
+
+
+@pytest.mark.parametrize("pattern", [".meshpass-*", ".meshpass-*/new", ".meshpass-*/new/rank0"])
+@pytest.mark.parametrize("count", [1, 2, 5])
+def test_a_draft_that_is_deleted_in_mid_write_replaces_nothing(model, tmp_path, monkeypatch, count, pattern):
+    job = shutil.copytree(rewrite(model("line")), tmp_path / "job")
+    before = contents(tmp_path)
+    delete_after_writing(monkeypatch, count, tmp_path, pattern)
+    assert "cannot write" in refusal("apply", model("line"), *PARALLEL, "-o", job, "--force")
+    assert contents(tmp_path) == before
+
+
+def test_nor_does_the_loss_of_one_draft_take_the_weights_with_it(tmp_path, monkeypatch):
+    def write_then_delete(path, content):
+        write(path, content)
+        drafts.append(path)
+        if len(drafts) == 2:
+            shutil.rmtree(path.parent)
+
+    shutil.copytree(saved("loop").parent, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "model.pdiparams.info").unlink(missing_ok=True)
+    before, write, drafts = contents(tmp_path), save._write, []
+    monkeypatch.setattr(save, "_write", write_then_delete)
+    assert "cannot write" in refusal("apply", tmp_path / "model", *HALF, "-o", tmp_path / "model.pdmodel", "--force")
+    assert contents(tmp_path) == before
 
 
 def test_a_hangup_that_is_ignored_stays_ignored(model, tmp_path):
