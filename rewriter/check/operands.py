@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from .. import ops as table
 from ..ir import FLOATS, HALF, DType, Op, Program, Var, dtype_name
+from ..ir.blocks import in_use
 from ..ops import Effect, Precision, Trait
 from .finding import Diagnostic
 from .kernels import kernel_problem
@@ -16,7 +17,8 @@ _STATED = {"in_dtype": "X", "out_dtype": "Out", "dtype": "Out"}
 
 
 def operand_diagnostics(program: Program) -> Iterator[Diagnostic]:
-    for block in program.blocks:
+    """Only in blocks that run. Paddle's recompute leaves others behind, whose ops no pass keeps up to date."""
+    for block in in_use(program.blocks):
         variables = program.visible(block.index)
         yield from _dtype_diagnostics(block.ops, variables)
         yield from shape_diagnostics(block.ops, variables)

@@ -70,3 +70,18 @@ def test_a_fault_beside_an_unknown_op_is_still_an_error(model, tmp_path, rule):
     else:
         weight.dims[0] += 1
     assert ("error", rule) in found(job, 1)
+
+
+def recomputed_by_paddle():
+    x = features()
+    hidden = paddle.tanh(linear(paddle.tanh(linear(x, 16).reshape([-1, 4, 4])).reshape([-1, 16]), 8))
+    optimizer = paddle.incubate.optimizer.RecomputeOptimizer(momentum())
+    optimizer._set_checkpoints([x, hidden])
+    return classify(hidden), optimizer
+
+
+def test_a_block_that_no_op_runs_is_not_held_to_the_declarations(model):
+    """Paddle's recompute leaves copies of the forward ops in such blocks, and they keep the sizes of whole tensors."""
+    job = rewrite(model(recomputed_by_paddle), "--mesh", "mp=2", "-p", "tensor-parallel")
+    assert len(descs.load(job / "rank0/main.pdmodel").blocks) > 1
+    assert report("check", job)["findings"] == []
