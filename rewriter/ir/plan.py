@@ -68,6 +68,7 @@ class Plan:
     annotated: bool = False  # every variable and op gets its mapping, not only the inserted ones
     split: dict[str, str] = field(default_factory=dict)  # the axes that the job is split over, and by which pass
     chosen: ChosenLayouts | None = None  # until the program has been partitioned by them
+    partitioned_by: str | None = None  # the pass whose layouts the model has been sharded by
     gradient_sync: GradientSync | None = None
     zero: Zero | None = None
     loss_scaling: LossScaling | None = None

@@ -47,8 +47,12 @@ REPLICA_STAGES = (
 
 def shard_model(job: Job) -> Job:
     assert job.plan.chosen is not None
+    if job.plan.partitioned_by is not None:  # the stages would take one rank's shards for whole tensors
+        raise MeshpassError(
+            f"{job.plan.partitioned_by} has partitioned the program already. Choose all the layouts in one pass"
+        )
     edit = Edit(job, job.plan.chosen.pass_name)
-    edit.plan = replace(job.plan, chosen=None)
+    edit.plan = replace(job.plan, chosen=None, partitioned_by=job.plan.chosen.pass_name)
     return _run(MODEL_STAGES, ModelPartition(edit, job.plan.chosen))
 
 
