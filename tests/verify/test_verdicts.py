@@ -278,6 +278,12 @@ def test_a_gradient_penalty_is_compared_and_a_fault_in_it_shows(model, tmp_path)
     verdict("different", serial, job.save())
 
 
+def test_so_is_one_whose_gradients_are_merged(model):
+    """Paddle names the gradients of the second backward pass grad/grad/x@GRAD."""
+    serial = model(gradient_penalty)
+    assert verdict("equal", serial, rewrite(serial, "-p", "gradient-merge:steps=2"))["errors"]["gradient"] > 0
+
+
 def fed_rate():
     loss, optimizer = classify(features()), momentum()
     optimizer._learning_rate_map[paddle.static.default_main_program()] = data("rate", [1])
