@@ -55,8 +55,7 @@ class OpDecoder:
         for slot in messages:
             if not (parameter := slot.parameter):
                 require_fields(slot, "a slot", "parameter")
-            arguments = slot.arguments
-            slots[name(parameter)] = (name(arguments[0]),) if len(arguments) == 1 else tuple(map(name, arguments[:]))
+            slots[name(parameter)] = tuple(map(name, slot.arguments[:]))
         if len(slots) != len(messages):
             raise MeshpassError("it has two inputs or two outputs of one name")
         return slots
@@ -91,8 +90,7 @@ def encode_op(op: Op) -> Parts:
     fields: list[bytes] = []
     for number, slots in ((_INPUTS, op.inputs), (_OUTPUTS, op.outputs)):
         for slot in sorted(slots):
-            names = slots[slot]
-            arguments = _argument(names[0]) if len(names) == 1 else b"".join(map(_argument, names))
+            arguments = b"".join(map(_argument, slots[slot]))
             fields += _slot_start(number, slot, len(arguments)), arguments
     try:
         attrs = tuple([attr.raw or encode_op_attr(attr) for attr in op.attrs.values()])

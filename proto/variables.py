@@ -31,9 +31,9 @@ def decode_var(encoded: bytes, to_name: Callable[[bytes], str]) -> Var:
     message = _Variable.FromString(encoded)
     if len(names := message.name) != 1:
         raise DecodeError("a variable has no name, or two")
-    name, start = to_name(names[0]), as_field(_NAME, names[0])
+    name = to_name(names[0])
     try:
-        var = _unnamed(encoded[len(start) :] if encoded.startswith(start) else other_fields(message, "name")).replace()
+        var = _unnamed(other_fields(message, "name")).replace()
     except MeshpassError as error:
         raise MeshpassError(f"variable {name!r}: {error}") from None
     var.name, var.raw = name, as_field(_IN_BLOCK, encoded)

@@ -35,11 +35,8 @@ def find_edits(before: Op, after: Op, names: Mapping[str, str]) -> tuple[FieldCh
 def _slot_edits(part: Part, before: Slots, after: Slots, names: Mapping[str, str]) -> list[FieldChange]:
     edits: list[FieldChange] = []
     for slot in before if before.keys() == after.keys() else before | after:
-        given, found = before.get(slot, ()), after.get(slot, ())
-        if len(given) == len(found) == 1:  # as in most slots
-            if names.get(given[0]) != found[0]:
-                edits.append(FieldChange(part, slot))
-        elif (given or found) and (expected := tuple(map(names.get, given))) != found:
+        expected, found = tuple(map(names.get, before.get(slot, ()))), after.get(slot, ())
+        if expected != found:
             edits.append(FieldChange(part, slot, _first_difference(expected, found)))
     return edits
 

@@ -117,10 +117,10 @@ class ProgramEdit:
 
     def temporary(self, hint: str, like: Var, block: int = 0, **changes: Any) -> Var:
         """Declare a variable with a fresh name, and the type, identity and layout of `like` but for `changes`."""
-        var, identity = Var(self._names.fresh(hint), like.dtype, like.shape), like.identity
+        var = Var(self._names.fresh(hint), like.dtype, like.shape)
         var.kind, var.lod_level, var.layout = like.kind, like.lod_level, like.layout
         var.attrs[PASS] = _marks(self.pass_name, "")[PASS]
-        var.identity = Identity(identity.stands_for, identity.gradient_of) if identity.is_final_gradient else identity
+        var.identity = Identity(like.identity.stands_for, like.identity.gradient_of)
         for name, value in changes.items():
             setattr(var, name, value)
         self.declare(var, block)
