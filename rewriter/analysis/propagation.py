@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from .. import ops as table
 from ..ir import Mapping, Mesh, Op, Role
+from ..ir.attrs import MASTER_OF
 from ..ops import Dims, Factors, Trait
 from .layouts import FactorSharding, agreed_sharding, laid_out, operands, whole
 from .phases import Phase
@@ -22,7 +23,12 @@ class Propagation:
 
     def __init__(self, step: Step, mesh: Mesh, given: dict[str, Mapping]) -> None:
         self.step, self.vars, self._sizes = step, step.vars, mesh.sizes()
-        self.mappings = dict(given)
+        # A half parameter and its master are one tensor in a checkpoint, so they are split alike.
+        masters = {var.attr(MASTER_OF): name for name, var in self.vars.items() if MASTER_OF in var.attrs}
+        self._twins = masters | {master: half for half, master in masters.items()}
+        self.mappings: dict[str, Mapping] = {}
+        for name, mapping in given.items():
+            self._map(name, mapping)
         self.sharding: dict[Op, FactorSharding] = {}
         self.factors: dict[Op, Factors | None] = {}
         self._waiting: dict[str, Op] = {}  # open values, by the op that makes each
@@ -35,6 +41,9 @@ class Propagation:
                 self._decide(op)
         for name, var in self.vars.items():
             self.mappings.setdefault(name, whole(var))
+
+    def _map(self, name: str, mapping: Mapping) -> None:
+        self.mappings.update(dict.fromkeys((name, self._twins.get(name, name)), mapping))
 
     def _visit(self, op: Op) -> None:
         self.factors[op] = self._factors(op)
@@ -75,7 +84,7 @@ class Propagation:
                 continue
             for name in (names[index] for names in op.inputs.values() if index < len(names)):
                 if name in op.writes and self._alike(name, parameter):
-                    self.mappings.setdefault(name, mapping)
+                    self._map(name, self.mappings.get(name, mapping))
 
     def _decide(self, op: Op) -> None:
         pending = [op]
@@ -90,7 +99,7 @@ class Propagation:
                 # XShape holds no data, so it cannot be resharded: it is as its op made it.
                 if name in self.vars and (name not in self.mappings or (slot in table.NO_DATA and name in op.writes)):
                     fed = name not in op.writes and name not in self._waiting and not self._is_state(name)
-                    self.mappings[name] = laid_out(self.vars[name], dims, {} if fed else sharding)
+                    self._map(name, laid_out(self.vars[name], dims, {} if fed else sharding))
                     if name in self._waiting:
                         pending.append(self._waiting[name])
 

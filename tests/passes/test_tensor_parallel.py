@@ -5,7 +5,7 @@ from support import descs, feeds
 from support.cluster import Cluster
 from support.commands import manifest_of, refusal, rewrite, run
 from support.compare import assert_trains_alike, serial_run
-from support.models import variants
+from support.models import variants, with_optimizer
 
 SPLIT = "--mesh", "mp=2", "-p", "tensor-parallel"
 
@@ -167,3 +167,14 @@ def test_query_key_and_value_share_one_backward_sum(model):
 )
 def test_refusals(model, name, arguments, words):
     assert words in refusal("apply", model(name), *arguments, "-p", "tensor-parallel")
+
+
+def test_a_half_parameter_is_split_as_its_master_is(model):
+    """A checkpoint writes one shard to both. Here only the decay, which reads the master, asks for a split."""
+    serial = model(with_optimizer("adam", decay="l2"))
+    ops = descs.every_op(descs.load(serial / "main.pdmodel"))
+    (decay,) = (op for op in ops if op.type == "scale" and descs.inputs(op)["X"] == ["linear_0.w_0"])
+    given = shards(f"{descs.outputs(decay)['Out'][0]}=-,mp")
+    job = rewrite(serial, *given, "-p", "amp:level=o2,init_loss_scaling=64", *SPLIT)
+    rank = assert_trains_alike(serial, job, "float16").ranks[0]
+    assert rank["linear_0.w_0"].shape == rank["linear_0.w_0.master"].shape
