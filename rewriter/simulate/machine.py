@@ -108,17 +108,17 @@ class Machine:
             if attr.kind in (AttrKind.VAR, AttrKind.VARS):
                 names = (attr.value,) if attr.kind == AttrKind.VAR else attr.value
                 inputs[f"attr:{attr.name}"] = [self.read(name, op) for name in names]
-        function = kernel_for(op.type)
+        function, from_paddle = kernel_for(op.type), False
         try:
             try:
                 if function is None:
                     raise UnsupportedError
                 results = function(Call(op, inputs, self.variables, partial(self._draw, self, op)))
             except UnsupportedError as form:
-                results = foreign.run(op, self.variables, self.values, str(form))
+                results, from_paddle = foreign.run(op, self.variables, self.values, str(form)), True
         except (ValueError, IndexError, KeyError, TypeError) as error:
             raise RunError(f"its operands do not fit it ({error})", self.rank, op) from error
-        self._store(op, results)
+        self._store(op, results, from_paddle)
 
     def _read_slot(self, op: Op, slot: str, names: tuple[str, ...]) -> list[Array]:
         if table.has(op, Trait.SELECTS) and slot == "X":  # the branch that did not run left no value
@@ -130,12 +130,17 @@ class Machine:
                 return []
         return [self.read(name, op) for name in names if name != NO_VARIABLE]
 
-    def _store(self, op: Op, results: Results) -> None:
+    def _store(self, op: Op, results: Results, from_paddle: bool) -> None:
         for slot, names in op.outputs.items():
             given = results.get(slot)
             for name, value in zip(names, given if isinstance(given, list | tuple) else [given]):
-                if value is not None and name != NO_VARIABLE:
-                    self.write(name, np.asarray(value))
+                if value is None or name == NO_VARIABLE:
+                    continue
+                array = np.asarray(value)
+                self.write(name, array)
+                # Paddle declares some indices as floats, such as those of `mode`, and its kernels need the true dtype.
+                if from_paddle and array.dtype != self.values[name].dtype:
+                    self.values[name] = array
 
     def _require_fit(self, op: Op, fits: bool) -> None:
         if not fits:

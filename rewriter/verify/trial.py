@@ -125,10 +125,13 @@ class Trial:
         found: list[Mismatch] = []
 
         def watch(machine: Machine, op: Op) -> None:
-            if found or not table.is_gradient(op.type):
+            if found:
                 return
-            for name in op.writes:
-                if name in machine.values and not np.isfinite(machine.values[name]).all():
+            for name in op.writes + machine.views_of(op.writes):
+                # Gradients that each fit may overflow where they are added up, cast, or reduced across ranks.
+                var = machine.variables.get(name)
+                is_gradient = table.is_gradient(op.type) or (var is not None and var.identity.gradient_of is not None)
+                if is_gradient and name in machine.values and not np.isfinite(machine.values[name]).all():
                     found.append(Mismatch("it overflows, and every update is skipped", name, machine.rank, op))
 
         self.subject.step(self.feeds.batch(self.steps), self.steps, self.loss, also or watch)

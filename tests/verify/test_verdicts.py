@@ -329,3 +329,23 @@ def test_damaged_feeds_get_a_message_that_names_the_file(model, tmp_path, save):
     for start, length in [(60, 40), (80, 8), (200, 40), (method, 1), (len(intact) - 22, 22)]:
         path.write_bytes(intact[:start] + b"\xff" * length + intact[start + length :])
         assert f"cannot read the feeds in {path}" in refusal("verify", serial, job, "--feeds", path)
+
+
+@pytest.mark.parametrize("bucket", [0, 32])
+def test_a_gradient_that_overflows_only_in_the_sum_of_the_replicas_lowers_the_loss_scale(model, bucket):
+    def shifted():
+        return linear(features() * 0.01, 1).mean(), momentum()  # the bias has a gradient of 1 on each replica
+
+    specs = "amp:level=o2,init_loss_scaling=40000", f"data-parallel:bucket_mb={bucket}"
+    serial = model(shifted)
+    found = verdict("equal", serial, rewrite(serial, "--mesh", "dp=2", *passes(*specs)))
+    assert any("the loss scale overflows" in note for note in found["notes"])
+
+
+def test_indices_that_paddle_declares_as_floats_stay_integers(model):
+    def most_frequent():
+        hidden = linear(features(), 8)
+        return classify(hidden + paddle.mode(hidden, 1)[0].unsqueeze(1)), momentum()
+
+    found = verdict("equal", model(most_frequent), rewrite(model(most_frequent), "-p", "recompute"))
+    assert "mode_grad has no kernel here, so Paddle ran it" in found["notes"]
