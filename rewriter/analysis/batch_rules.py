@@ -83,7 +83,7 @@ class OpRules:
             entries = entries[starts[0] : ends[0]]
         elif self.use is BatchUse.RANGE:
             return self._all(self._count_up())
-        elif not table.has(op, Trait.REARRANGES):
+        elif not table.has(op, Trait.REARRANGES) or table.truncates(op):
             scales = table.has(op, Trait.SCALES) and not op.attr("bias")
             multiplies = scales or table.has(op, Trait.MULTIPLIES) or self.use is BatchUse.PRODUCT
             if not multiplies or len(batched) != 1 or self.vars[op.writes[0]].elements() != 1:
@@ -151,6 +151,9 @@ class OpRules:
         if source.numbers is not None and source.numbers.column is not None:
             raise MixesSamplesError(_ACROSS)
         within, now = product(x[source.dim + 1 :]), product(out[dim + 1 :])
+        # Several runs of samples lie end to end, so a row that is wider than one sample's part may span two runs.
+        if outer > in_front and not self.fixed and source.each and min(within, now) > 0 and source.each * within % now:
+            raise MixesSamplesError("puts several samples of the batch into one row")
         each = source.each * within // now if source.each and min(within, now) > 0 and not within % now else None
         each = source.each if copies else target[1].each if target else each
         return source._replace(dim=dim, outer=outer // in_front, each=each)
@@ -266,7 +269,8 @@ class OpRules:
             return len(divided) == 1
         if table.has(op, Trait.DIVIDES):
             return len(divided) == 1 and getattr(self._fact("X"), "divided_by", None) is not None
-        return table.has(op, Trait.LINEAR) and not op.attr("bias") and divided == [divided[0]] * len(op.reads)
+        is_linear = table.has(op, Trait.LINEAR) and not op.attr("bias") and not table.truncates(op)
+        return is_linear and divided == [divided[0]] * len(op.reads)
 
     def _own_numbers(self, rows: Rows, slot: str, result: str) -> Rows:
         """Where the row numbers stand in one result of an op that has several operands."""

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from .. import ops as table
 from ..ir import Op, Program
 from ..ops import Trait
+from .hooks import hook_samples
 from .linearity import non_linear_ops
 from .loss import Loss, loss_of
 from .randomness import draws_anew
@@ -24,10 +25,12 @@ def split_caveats(program: Program, replicas: int, micro_steps: int, average: bo
     if replicas * micro_steps == 1:
         return []
     loss = loss_of(program)
-    caveats = [Caveat(f"{op} {problem}. {_SHARE}, and not on the whole batch") for op, problem in loss.mixing.items()]
-    caveats += _of_ops(loss.samples, micro_steps, skip={op.type for op in loss.mixing})
+    caveats = _of_walk(loss.samples, loss.mixing, micro_steps)
     for op in non_linear_ops(program)[:1]:
         caveats.append(Caveat(f"{op} is not linear in the gradient. {_SHARE}, whose gradient is not the whole batch's"))
+    if not (loss.mixing or non_linear_ops(program)):  # either would be reported a second time
+        hooks = hook_samples(program)
+        caveats += _of_walk(hooks, hooks.mixing, micro_steps)
     if micro_steps > 1 and not (loss.is_mean or loss.is_sum):
         caveats += map(Caveat, _of_merging(loss, average))
     return caveats
@@ -55,6 +58,11 @@ def _of_merging(loss: Loss, average: bool | None) -> Iterator[str]:
             "is known only at its end. So each micro-step is divided by its own. Divide all terms by one count, or "
             "use more replicas in place of micro-steps"
         )
+
+
+def _of_walk(samples: Samples, mixing: dict[Op, str], micro_steps: int) -> list[Caveat]:
+    caveats = [Caveat(f"{op} {problem}. {_SHARE}, and not on the whole batch") for op, problem in mixing.items()]
+    return caveats + _of_ops(samples, micro_steps, skip={op.type for op in mixing})
 
 
 def _of_ops(samples: Samples, micro_steps: int, skip: set[str]) -> list[Caveat]:

@@ -37,6 +37,8 @@ class LinearValues:
             return True  # passes only copy, scale and add up gradients
         if op.blocks:
             return self._is_linear_inside(op)
+        if table.truncates(op):  # Paddle also casts back the gradient of a mask or of integers, which goes no further
+            return all(name in gradients_in(self._program) for name in op.writes)
         return any(
             [name for name in sorted(operands) if name not in self.zeros] == sorted(read)
             for operands in table.linear_operands(op)

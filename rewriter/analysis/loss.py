@@ -166,7 +166,7 @@ class Loss:
             return failed[0]
         if table.has(op, Trait.MULTIPLIES) or table.has(op, Trait.DIVIDES):
             return self._product(op, varying)
-        if not table.has(op, Trait.LINEAR) or op.input("ScaleTensor"):
+        if not table.has(op, Trait.LINEAR) or op.input("ScaleTensor") or table.truncates(op):
             return _NonLinear(op)
         if table.has(op, Trait.SCALES) and op.attr("scale", 1) != 1:
             self._require_scalable(next(iter(varying.values())))

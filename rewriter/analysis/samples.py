@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable, Iterable
 from contextlib import suppress
+from copy import copy
 
 from .. import ops as table
 from ..ir import Op, Program, Var
@@ -45,10 +46,18 @@ class Samples:
         self.size = next((self.vars[name].shape[0] for name in feeds), -1)  # of a share, where the file fixes it
         for var in needed_inputs(program):
             if var.name in feeds:
-                self._record(var.name, Rows(0))
+                self.record(var.name, Rows(0))
             elif -1 in var.shape:
                 self.facts[var.name] = Mixed(var.name)
-        self._walk(self._relevant(program))
+        self.walk(self._relevant(program))
+
+    def continued(self) -> "Samples":
+        """A copy that knows the same facts, and lists only the ops that it walks from now on."""
+        other = copy(self)
+        other.vars, other.facts, other.masks = dict(self.vars), dict(self.facts), dict(self.masks)
+        other._makers, other._opened = dict(self._makers), set(self._opened)
+        other.ops, other.head, other.mixing = [], [], {}
+        return other
 
     def serial(self, name: str) -> str:
         var = self.vars.get(name)
@@ -78,7 +87,7 @@ class Samples:
         live = live_ops(program, ops, [step.loss or "", *state])
         return [op for op in ops if op in live and not table.has(op, Trait.FETCH)]
 
-    def _walk(self, ops: Iterable[Op], nested: bool = False) -> None:
+    def walk(self, ops: Iterable[Op], nested: bool = False) -> None:
         for op in ops:
             if op.type in ORDERING or not op.writes or table.has(op, Trait.INPUT) or self._is_copy(op):
                 continue
@@ -93,7 +102,7 @@ class Samples:
             for name in op.writes:
                 # A block may not run, so what it overwrites with a constant may still hold samples.
                 if name in results or not (nested or op.blocks):
-                    self._record(name, results.get(name))
+                    self.record(name, results.get(name))
                 self._makers[self.serial(name)] = op
 
     def _is_copy(self, op: Op) -> bool:
@@ -104,7 +113,7 @@ class Samples:
             for _ in range(2 if table.has(op, Trait.LOOP) else 1):  # a loop reads what its last round wrote
                 if any(map(self.fact, op.inputs.get("Cond") or op.inputs.get("Condition", ()))):
                     raise MixesSamplesError("runs its block on a condition that depends on the batch")
-                self._walk(self._blocks[op.blocks[0]].ops, nested=True)
+                self.walk(self._blocks[op.blocks[0]].ops, nested=True)
             return {}
         if not given:
             return self._fixed_draw(op)
@@ -151,7 +160,7 @@ class Samples:
             results |= dict.fromkeys(fitting, Rows(rows.dim, rows.order, rows.outer, rows.each))
         return results
 
-    def _record(self, name: str, fact: Fact | None) -> None:
+    def record(self, name: str, fact: Fact | None) -> None:
         if fact is None:
             self.facts.pop(self.serial(name), None)
             return

@@ -4,7 +4,7 @@ from .collectives import Exchange, Pattern, current_form, exchange_of, legacy_fo
 from .factoring import factors
 from .fusion import ALIGNMENT, offsets, padded
 from .indexing import index_bound
-from .linearity import gives_zeros, linear_operands, operands_read
+from .linearity import gives_zeros, linear_operands, operands_read, truncates
 from .norms import is_frozen
 from .queries import (
     ANY_DTYPE,

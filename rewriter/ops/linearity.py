@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ..ir import NO_VARIABLE, Op
+from ..ir import FLOATS, NO_VARIABLE, DType, Op
 from .queries import constants, values_read
 from .row import GRAD
 from .table import by_type, has, is_gradient, row
@@ -40,6 +40,14 @@ def operands_read(op: Op) -> Sequence[str]:
     if op.type == "shape":
         return ()
     return op.inputs.get("ValueTensor", ()) if has(op, Trait.CONSTANT) else values_read(op)
+
+
+def truncates(op: Op) -> bool:
+    """Whether the op is a cast that is not linear, since it drops a fraction or keeps only a truth value."""
+    source, target = op.attr("in_dtype"), op.attr("out_dtype")
+    if not has(op, Trait.CASTS) or source == target:
+        return False
+    return bool(target == DType.BOOL or (source in FLOATS and target not in FLOATS))
 
 
 def linear_operands(op: Op) -> list[list[str]]:

@@ -153,6 +153,16 @@ def _gather(o: Operands) -> Factors:
     return relate(o, X=dims, Index=picks, Out=(*dims[:axis], *picks[:1], *dims[axis + 1 :]))
 
 
+def _matmul(o: Operands) -> Factors | None:
+    """Paddle ignores trans_y for a vector, and sets it where class weights meet soft labels."""
+    x = o.shape("X")
+    if len(o.shape("Y")) == 1 and len(x) > 1 and o.static("trans_y", False) and not o.static("trans_x", False):
+        dims = tuple(range(len(x)))
+        return relate(o, X=dims, Y=dims[-1:], Out=dims[:-1], summed=["Out"])
+    rule = row("matmul_v2").factors
+    return rule(o) if rule else None
+
+
 def _sequence_mask(o: Operands) -> Factors | None:
     """Without a length of its own, the mask is as long as the batch's longest sequence."""
     dims = own_dims(o.shape("X"))
@@ -172,7 +182,9 @@ _RULES: dict[str, FactorRule] = by_type(
         "fold unfold": _first_dimension("X Y"),
         "gather": _gather,
         "gumbel_softmax multinomial": alike("X Out", along()),
+        "index_sample": _first_dimension("X Index Out"),
         "lookup_table lookup_table_v2": _lookup,
+        "matmul_v2": _matmul,
         "print": alike("In Out"),
         "rnn": _recurrent,
         "sequence_mask": _sequence_mask,

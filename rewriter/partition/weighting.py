@@ -106,14 +106,17 @@ class _Weighting:
         form = next(term.form for term in self.loss.terms if term.form)
         own, constants = self._own(divisor), [term for term in self.loss.terms if term.form is None]
         whole = self._whole(divisor, self.backward if constants else update)
-        weight = self._constant_weight(form, own, whole) if constants else None
+        # A count below 1, such as an empty share's epsilon, is undone before the backward pass, which would overflow.
+        late = self.backward.binary(build.maximum, "share.count", own, self.backward.constant(1))
+        early = self.backward.binary(build.divide, "share.fraction", own, late)
+        weight = self._constant_weight(form, late, whole) if constants else None
         self._place_before_backward("count over the micro-steps")
-        for term in constants:
-            self._weigh(term, weight, 1)
+        for term in self.loss.terms:
+            self._weigh(term, early if term.form else weight, 1)
 
         factor = update.binary(build.divide, "share.factor", update.constant(self.shares if form.summed else 1), whole)
         for gradient in self.step.gradients:
-            self._accumulate_times(gradient.writer, own)
+            self._accumulate_times(gradient.writer, late)
             update.multiply_in_place(self.edit.vars[gradient.name], factor)
         update.ops += [build.fill(total, 0, Role.OPTIMIZE) for total in self.totals.values()]
         readers = (gradient.reader for gradient in self.step.gradients if gradient.reader is not None)

@@ -261,7 +261,9 @@ class Trial:
 
     def _require_unchanged(self, before: Values) -> None:
         step = self.reference.step
-        for name in dict.fromkeys(name for op in step.update for name in step.flow.writes[op] if name in before):
+        moved = {name for op in step.forward for name in step.flow.writes[op]}  # whether or not the update is skipped
+        written = (name for op in step.update for name in step.flow.writes[op])
+        for name in dict.fromkeys(name for name in written if name in before and name not in moved):
             self._require(self.subject.state(name), before[name], 0.0, "it changed in a step that overflows")
         self._take_state(before)
         self.scale.follow(overflowed=True)
