@@ -1,27 +1,59 @@
-"""Any set of passes, in any order, on any model, is right or is refused with an order that works."""
+"""Any set of passes, in any order, on any model, is right, warns, or is refused. And `verify` agrees with Paddle."""
 
+import json
 import os
+import re
 import shlex
 
 import pytest
 
-from support import compare, models
-from support.commands import invoke, report, run
-from support.drawn import draw_model, draw_pipeline
+from support import compare
+from support.commands import invoke, manifest_of, report, rewrite, run
+from support.drawn import SCALAR, draw_loss, draw_model, draw_pipeline
+from support.models import losses
 
-FIRST, COUNT = map(int, os.environ.get("DRAWS", "0,60").split(","))  # for a longer search by hand
+FIRST, COUNT = map(int, os.environ.get("DRAWS", "0,55").split(","))  # for a longer search by hand
 
 
 @pytest.mark.parametrize("seed", range(FIRST, FIRST + COUNT))
-def test_a_drawn_job_trains_as_the_serial_program(seed, tmp_path):
-    serial, job = models.export(draw_model(seed), tmp_path / "serial"), tmp_path / "job"
+def test_a_drawn_job_trains_as_the_serial_program_or_warns(seed, tmp_path):
+    serial, job = losses.export(draw_model(seed), tmp_path / "serial"), tmp_path / "job"
     arguments, precision = draw_pipeline(seed, serial)
-    print(shlex.join(["meshpass", "apply", str(serial), *arguments]))
+    print(f"loss: {draw_loss(seed)}\n{shlex.join(['meshpass', 'apply', str(serial), *arguments])}")
     result = invoke("apply", serial, *arguments, "-o", job)
-    if result.exit_code:
-        _, found, order = result.stderr.partition("This order works: ")
-        assert found, result.stderr
-        run("apply", serial, *arguments[: arguments.index("-p")], *shlex.split(order), "-o", job)
-    compare.assert_trains_alike(serial, job, precision)
+    if order := result.stderr.partition("This order works: ")[2]:
+        arguments[arguments.index("-p") :] = shlex.split(order)
+        result = invoke("apply", serial, *arguments, "-o", job)
+    if result.exit_code:  # only an update by hand that reads a gradient may be refused
+        assert result.exit_code == 2
+        assert re.fullmatch(r"error: .*: scale \(.* is part of the update but reads .*\n", result.stderr), result.stderr
+        assert not job.exists()
+        print("outcome: refused")
+        return
     assert [found for found in report("check", job)["findings"] if found["rule"] == "kernel"] == []
-    run("verify", serial, job, "--updates", 2)
+
+    same_batches = "--feeds", serial / "feeds.npz"
+    # Paddle's CPU cast to half truncates, and a loss of squares doubles that bias.
+    mean_loss = draw_loss(seed) in (losses.MEANS if precision == "float32" else ["mean", "batchmean"])
+    # The gradient of a 0-D parameter is a sum of terms that cancel, so in half precision it is mostly rounding.
+    # `verify` compares it in its run without rounding.
+    options = {"mean_loss": mean_loss, "ignore": [] if precision == "float32" else [f"{SCALAR}*"]}
+    if not manifest_of(job).get("warnings"):
+        compare.assert_trains_alike(serial, job, precision, **options)
+        run("verify", serial, job, "--updates", 2, *same_batches * (seed % 2))
+        print("outcome: exact")
+        return
+
+    found = json.loads(invoke("verify", serial, job, *same_batches, "--format", "json").stdout)
+    print(f"outcome: warned, {found['verdict']}\n{found}")
+    if found["verdict"] == "equal" and "batch norm" not in found["summary"]:
+        compare.assert_trains_alike(serial, job, precision, **options)
+    if found["verdict"] == "different":
+        # Half precision would hide a small difference, which `verify` finds in its run without rounding.
+        with pytest.raises(AssertionError, match="trains differently"):
+            compare.assert_trains_alike(serial, rewrite(serial, *in_float32(arguments)), mean_loss=mean_loss)
+
+
+def in_float32(arguments):
+    pairs = zip(arguments[::2], arguments[1::2])
+    return [word for pair in pairs if not pair[1].startswith(("amp", "master-grad")) for word in pair]

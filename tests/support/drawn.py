@@ -1,4 +1,4 @@
-"""Small models, meshes and pipelines, drawn from a seed."""
+"""Small models, losses, meshes and pipelines, drawn from a seed."""
 
 import random
 
@@ -6,20 +6,32 @@ import paddle
 from paddle import nn
 
 from support import descs
-from support.models import CLIPS, DECAYS, OPTIMIZERS
-from support.models.parts import classify, linear
+from support.models import CLIPS, DECAYS, OPTIMIZERS, hooks, losses
+from support.models.parts import linear
 
-WIDTH, LENGTH, WORDS = 8, 4, 12
+WIDTH, LENGTH, WORDS = losses.WIDTH, losses.LENGTH, 12
+SCALAR = "scalar"  # begins the name of each 0-D parameter
 ACTIVATIONS = [paddle.tanh, nn.functional.gelu, nn.functional.silu, nn.functional.sigmoid]
 MESHES = ["", "dp=2", "dp=4", "mp=2", "mp=4", "dp=2,mp=2", "mp=2,dp=2", "mp=2,sp=2", "dp=4,mp=2"]
+# No two runs of Paddle share the random number of the loss that is left out.
+MIXING = {name: loss for name, (loss, _) in losses.MIXING.items() if name != "one draw for all"}
+LOSSES = losses.MEANS | losses.WEIGHTED | losses.SEVERAL_COUNTS | MIXING
+
+
+def draw_loss(seed):
+    """A key of LOSSES."""
+    draw = random.Random(f"loss {seed}")
+    (family,) = draw.choices([losses.MEANS, losses.WEIGHTED, losses.SEVERAL_COUNTS, MIXING], [7, 10, 1, 2])
+    return draw.choice(list(family))
 
 
 def draw_model(seed):
-    """A builder: residual branches, attention, shared and frozen weights, and any optimizer, clip and decay."""
+    """A builder: residual branches, masks, shared, frozen and 0-D weights, state, and any loss and update."""
 
     def builder():
         draw = random.Random(seed)
         decay = draw.choice([None, None, *DECAYS.values()])
+        labels = paddle.static.data("labels", [-1, LENGTH], "int64")
 
         def layer(x, width):
             weights = paddle.ParamAttr(trainable=draw.random() > 0.15, regularizer=decay() if decay else None)
@@ -33,8 +45,9 @@ def draw_model(seed):
 
         def attention(x):
             q, k, v = (layer(x, WIDTH).reshape([0, 0, 4, 2]).transpose([0, 2, 1, 3]) for _ in range(3))
-            weights = nn.functional.softmax(paddle.matmul(q, k, transpose_y=True) * 0.5)
-            return layer(paddle.matmul(weights, v).transpose([0, 2, 1, 3]).reshape([0, 0, WIDTH]), WIDTH)
+            scores = draw.choice(MASKS)(paddle.matmul(q, k, transpose_y=True) * 0.5, labels)
+            mixed = paddle.matmul(nn.functional.softmax(scores), v)
+            return layer(mixed.transpose([0, 2, 1, 3]).reshape([0, 0, WIDTH]), WIDTH)
 
         def twice(x):
             shared = nn.Linear(WIDTH, WIDTH)
@@ -52,16 +65,98 @@ def draw_model(seed):
         )
         for block in [mlp, *draw.choices([mlp, gated, attention, twice, halves], k=draw.randint(0, 2))]:
             y = block(nn.LayerNorm(WIDTH)(x) if draw.random() < 0.5 else x)
+            y = draw.choice(GATES)(y) if draw.random() < 0.25 else y
+            y = y * (labels != 1).astype("float32").unsqueeze(-1) if draw.random() < 0.1 else y
             x = x + y if draw.random() < 0.7 else y
+        hidden = draw.choice(FORWARD_STATE)(x) if draw.random() < 0.2 else x
         if table and draw.random() < 0.5:
-            labels = paddle.static.data("label", [-1, LENGTH, 1], "int64")
-            loss = nn.functional.cross_entropy(paddle.matmul(x, table.weight, transpose_y=True), labels)
+            weight = table.weight
+            logits = paddle.matmul(hidden, weight, transpose_y=True)[:, :, : losses.CLASSES]
         else:
-            loss = classify(x)
-        clip = draw.choice([None, lambda: nn.ClipGradByGlobalNorm(0.2), *CLIPS.values()])
-        return loss, draw.choice(list(OPTIMIZERS.values()))(grad_clip=clip() if clip else None)
+            last = nn.Linear(WIDTH, losses.CLASSES)
+            weight, logits = last.weight, last(hidden)
+        loss = LOSSES[draw_loss(seed)](losses.Tokens(logits, labels, weight))
+        _train(draw, loss, hidden)
+        return loss
 
     return builder
+
+
+def _train(draw, loss, hidden):
+    clip = draw.choice([None, lambda: nn.ClipGradByGlobalNorm(0.2), *CLIPS.values()])
+    name = draw.choice(list(OPTIMIZERS))
+    if name not in ("sgd", "momentum", "nesterov") and any(not p.shape for p in loss.block.all_parameters()):
+        clip = draw.choice([None, CLIPS["value"]])  # a norm makes a 0-D gradient 1-D, which these optimizers reject
+    optimizer = OPTIMIZERS[name](grad_clip=clip() if clip else None)
+    pairs = optimizer.backward(loss)
+    if draw.random() < 0.1 and hidden.block.has_var(hidden.grad_name):
+        hooks.add_hook(draw.choice([*hooks.LINEAR_HOOKS, "clip"]), hidden)
+    by_hand = [pairs.pop(draw.randrange(len(pairs)))] if len(pairs) > 1 and draw.random() < 0.05 else []
+    optimizer.apply_gradients(pairs)
+    for parameter, gradient in by_hand:
+        paddle.assign(parameter - 0.1 * gradient, parameter)
+    for update in draw.sample(AFTER_THE_OPTIMIZER, draw.choice([0, 0, 0, 1, 2])):
+        update(draw.choice(pairs)[0])
+
+
+def _state(shape, value=0.0):
+    return paddle.static.create_global_var(shape, value, "float32", persistable=True)
+
+
+def _scalar(value):
+    name = paddle.utils.unique_name.generate(SCALAR)
+    return paddle.static.create_parameter([], "float32", name, default_initializer=nn.initializer.Constant(value))
+
+
+def _padding(labels):
+    return (labels == losses.PAD).unsqueeze([1, 2])
+
+
+def _warm_up(x):
+    return x * (paddle.increment(_state([1])) * 0.1 + 0.5)
+
+
+def _running_mean(x):
+    mean = _state([WIDTH])
+    paddle.assign(0.5 * mean + 0.5 * x.detach().mean([0, 1]), mean)
+    return x - mean
+
+
+def _teacher(x):
+    """A copy of a weight follows it, in the forward pass."""
+    student, teacher = nn.Linear(WIDTH, WIDTH), _state([WIDTH, WIDTH], 0.05)
+    paddle.assign(0.5 * teacher + (0.5 * student.weight).detach(), teacher)
+    teacher.stop_gradient = True
+    return student(x) + 0.5 * paddle.matmul(x, teacher)
+
+
+def _average(parameter):
+    average = _state(parameter.shape)
+    paddle.assign(0.9 * average + 0.1 * parameter, average)
+
+
+def _decay_more_and_more(parameter):
+    paddle.assign(parameter * (1 - 0.01 * paddle.increment(_state([]))), parameter)
+
+
+def _limit_the_norm(parameter):
+    paddle.assign(parameter / paddle.sqrt(parameter.square().sum() * 0.25 + 1e-6).clip(min=1), parameter)
+
+
+MASKS = [
+    lambda scores, _: scores,
+    lambda scores, _: scores + paddle.triu(paddle.full([LENGTH, LENGTH], -1e9), diagonal=1),
+    lambda scores, labels: scores + _padding(labels).astype("float32") * -8,
+    lambda scores, labels: paddle.where(_padding(labels), paddle.full_like(scores, -1e9), scores),
+]
+GATES = [lambda y: y * _scalar(0.7), lambda y: y / paddle.exp(_scalar(0.2)), lambda y: _scalar(0.1) + y]
+FORWARD_STATE = [_warm_up, _running_mean, _teacher, lambda x: nn.BatchNorm1D(LENGTH)(x)]
+AFTER_THE_OPTIMIZER = [
+    _average,
+    _decay_more_and_more,
+    _limit_the_norm,
+    lambda parameter: paddle.assign(parameter.clip(-0.4, 0.4), parameter),
+]
 
 
 def draw_pipeline(seed, serial):

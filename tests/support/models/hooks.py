@@ -46,13 +46,17 @@ def _after_its_writer(gradient, work):
         block._remove_op(end + offset + 1)
 
 
+def add_hook(name, value):
+    gradient, hook = _gradient_of(value), (LINEAR_HOOKS | OTHER_HOOKS)[name]
+    _after_its_writer(gradient, lambda: paddle.assign(hook(gradient, value), gradient))
+
+
 @functools.cache
 def hooked(name):
     def builder():
         (hidden, loss), optimizer = _two_layers(), momentum()
-        pairs, gradient = optimizer.backward(loss), _gradient_of(hidden)
-        hook = (LINEAR_HOOKS | OTHER_HOOKS)[name]
-        _after_its_writer(gradient, lambda: paddle.assign(hook(gradient, hidden), gradient))
+        pairs = optimizer.backward(loss)
+        add_hook(name, hidden)
         optimizer.apply_gradients(pairs)
         return loss
 
