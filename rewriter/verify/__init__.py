@@ -9,7 +9,7 @@ import numpy as np
 
 from .. import ops as table
 from ..analysis.requirements import require_backward, require_dense, require_gradients
-from ..analysis.step import step_of
+from ..analysis.step import Step, step_of
 from ..errors import MeshpassError
 from ..files.load import Ranks
 from ..ir import HALF, DType, Mesh, Program, dtype_name
@@ -17,6 +17,7 @@ from ..ir.attrs import PREDICATED
 from ..ir.manifest import Manifest
 from ..simulate.foreign import require_runnable
 from ..simulate.machine import RunError, is_simulated
+from .copies import clip_factors
 from .draws import Draws
 from .feeds import Feeds
 from .reference import Method, Reference
@@ -130,10 +131,16 @@ def _stages(
         for index in range(updates):
             yield f"update {index + 1}{manner}", run.update
         yield f"update {updates}{manner}", run.require_gradients
+        if dtype == DType.FLOAT32 and mesh.ranks > 1 and _clips_by_norm(run.reference.step):
+            yield f"an update with gradients large enough to be clipped{manner}", run.clipped_update
         if dtype == DType.FLOAT32 and precision == DType.FLOAT16 != serial:
             for parameter in _to_poison(run):
                 yield f"a step in which the gradient of {parameter} overflows", partial(run.overflow, parameter)
                 yield "the update after an overflow", run.update
+
+
+def _clips_by_norm(step: Step) -> bool:
+    return bool(clip_factors(step) or table.having(step.update, table.Trait.CLIPS_BY_NORM))
 
 
 def _to_poison(trial: Trial) -> list[str]:

@@ -27,6 +27,7 @@ Noisy = Callable[[int], Expected]  # the serial run with jitter, by seed
 
 _MOST_RESCALES = 16
 _RESCALE = 256.0
+_ENLARGE = 4096.0
 
 
 class Trial:
@@ -101,6 +102,28 @@ class Trial:
             self.verdict.note("the loss scale overflows on these batches, so it was lowered faster than the job would")
             self.scale.divide(_RESCALE)
         raise overflow or Mismatch("every update is skipped")
+
+    def clipped_update(self) -> None:
+        """A clip that these batches do not reach would hide a wrong norm. So this update gets far larger gradients."""
+        before, step = self.state, self.steps
+
+        def enlarge(machine: Machine, op: Op) -> None:
+            if op.role == Role.BACKWARD | Role.LOSS:
+                machine.values |= {name: machine.values[name] * _ENLARGE for name in op.writes}
+
+        saved = [dict(machine.values) for machine in self.subject.machines]
+        self._run(enlarge)
+        if self.subject.gradients:  # or the update was skipped, as after an overflow
+            expected = self.reference.gradients(before, step)
+            applied = {
+                name: self.subject.joined([*self.subject.gradients[name].values()]).reshape(gradient.shape)
+                for name, gradient in expected.gradients.items()
+            }
+            for name, value in self.reference.update(expected, applied).items():
+                if name not in self.inexact and np.isfinite(value).all():
+                    self._compare_state(name, self.subject.state(name), value, None)
+        for machine, values in zip(self.subject.machines, saved):
+            machine.values = values
 
     def overflow(self, parameter: str) -> None:
         """An infinity in one replica's gradient, and where that is split, in one shard of it alone."""
