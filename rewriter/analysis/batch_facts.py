@@ -11,7 +11,7 @@ from ..ir import Op
 SAMPLES = "samples"  # the order of the feeds' rows
 
 
-class Selection(NamedTuple):
+class MaskedOrder(NamedTuple):
     """The order of the rows that a mask selects. Their number differs from share to share."""
 
     mask: Hashable  # equal for masks that are computed alike
@@ -38,7 +38,7 @@ class Rows(NamedTuple):
         return self if dim == self.dim else self._replace(dim=dim)
 
 
-class Sizes(NamedTuple):
+class BatchSizes(NamedTuple):
     """A size or a shape. Each entry is proportional to the number of some rows, or is None and the same on all."""
 
     entries: tuple[Rows | None, ...]
@@ -65,7 +65,7 @@ class Mixed(NamedTuple):
     source: str  # the feed or the op
 
 
-Fact = Rows | Sizes | Pool | Pooled | Mixed
+Fact = Rows | BatchSizes | Pool | Pooled | Mixed
 
 
 class MixesSamplesError(Exception):

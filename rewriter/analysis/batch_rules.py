@@ -6,7 +6,7 @@ from .. import ops as table
 from ..ir import Op, Var
 from ..ops import BatchUse, Trait
 from ..ops.sizes import product
-from .batch_facts import SAMPLES, Fact, MixesSamplesError, Pool, Pooled, RowNumbers, Rows, Selection, Sizes
+from .batch_facts import SAMPLES, BatchSizes, Fact, MaskedOrder, MixesSamplesError, Pool, Pooled, RowNumbers, Rows
 
 Facts = dict[str, Fact]
 _ACROSS = "works across the samples of the batch"
@@ -29,8 +29,8 @@ class OpRules:
         if use in (BatchUse.SHAPE, BatchUse.ELEMENT_COUNT):
             return self._measure()
         sized = use in (BatchUse.FILLS_SHAPE, BatchUse.TILES) or table.has(op, Trait.RESHAPES)
-        is_plain = all(isinstance(fact, Rows | Sizes) for fact in self.given.values())
-        if sized and is_plain and not isinstance(self._fact("X"), Sizes):
+        is_plain = all(isinstance(fact, Rows | BatchSizes) for fact in self.given.values())
+        if sized and is_plain and not isinstance(self._fact("X"), BatchSizes):
             return self._all(self._reshape() if table.has(op, Trait.RESHAPES) else self._fill())
         if not self.rows:
             return self._of_sizes() if is_plain else self._all(Pooled(op))
@@ -57,8 +57,10 @@ class OpRules:
         ((name, rows),) = self.rows.items()
         rows = rows._replace(numbers=None, divided_by=None)
         if self.use is BatchUse.ELEMENT_COUNT:
-            return self._all(Sizes((rows._replace(each=None),)))
-        return self._all(Sizes(tuple(rows if dim == rows.dim else None for dim in range(len(self.vars[name].shape)))))
+            return self._all(BatchSizes((rows._replace(each=None),)))
+        return self._all(
+            BatchSizes(tuple(rows if dim == rows.dim else None for dim in range(len(self.vars[name].shape))))
+        )
 
     def _entries(self, names: tuple[str, ...]) -> list[Rows | None]:
         """The sizes that these variables hold, one after another."""
@@ -67,7 +69,7 @@ class OpRules:
             fact = self.given.get(name)
             if isinstance(fact, Rows):
                 raise MixesSamplesError("takes a size from the samples of the batch")
-            entries += fact.entries if isinstance(fact, Sizes) else [None] * self.vars[name].elements()
+            entries += fact.entries if isinstance(fact, BatchSizes) else [None] * self.vars[name].elements()
         return entries
 
     def _of_sizes(self) -> Facts:
@@ -89,12 +91,12 @@ class OpRules:
             if not multiplies or len(batched) != 1 or self.vars[op.writes[0]].elements() != 1:
                 return self._all(Pooled(op))
             entries = [batched[0]._replace(each=None)]
-        return self._all(Sizes(tuple(entries)) if any(entries) else None)
+        return self._all(BatchSizes(tuple(entries)) if any(entries) else None)
 
     def _count_up(self) -> Fact:
         end = self._fact("End")
         bounds = [self.alike(self.op.input(slot) or "") for slot in ("Start", "Step")]
-        if not isinstance(end, Sizes) or end.entries[0] is None or bounds != [0, 1]:
+        if not isinstance(end, BatchSizes) or end.entries[0] is None or bounds != [0, 1]:
             return Pooled(self.op)
         return end.entries[0]._replace(dim=0, numbers=RowNumbers(end.entries[0]))
 
@@ -115,7 +117,7 @@ class OpRules:
         if not isinstance(source, Rows):
             assert target is not None
             dim, rows = target
-            return Rows(dim, rows.order if isinstance(rows.order, Selection) else None, each=rows.each)
+            return Rows(dim, rows.order if isinstance(rows.order, MaskedOrder) else None, each=rows.each)
         rank = len(self._shape("Out"))
         dim = source.dim + rank - len(self._shape("X"))
         if self.use is BatchUse.TILES:
@@ -172,12 +174,12 @@ class OpRules:
     def _select(self, slot: str) -> Facts:
         mask, values = self._fact(slot), self._fact("X")
         order = self._joined().order
-        if any(rows.numbers or rows.divided_by for rows in self.rows.values()) or isinstance(order, Selection):
+        if any(rows.numbers or rows.divided_by for rows in self.rows.values()) or isinstance(order, MaskedOrder):
             raise MixesSamplesError("selects among rows that were selected or weighted before")
         if not isinstance(mask, Rows):  # every sample keeps the same entries
             assert isinstance(values, Rows)
             return self._all(Rows(0, (order, self.alike(self.op.inputs[slot][0])), each=None))
-        rows = Rows(0, Selection(self.alike(self.op.inputs[slot][0])), each=None)
+        rows = Rows(0, MaskedOrder(self.alike(self.op.inputs[slot][0])), each=None)
         if self.use is BatchUse.SELECTS_POSITIONS:
             rows = rows._replace(numbers=RowNumbers(mask, mask.dim if len(self._shape(slot)) > 1 else None))
         return self._all(rows)
@@ -197,7 +199,7 @@ class OpRules:
         if not (fits and isinstance(source, Rows) and source.dim == axis and not (source.numbers or source.divided_by)):
             raise MixesSamplesError(_POSITIONS)
         is_own = source.order in (None, numbered.order) and source.outer == numbered.outer
-        if not is_own or (not isinstance(index.order, Selection) and not numbered.each == source.each is not None):
+        if not is_own or (not isinstance(index.order, MaskedOrder) and not numbered.each == source.each is not None):
             raise MixesSamplesError(_ACROSS)
         return index._replace(dim=dim, numbers=None)
 
@@ -242,7 +244,7 @@ class OpRules:
             return pools | ({average.divisor: Pool(op, rows, summed=True)} if average.divisor else {})
         parts = [self.rows[name] for name in op.reads if name in self.rows]
         if table.has(op, Trait.JOINS) and table.has(op, Trait.SPLICES) and set(op.reads) == self.rows.keys():
-            is_even = not any(isinstance(rows.order, Selection) or rows.numbers or rows.divided_by for rows in parts)
+            is_even = not any(isinstance(rows.order, MaskedOrder) or rows.numbers or rows.divided_by for rows in parts)
             if is_even and {rows.dim for rows in parts} == {op.attr("axis", 0) % len(self._shape("X"))}:
                 order = tuple((rows.order or SAMPLES, rows.outer, rows.each) for rows in parts)
                 return self._all(Rows(parts[0].dim, order, each=None))

@@ -6,11 +6,13 @@ A gradient op keeps samples apart if its forward op does. A hook has none, and m
 from .. import ops as table
 from ..ir import Op, Program
 from ..ir.program import once_per_program
-from .batch_facts import Rows, Sizes
+from .batch_facts import BatchSizes, Rows
 from .liveness import live_ops
 from .phases import Phase
 from .samples import Samples, samples_of
 from .step import Step
+
+_ROUTING = table.types_with(table.Trait.SELECTS, table.Trait.DISPATCHES)
 
 
 @once_per_program
@@ -25,7 +27,7 @@ def hook_samples(program: Program) -> Samples:
     for op in ops:
         if op in followed:
             samples.walk([op])
-        if op in hooks and any(isinstance(samples.fact(name), Sizes) for name in op.writes):
+        if op in hooks and any(isinstance(samples.fact(name), BatchSizes) for name in op.writes):
             samples.head.append(op)
         for name in filter(step.gradient_of.__contains__, op.writes):
             rows = samples.fact(step.gradient_of[name])
@@ -42,6 +44,6 @@ def _hooks(step: Step) -> set[Op]:
         if phase is Phase.UPDATE or flowing.isdisjoint(step.flow.reads[op]):
             continue
         flowing.update(step.flow.writes[op])
-        if op.origin is None and not (op.blocks or table.is_gradient(op.type) or table.has(op, table.Trait.SELECTS)):
+        if op.origin is None and not (op.blocks or table.is_gradient(op.type) or op.type in _ROUTING):
             found.add(op)
     return found

@@ -12,7 +12,7 @@ from .. import ops as table
 from ..ir import Op, Program
 from ..ir.program import once_per_program
 from ..ops import Trait
-from .batch_facts import MixesSamplesError, Pool, Pooled, Rows, Selection, Sizes
+from .batch_facts import BatchSizes, MaskedOrder, MixesSamplesError, Pool, Pooled, Rows
 from .samples import samples_of
 
 
@@ -22,7 +22,7 @@ class Divisor(NamedTuple):
     key: Hashable  # equal for two that weight the shares alike
     op: Op  # that divides
     name: str | None  # None for the number of entries that a mask selects
-    selection: Selection | None = None
+    selection: MaskedOrder | None = None
 
 
 class Form(NamedTuple):
@@ -135,7 +135,7 @@ class Loss:
 
     def _value(self, name: str) -> _Value:
         fact = self.samples.fact(name)
-        return SUM if isinstance(fact, Sizes) else self._values.get(self.samples.serial(name))
+        return SUM if isinstance(fact, BatchSizes) else self._values.get(self.samples.serial(name))
 
     def _is_trained(self, name: str) -> bool:
         return self.samples.serial(name) in self.trained
@@ -152,7 +152,7 @@ class Loss:
         form, order = Form(pool.summed), pool.rows.order
         if pool.divisor is not None:
             form = Form(True, Divisor(self.samples.alike(pool.divisor), pool.op, pool.divisor))
-        elif isinstance(order, Selection) and not pool.summed:
+        elif isinstance(order, MaskedOrder) and not pool.summed:
             form = Form(True, Divisor(order, pool.op, None, order))
         return self._divided(form, pool.rows.divided_by) if pool.rows.divided_by else form
 
@@ -168,7 +168,7 @@ class Loss:
             return self._product(op, varying)
         if not table.has(op, Trait.LINEAR) or op.input("ScaleTensor") or table.truncates(op):
             return _NonLinear(op)
-        if table.has(op, Trait.SCALES) and op.attr("scale", 1) != 1:
+        if table.scale_factor(op) != 1:
             self._require_scalable(next(iter(varying.values())))
         return self._sum(op, varying)
 
@@ -203,7 +203,9 @@ class Loss:
     def _counts_samples(self, name: str) -> bool:
         """Whether the value is in proportion to the size of a share, which is the same for all."""
         fact = self.samples.fact(name)
-        return isinstance(fact, Sizes) and not any(rows and isinstance(rows.order, Selection) for rows in fact.entries)
+        return isinstance(fact, BatchSizes) and not any(
+            rows and isinstance(rows.order, MaskedOrder) for rows in fact.entries
+        )
 
     def _divided(self, numerator: Form, op: Op) -> Form:
         name = op.inputs["Y"][0]

@@ -9,7 +9,7 @@ from .. import ops as table
 from ..ir import Op, Program, Var
 from ..ir.program import once_per_program
 from ..ops import Trait
-from .batch_facts import Fact, Mixed, MixesSamplesError, Pool, Pooled, Rows, Selection
+from .batch_facts import Fact, MaskedOrder, Mixed, MixesSamplesError, Pool, Pooled, Rows
 from .batch_rules import Facts, OpRules
 from .dataflow import ORDERING
 from .interface import needed_inputs
@@ -132,7 +132,7 @@ class Samples:
         except (LookupError, TypeError, ZeroDivisionError):
             raise MixesSamplesError("has operands that do not fit it") from None
         slot, rows = table.mask_slot(op), results.get(op.writes[0])
-        if slot and isinstance(rows, Rows) and isinstance(rows.order, Selection):
+        if slot and isinstance(rows, Rows) and isinstance(rows.order, MaskedOrder):
             self.masks.setdefault(rows.order, op.inputs[slot][0])
         return results
 

@@ -20,6 +20,7 @@ from .queries import (
     output_numbers,
     output_shapes,
     rising_inputs,
+    scale_factor,
     shape_only,
     values_read,
     values_written,

@@ -43,7 +43,7 @@ ROWS = {
     "while": _acting(traits={Trait.LOOP, Trait.INLINE_BLOCK}),
     "recurrent": _acting(traits={Trait.LOOP}),
     "conditional_block_infer": _acting(),
-    "select_output": _acting(shapes=lambda o: {"Out": o.shapes("X") * len(o.names("Out"))}),
+    "select_output": _acting(shapes=lambda o: {"Out": o.shapes("X") * len(o.names("Out"))}, traits={Trait.DISPATCHES}),
     "select_input": _acting(shapes=_either, traits={Trait.SELECTS}),
     "lod_array_length read_from_array tensor_array_to_tensor write_to_array": _acting(),
     "feed": _acting(traits={Trait.INPUT, Trait.FEED}),

@@ -13,7 +13,7 @@ from .numbers import holds_few_numbers, stored_as
 from .row import GRAD, Numbers, Operands
 from .rules import UNCOVERED, ShapeRule, Shapes, no_flops
 from .sizes import same_shape
-from .table import having, is_gradient, is_known, row, types_with
+from .table import has, having, is_gradient, is_known, row, types_with
 from .traits import Trait
 
 _ORDERING = types_with(Trait.ORDERING)
@@ -123,6 +123,11 @@ def output_numbers(op: Op, variables: Mapping[str, Var], known: Mapping[str, Num
                 rest = iter(numbers)
                 return {v.name: tuple(stored_as(v.dtype, n) for n in islice(rest, v.elements())) for v in results}
     return {}
+
+
+def scale_factor(op: Op) -> Any:
+    """What an op that scales multiplies by. 1 for any other op."""
+    return op.attr("scale", 1) if has(op, Trait.SCALES) else 1
 
 
 def rising_inputs(op: Op) -> set[str]:

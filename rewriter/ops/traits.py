@@ -17,6 +17,7 @@ class Trait(IntEnum):
     LOOP = auto()
     INLINE_BLOCK = auto()  # its block reads and writes the variables around it by their own names
     SELECTS = auto()  # reads only the one of its inputs whose branch ran
+    DISPATCHES = auto()  # hands its input to the branch that runs. It is the gradient op of one that selects
 
     # What it computes.
     CONSTANT = auto()  # its result is given by its attributes

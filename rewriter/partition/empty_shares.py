@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable
 
 from .. import ops as table
-from ..analysis.batch_facts import Pool, Selection
+from ..analysis.batch_facts import MaskedOrder, Pool
 from ..analysis.loss import Loss
 from ..ir import Op, Role, Var, build
 from ..ir.edit import ProgramEdit
@@ -22,7 +22,7 @@ class EmptyShares:
         for selection, mask in self.samples.masks.items():
             self._select_something(selection, mask)
         for name, pool in self.samples.facts.items():
-            if isinstance(pool, Pool) and isinstance(pool.rows.order, Selection):
+            if isinstance(pool, Pool) and isinstance(pool.rows.order, MaskedOrder):
                 self._cancel(name, pool.op.type, self.present[pool.rows.order])
         for divisor in self.loss.divisors:
             if divisor.name is not None:

@@ -5,7 +5,7 @@ replicas, the total is known before the backward pass. Across micro-steps it is 
 times the share's count, and are divided by the total in the update.
 """
 
-from ..analysis.batch_facts import Selection, Sizes
+from ..analysis.batch_facts import BatchSizes, MaskedOrder
 from ..analysis.liveness import slice_between
 from ..analysis.loss import Divisor, Form, Loss, Term, loss_of
 from ..ir import DType, Layout, Op, Role, Var, build
@@ -80,7 +80,7 @@ class _Weighting:
 
     def _count(self, name: str, ops: Scalars) -> Var:
         var, fact = self.edit.vars[name], self.loss.samples.fact(name)
-        if isinstance(fact, Sizes) and (rows := fact.entries[0]) and isinstance(rows.order, Selection):
+        if isinstance(fact, BatchSizes) and (rows := fact.entries[0]) and isinstance(rows.order, MaskedOrder):
             present = self.backward.cast(self.empty.present[rows.order], var.dtype)
             var = self.backward.binary(build.multiply, f"{name}.selected", var, present)
         total = self._total(var, ops)

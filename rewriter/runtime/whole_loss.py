@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..analysis.batch_facts import Pool, Rows, Selection, Sizes
+from ..analysis.batch_facts import BatchSizes, MaskedOrder, Pool, Rows
 from ..analysis.liveness import slice_between
 from ..analysis.loss import Loss, loss_of
 from ..ir import Program
@@ -49,17 +49,17 @@ class WholeLoss:
             totals[name] = self._added(undivided, weights, self._loss.is_summed(name)) / (np.sum(whole) or 1)
         return float(self._computed(self._loss.step.loss or "", totals).sum())
 
-    def _count(self, share: Share, selection: Selection | None) -> Array:
+    def _count(self, share: Share, selection: MaskedOrder | None) -> Array:
         return np.asarray(share[self._masks[selection]].sum())
 
     def _total(self, name: str, shares: Sequence[Share], weights: Array) -> Array:
         fact, values = self._loss.samples.fact(name), [share[name] for share in shares]
-        if isinstance(fact, Sizes):
+        if isinstance(fact, BatchSizes):
             (rows,) = fact.entries
-            if isinstance(rows, Rows) and isinstance(rows.order, Selection):  # an empty mask selected everything
+            if isinstance(rows, Rows) and isinstance(rows.order, MaskedOrder):  # an empty mask selected everything
                 values = [value * bool(self._count(share, rows.order)) for value, share in zip(values, shares)]
-        if isinstance(fact, Pool | Sizes):
-            return self._added(values, weights, isinstance(fact, Sizes) or fact.summed)
+        if isinstance(fact, Pool | BatchSizes):
+            return self._added(values, weights, isinstance(fact, BatchSizes) or fact.summed)
         return values[0]
 
     @staticmethod

@@ -46,19 +46,29 @@ def test_a_moving_average_and_its_counter_move_once_for_each_update(model):
 
 
 @pytest.mark.parametrize(
-    ("loss", "warning"),
+    ("loss", "op"),
     [
-        (lambda e: paddle.mean(e**2) + paddle.sum(e**2), "is a sum over the batch"),
-        (lambda e: paddle.sum(e**2) / paddle.sum(paddle.abs(e)), "not a plain mean"),
-        (lambda e: paddle.mean((e - e.mean(0)) ** 2), "not a plain mean"),
-        (lambda e: paddle.sqrt(paddle.mean(e**2)), "not a plain mean"),
-        (lambda e: paddle.mean(paddle.amax(e**2, 0)), "not a plain mean"),
-        (lambda e: 0.5 * paddle.mean(e**2) + paddle.mean(paddle.sum(e, -1)), None),
+        (lambda e: paddle.sum(e**2) / paddle.sum(paddle.abs(e)), "elementwise_div"),
+        (lambda e: paddle.mean((e - e.mean(0)) ** 2), "elementwise_sub"),
+        (lambda e: paddle.sqrt(paddle.mean(e**2)), "sqrt"),
+        (lambda e: paddle.mean(paddle.amax(e**2, 0)), "reduce_amax"),
     ],
 )
-def test_a_loss_that_is_no_mean_over_samples_is_warned_about(model, loss, warning):
-    notes = report("apply", model(with_loss(loss)), *REPLICATE)["notes"]
-    assert [warning in note for note in notes] == ([True] if warning else [])
+def test_a_loss_that_mixes_samples_is_warned_about(model, loss, op):
+    (warning,) = report("apply", model(with_loss(loss)), *REPLICATE)["warnings"]
+    assert warning.startswith(f"data-parallel: {op} ")
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda e: paddle.mean(e**2) + paddle.sum(e**2),
+        lambda e: 0.5 * paddle.mean(e**2) + paddle.mean(paddle.sum(e, -1)),
+    ],
+)
+def test_a_loss_of_sums_and_means_is_exact(model, loss):
+    serial = model(with_loss(loss))
+    compare.assert_trains_alike(serial, rewrite(serial, *REPLICATE, "--strict"), mean_loss=False)
 
 
 def test_a_job_cannot_lose_the_startup_of_its_new_state(model):

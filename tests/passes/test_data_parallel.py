@@ -1,12 +1,11 @@
 import numpy as np
-import paddle
 import pytest
 
 from support import descs, feeds, models
 from support.cluster import Cluster, divide
 from support.commands import passes, refusal, report, rewrite, run
 from support.compare import assert_trains_alike
-from support.models.parts import features, linear, momentum
+from support.models.parts import momentum
 
 
 def parallel(serial, options="", *more, dp=2):
@@ -143,14 +142,6 @@ def test_batch_norm_is_warned_of_and_its_statistics_are_the_first_replicas(model
     cluster = assert_trains_alike(serial, parallel(serial), split=False)
     assert cluster.manifest["state"]["batch_norm2d_0.w_1"]["ranks"] == [0]
     assert cluster.manifest["state"]["batch_norm2d_0.w_0"]["ranks"] == [0, 1]
-
-
-def test_a_summed_loss_is_warned_of(model):
-    def summed():
-        return paddle.sum(linear(features(), 1) ** 2), momentum()
-
-    (note,) = report("apply", model(summed), "--mesh", "dp=2", "-p", "data-parallel")["notes"]
-    assert "reduce_sum" in note
 
 
 def test_one_replica_needs_no_change(model):

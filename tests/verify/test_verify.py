@@ -109,7 +109,7 @@ def test_feeds_come_from_a_file(model, tmp_path):
 
 
 def test_an_op_with_no_kernel_is_run_by_paddle_or_named(model):
-    serial, job = model(uncommon), rewrite(model(uncommon), *REPLICATE)
+    serial, job = model(uncommon), rewrite(model(uncommon), "-p", "recompute")
     assert "matrix_power has no kernel here, so Paddle ran it" in report("verify", serial, job)["notes"]
     result = without_paddle("verify", serial, job)
     assert (result.returncode, result.stdout) == (2, "")
