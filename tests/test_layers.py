@@ -14,7 +14,8 @@ from support.commands import ROOT
 # A layer may import itself and those before it.
 LAYERS = [
     *("version", "errors", "ir", "proto", "diffing", "ops", "analysis", "syntax", "passes", "registry", "partition"),
-    *("emit", "files", "pipeline", "budget", "driver", "costs", "check", "runtime", "simulate", "verify", "api", "cli"),
+    *("emit", "files", "pipeline", "budget", "driver", "costs", "check", "kernels", "runtime", "simulate"),
+    *("verify", "api", "cli"),
 ]
 FOLDERS = {"rewriter": (), "cli": ("cli",), "proto": ("proto",)}
 KNOW_OP_TYPES = ("ops",), ("simulate", "kernels"), ("ir", "build")
@@ -57,8 +58,13 @@ def folder_of(parts):
     return parts[0] if parts[0] in FOLDERS else "rewriter"
 
 
+def height(parts):
+    is_kernel = parts[:2] in (("simulate", "call"), ("simulate", "kernels"))
+    return LAYERS.index("kernels" if is_kernel else parts[0])
+
+
 def test_no_layer_imports_a_later_one():
-    assert [pair for pair in own_imports() if LAYERS.index(pair[1][0]) > LAYERS.index(pair[0][0])] == []
+    assert [(module, name) for module, name in own_imports() if height(name) > height(module)] == []
 
 
 def test_imports_are_relative_within_a_folder_and_absolute_between_them():

@@ -13,6 +13,8 @@ def shared_seed(op: Op) -> str | None:
 
 def has_fixed_seed(op: Op, flow: Flow | None = None) -> bool:
     """Whether the op draws the same numbers in every process. Paddle takes a seed of 0 to mean a new draw."""
+    if table.has(op, Trait.DROPS_INSIDE):
+        return table.seed_input(op) is not None
     if (seed := shared_seed(op)) is not None:
         source = flow.producer(seed, op) if flow is not None else None
         return flow is not None and (source is None or not draws_anew(source, flow))
@@ -21,7 +23,9 @@ def has_fixed_seed(op: Op, flow: Flow | None = None) -> bool:
 
 def draws_anew(op: Op, flow: Flow | None = None) -> bool:
     """Whether the op may give other values in another process. An unknown op may if it has a seed."""
-    if table.is_gradient(op.type) or op.attr("is_test") or op.attr("dropout_prob", 1) == 0:
+    if table.is_gradient(op.type) or op.attr("is_test") or op.attr(table.dropout_attr(op), 1) == 0:
+        return False
+    if table.effect(op) is table.Effect.PURE:
         return False
     random = table.row(op.type).is_random or (not table.is_known(op.type) and "seed" in op.attrs)
     return random and not has_fixed_seed(op, flow)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from .. import ops as table
-from ..ir import FLOATS, HALF, Op, Var, dtype_name
+from ..ir import FLOATS, HALF, DType, Op, Var, dtype_name
 
 
 def kernel_problem(op: Op, variables: Mapping[str, Var]) -> str | None:
@@ -14,6 +14,8 @@ def kernel_problem(op: Op, variables: Mapping[str, Var]) -> str | None:
     if dtype not in kernels.dtypes:
         names = " or ".join(sorted(map(dtype_name, kernels.dtypes)))
         again = ", or apply the passes again to the float32 program" if dtype in HALF else ""
+        if dtype == DType.FLOAT32:
+            again = ", as -p amp does"
         return f"{lack}. Give it {names} operands{again}"
     if dtype in kernels.cudnn_only and not op.attr("use_cudnn", True):
         return f"{lack} without cuDNN. Set use_cudnn=True, or apply the passes again to the float32 program"

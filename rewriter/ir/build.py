@@ -135,13 +135,12 @@ def fetch(holder: str, name: str, column: int) -> Op:
     return make_op("fetch", {"X": name}, {"Out": holder}, Role.FORWARD, col=column)
 
 
-def call_python(like: Op, callback: int) -> Op:
-    """In the place of a collective. It keeps the ring_id, since the executor runs the ops that have one in order."""
+def call_python(like: Op, callback: int, results: Sequence[str]) -> Op:
+    """In the place of another op. It keeps a ring_id, since the executor runs the ops that have one in order."""
     unskipped = make_attr("backward_skip_vars", (), AttrKind.STRINGS)
     settings = {"forward_callable_id": callback, "backward_callable_id": -1, "backward_skip_vars": unskipped}
-    return make_op(
-        "py_func", {"X": like.reads}, {"Out": like.writes}, like.role, ring_id=like.attr("ring_id"), **settings
-    )
+    ring = {"ring_id": like.attr("ring_id")} if "ring_id" in like.attrs else {}
+    return make_op("py_func", {"X": like.reads}, {"Out": results}, like.role, **ring, **settings)
 
 
 def draw_seed(target: str, *, on_cpu: bool) -> Op:

@@ -15,7 +15,10 @@ EXCEPTIONS = {
         FLOATS - {DType.BFLOAT16}
     ),
     "expand_as_v2 repeat_interleave": GpuKernels(FLOATS - {DType.FLOAT16}),
-    "clip_by_norm": GpuKernels(FLOATS - {DType.FLOAT64}),
+    "clip_by_norm fused_rms_norm fused_rms_norm_ext fused_rms_norm_quant rms_norm": GpuKernels(
+        FLOATS - {DType.FLOAT64}
+    ),
+    "flash_attn": GpuKernels(HALF),
     "assign_value bilinear_interp bilinear_tensor_product depthwise_conv2d_transpose flatten2 fold frobenius_norm gru "
     "increment kldiv_loss nearest_interp nll_loss reduce_all reduce_amax reduce_amin reduce_any rnn sequence_mask "
     "sigmoid_cross_entropy_with_logits truncated_gaussian_random": GpuKernels(_WIDE),

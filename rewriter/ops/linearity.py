@@ -16,6 +16,7 @@ _LINEAR_IN = by_type(
         "conv2d_transpose conv3d_transpose depthwise_conv2d_transpose": "Input Bias, Filter Bias",
         "addmm": "Input X, Input Y",
         "elementwise_add elementwise_sub grad_add where": "X Y",
+        "fused_rotary_position_embedding": "q k v",
         "scatter": "X Updates",
         "slice strided_slice take_along_axis": "Input",
         "lookup_table lookup_table_v2": "W",

@@ -8,20 +8,22 @@ from typing import Any
 
 from ..ir import NO_VARIABLE, Op, Shape, Var
 from ..ir.variable import elements
+from .attention import unfilled_slots
 from .norms import is_frozen
 from .numbers import holds_few_numbers, stored_as
-from .row import GRAD, Numbers, Operands
+from .row import GRAD, Effect, Numbers, Operands
 from .rules import UNCOVERED, ShapeRule, Shapes, no_flops
 from .sizes import same_shape
 from .table import has, having, is_gradient, is_known, row, types_with
 from .traits import Trait
 
 _ORDERING = types_with(Trait.ORDERING)
+_LEAVING_EMPTY = types_with(Trait.LEAVES_OUTPUTS_EMPTY)
 _X_SHAPE = frozenset({"XShape"})
 # Slots of any op.
 NO_DATA = _X_SHAPE | {"x_shape"}  # they hold a shape, and no memory
 MAY_BE_EMPTY = NO_DATA | {"InnerCache", "ReserveSpace"}
-ANY_DTYPE = NO_DATA | {"ReserveSpace", "ScaleTensor", "FactorTensor", "ValueTensor", "Min", "Max"}
+ANY_DTYPE = NO_DATA | {"ReserveSpace", "ScaleTensor", "FactorTensor", "ValueTensor", "Min", "Max", "softmax_lse"}
 
 
 def local_attrs(op: Op, variables: Mapping[str, Var]) -> dict[str, Any]:
@@ -53,9 +55,27 @@ def values_written(op: Op) -> Sequence[str]:
     """The outputs for which the op allocates memory."""
     if op.type in _ORDERING:
         return ()
-    if "XShape" not in op.outputs:
+    if "XShape" not in op.outputs and op.type not in _LEAVING_EMPTY:
         return op.writes
-    return [name for slot, names in op.outputs.items() if slot != "XShape" for name in names]
+    empty = unfilled_slots(op) if op.type in _LEAVING_EMPTY else _X_SHAPE
+    return [name for slot, names in op.outputs.items() if slot not in empty for name in names if name != NO_VARIABLE]
+
+
+def dropout_attr(op: Op) -> str:
+    """The attribute that holds the probability of dropping an element, if the op has one."""
+    return "dropout" if Trait.DROPS_INSIDE in row(op.type).traits else "dropout_prob"
+
+
+def seed_input(op: Op) -> str | None:
+    """The variable from which the op takes its seed."""
+    return op.input("fixed_seed_offset" if has(op, Trait.DROPS_INSIDE) else "Seed")
+
+
+def effect(op: Op) -> Effect:
+    """That of its row, unless the dropout inside the op is off."""
+    if has(op, Trait.DROPS_INSIDE) and (op.attr("is_test") or not op.attr(dropout_attr(op))):
+        return Effect.PURE
+    return row(op.type).effect
 
 
 def fused_buffers(ops: Iterable[Op]) -> set[str]:

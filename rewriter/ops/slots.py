@@ -74,9 +74,13 @@ SIGNATURES = {
     ),
     "fill_constant": "ValueTensor? ShapeTensor? ShapeTensorList* -> Out",
     "fill_constant_batch_size_like shape size": "Input -> Out",
+    "flash_attn": "q k v fixed_seed_offset? attn_mask? -> out softmax softmax_lse seed_offset",
     "flatten2 flatten_contiguous_range squeeze2 transpose2": "X -> Out XShape?",
     "fold unfold": "X -> Y",
     "ftrl": "Param SquaredAccumulator LinearAccumulator Grad LearningRate -> ParamOut SquaredAccumOut LinearAccumOut",
+    "fused_rms_norm fused_rms_norm_ext": "x scale -> y invvar",  # PaddleNLP's custom op, and Paddle 3's
+    "fused_rms_norm_quant": "x bias? residual? norm_weight norm_bias? -> out residual_out? inv_var?",  # Paddle 3's
+    "fused_rotary_position_embedding": "q k? v? sin? cos? position_ids? -> out_q out_k? out_v?",
     "gather": "X Index Axis? -> Out",
     "gather_nd index_select": "X Index -> Out",
     "gen_nccl_id": "-> NCCLID",
@@ -120,6 +124,7 @@ SIGNATURES = {
     "repeat_interleave": "X RepeatsTensor? -> Out",
     "reshape": "X Shape? ShapeTensor* -> Out",
     "reshape2": "X Shape? ShapeTensor* -> Out XShape?",
+    "rms_norm": "x bias? residual? norm_weight norm_bias? -> out residual_out?",
     "rmsprop": (
         "Param MeanSquare Grad Moment LearningRate MeanGrad? MasterParam? -> ParamOut MomentOut MeanSquareOut "
         "MeanGradOut MasterParamOut?"
@@ -146,6 +151,7 @@ SIGNATURES = {
         "Input StartsTensor? StartsTensorList* EndsTensor? EndsTensorList* StridesTensor? StridesTensorList* -> Out"
     ),
     "sum": "X+ -> Out",
+    "swiglu": "x y? -> out",  # Paddle 3's
     "take_along_axis": "Input Index -> Result",
     "tensor_array_to_tensor": "X -> Out OutIndex",
     "tile": "X RepeatTimes? repeat_times_tensor* -> Out",

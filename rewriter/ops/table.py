@@ -12,7 +12,9 @@ from .rules import like
 from .traits import Trait
 
 T = TypeVar("T")
-_NAMES = "control creation elementwise images indexing layout linear losses norms optimizers reductions reshapes"
+_NAMES = (
+    "attention control creation elementwise images indexing layout linear losses norms optimizers reductions reshapes"
+)
 FAMILIES = [import_module(f".{name}", __package__) for name in _NAMES.split()]
 _GRADIENT = "_grad"
 _UNKNOWN = Row()

@@ -11,6 +11,8 @@ class Trait(IntEnum):
     ORDERING = auto()  # makes later ops wait. It names outputs, but gives them no value
     RING_SETUP = auto()
     FUSES = auto()  # makes the tensors of Output views of one buffer, FusedOutput
+    NO_CPU_KERNEL = auto()  # in some version of Paddle, so on a CPU its numpy kernel runs
+    LEAVES_OUTPUTS_EMPTY = auto()  # those that its attributes and inputs do not ask for
 
     # Control flow.
     BRANCH = auto()  # runs its block at most once
@@ -50,3 +52,4 @@ class Trait(IntEnum):
     # Random numbers.
     DRAWS_SEED = auto()
     TAKES_SEED = auto()  # draws for each element, from the seed in its slot Seed if it has one
+    DROPS_INSIDE = auto()  # has a dropout of its own, whose mask its gradient op draws again. Without it, it is pure

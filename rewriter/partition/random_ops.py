@@ -27,11 +27,23 @@ def agree_on_draws(partition: ModelPartition) -> None:
         if table.has(op, Trait.TAKES_SEED):
             same = [group for group in groups if group.name not in propagation.sharding[op].values()]
             _seed_dropout(edit, op, same, seeds, propagation)
+        elif table.has(op, Trait.DROPS_INSIDE):
+            _require_shards(op, groups, propagation)
         elif table.row(op.type).draws or any(propagation.vars[name].persistable for name in op.writes):
             raise MeshpassError(f"{op} keeps random state that ranks cannot share. Give it a seed, or no dropout")
         elif table.is_known(op.type):  # `unknown_ops.py` shares the results of the others
             shared = _from_first(Resharder(main, partition.mesh, op.role & ~Role.LOSS), main.current(op).writes, groups)
             main.after(op, shared, "every rank of the group gets the same draw", first=True)
+
+
+def _require_shards(op: Op, groups: list[ProcessGroup], propagation: Propagation) -> None:
+    """Its gradient op draws the mask again, from a seed on the host, which a collective on a GPU cannot carry."""
+    for group in groups:
+        if group.name not in propagation.sharding[op].values():
+            raise MeshpassError(
+                f"{op} would run whole on each rank of {group.name}, and they cannot agree on its dropout. Choose a "
+                "mesh that divides its key heads, or give it a fixed_seed_offset or no dropout"
+            )
 
 
 def _from_first(resharder: Resharder, names: Sequence[str], groups: list[ProcessGroup]) -> list[Op]:

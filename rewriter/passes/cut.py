@@ -63,6 +63,7 @@ def _caveats(program: Program, kept: Collection[Op], named: list[str]) -> Iterat
         if (dtype := program.vars[name].dtype) in HALF:
             yield f"{name} is {dtype_name(dtype)}. To feed and fetch float32, cut before amp"
     modal = [op for op in kept if table.has(op, Trait.TAKES_SEED) or table.row(op.type).statistics]
+    modal += [op for op in table.having(kept, Trait.DROPS_INSIDE) if table.effect(op) is table.Effect.RANDOM]
     modal = [op for op in modal if "is_test" in op.attrs and not (table.is_frozen(op) or table.is_gradient(op.type))]
     if modal:
         yield f"{modal[-1]} is still in training mode. To serve the model, cut one that was saved for inference"

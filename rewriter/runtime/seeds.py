@@ -27,6 +27,9 @@ class Seeds:
     def __init__(self, main: Program, mesh: Mesh, rank: int) -> None:
         self.seed: int = core.default_cpu_generator().initial_seed()
         self._replica = mesh.replicas.position(rank)
+        # A dropout inside an op takes no seed from us, and its shards need masks of their own. The job itself makes
+        # ranks agree on any draw that they share.
+        self._stream = rank if any(map(draws_anew, table.having(main.ops, Trait.DROPS_INSIDE))) else self._replica
         draws = {op for op in main.ops if table.has(op, Trait.DRAWS_SEED) and draws_anew(op)}
         drawn = {name: main.vars[name].replace(persistable=True) for op in draws for name in op.writes}
         top = replace(main.blocks[0], vars=main.vars | drawn, ops=tuple(op for op in main.ops if op not in draws))
@@ -47,7 +50,7 @@ class Seeds:
             scope.var(name).get_tensor().set(value, paddle.CPUPlace())
         states = [generator.get_state() for generator in generators]
         for generator in generators:
-            generator.manual_seed(self._derive(moment, self._replica))
+            generator.manual_seed(self._derive(moment, self._stream))
         try:
             yield
         finally:

@@ -14,7 +14,8 @@ from .call import Results
 def require_runnable(op: Op, variables: Mapping[str, Var], form: str = "") -> None:
     lacking = f"there is no kernel for the op {op.type}{f' with {form}' if form else ''}, as in {op}"
     dense = all(name in variables and variables[name].kind == VarKind.DENSE for name in op.reads + op.writes)
-    if op.blocks or not dense or draws_anew(op) or table.row(op.type).collective:
+    row = table.row(op.type)
+    if op.blocks or not dense or draws_anew(op) or row.collective or table.Trait.NO_CPU_KERNEL in row.traits:
         raise MeshpassError(f"{lacking}, and it cannot be run on its own. Nothing was verified; `check` still applies")
     if find_spec("paddle") is None:
         raise MeshpassError(f"{lacking}. Nothing was verified. Install meshpass[paddle], and Paddle will run it")

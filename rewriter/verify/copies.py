@@ -6,18 +6,19 @@ from pathlib import Path
 
 from meshpass.proto import write_program
 
+from .. import ops as table
 from ..analysis.step import Step, step_of
 from ..ir import FLOATS, Op, Program, Role, build
 from ..ir.attrs import PREDICATED
 
 
 def drops(op: Op) -> bool:
-    rate = op.attr("dropout_prob")
+    rate = op.attr(table.dropout_attr(op))
     return isinstance(rate, float) and rate > 0 and not op.attr("is_test")
 
 
 def without_dropout(main: Program) -> Program:
-    return main.map_ops(lambda op: op.with_attrs({"dropout_prob": 0.0}) if drops(op) else op)
+    return main.map_ops(lambda op: op.with_attrs({table.dropout_attr(op): 0.0}) if drops(op) else op)
 
 
 def with_gradients_times(main: Program, factor: float) -> Program:

@@ -48,10 +48,12 @@ class Draws:
             return self._anew(shape)
         if machine.rank not in self.moments:
             return _uniform((self.seed, serial, machine.rank) if self.apart else (self.seed, fixed or serial), shape)
-        given = op.input("Seed")
+        given = table.seed_input(op)
         if fixed and given is None:
             return _uniform((self.seed, fixed), shape)
-        seed = machine.read(given, op).item() if given else 0
+        seed = tuple(machine.read(given, op).ravel().tolist()) if given else ()
+        if seed == (0,):  # which asks for a new draw
+            seed = ()
         if seed and (seed, shape) in self._by_seed:
             return self._by_seed[seed, shape]
 

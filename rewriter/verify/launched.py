@@ -129,7 +129,8 @@ def _judge(
 
 
 def _draws(op: Op) -> bool:
-    return draws_anew(op) or (table.row(op.type).is_random and op.attr("dropout_prob") != 0 and not op.attr("is_test"))
+    is_off = op.attr(table.dropout_attr(op)) == 0 or op.attr("is_test")
+    return draws_anew(op) or (table.row(op.type).is_random and not is_off)
 
 
 def _serial_run(spec: RunSpec, updates: int, folder: Path, feeds: Feeds) -> tuple[RunSpec, Recording]:

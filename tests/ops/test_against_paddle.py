@@ -9,6 +9,7 @@ from paddle.base import core
 from meshpass import ops
 from meshpass.ir.attrs import AttrKind, make_attr
 from meshpass.ops.table import ROWS
+from support.fused_ops import COMPOSED
 from support.op_cases import CASES, SHAPES_ALONE
 from support.op_runner import Case, run
 
@@ -142,7 +143,7 @@ def test_a_row_without_factors_tells_paddles_shapes(case):
 
 
 def test_every_row_with_factors_has_a_case():
-    assert {op_type for op_type, row in ROWS.items() if row.factors} == {case.type for case in CASES}
+    assert {op_type for op_type, row in ROWS.items() if row.factors} == {case.type for case in CASES} | {*COMPOSED}
 
 
 def test_a_false_factor_is_caught(monkeypatch):

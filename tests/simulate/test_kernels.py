@@ -20,6 +20,7 @@ from meshpass.simulate.kernels import (
 )
 from meshpass.simulate.machine import RunError
 from support import kernel_cases, op_cases
+from support.fused_ops import COMPOSED
 from support.kernel_cases import ADAM, SKIPPING, einsum, given, ints, singly
 from support.kernels import NoKernelError, assert_like_paddle, op_types, simulate
 from support.op_cases import ONE, SIGNED, X, optimizer
@@ -70,7 +71,8 @@ def test_kernel_is_like_paddle(case):
 
 
 def test_every_kernel_has_a_case():
-    assert FUNCTIONS.keys() - op_types([*FIXED, *DRAWN, SHUFFLE, *EMPTY, *cases_nn.CASES]) == set()
+    fused = {op_type + suffix for op_type in COMPOSED for suffix in ("", "_grad")}  # in ops/test_attention.py
+    assert FUNCTIONS.keys() - op_types([*FIXED, *DRAWN, SHUFFLE, *EMPTY, *cases_nn.CASES]) == fused
 
 
 def test_no_op_has_two_kernels():

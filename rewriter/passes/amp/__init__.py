@@ -88,6 +88,12 @@ class Amp(Pass):
         for op_type in sorted(lists.white - {op.type for op in policy.in_half}):
             why = "" if half in table.row(op_type).gpu.dtypes else f": a GPU has no {self.dtype} kernel for it"
             edit.note(f"{op_type} is on custom_white_list, but keeps its dtype{why}")
+        if policy.overflowing:
+            name, op = next(iter(policy.overflowing.items()))
+            edit.note(
+                f"{table.forward_type(op.type)} has no float32 kernel, so {name} is cast though it may become infinite "
+                f"in {self.dtype}. In an attention mask, that changes only the rows that are masked whole"
+            )
         if self.defer_grad_cast and any(gradient.accumulated for gradient in step.gradients):
             edit.note("defer_grad_cast has no effect on gradients that are merged: their accumulators are fp32")
         if policy.in_half and not trains and self.level == "o1":

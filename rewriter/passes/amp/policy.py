@@ -8,6 +8,7 @@ from ... import ops as table
 from ...analysis.interface import fetch_names, is_training
 from ...analysis.phases import Phase
 from ...analysis.step import Step
+from ...errors import MeshpassError
 from ...ir import FLOATS, DType, Op, Program, Role, Slots, VarKind
 from ...ir.attrs import RECOMPUTED
 from ...ir.job import Job
@@ -29,6 +30,7 @@ class Policy:
 
     Where they differ it stays fp32, or if `eager` goes to half unless a value might not fit.
     Whatever their colour, the ops in `exact` stay fp32, as do those that move state or read no weight or activation.
+    An op that has no fp32 kernel runs in half before all that.
     """
 
     def __init__(
@@ -38,6 +40,7 @@ class Policy:
         self.half, self.late, self._gradient_of = half, late, step.gradient_of
         self.serves = not is_training(program)
         self.in_half: set[Op] = set()
+        self.overflowing: dict[str, Op] = {}  # values that may not fit, and an op that takes only half
         self.floats = {v.name for v in program.all_vars() if v.dtype == DType.FLOAT32 and v.kind == VarKind.DENSE}
         self.parameters = _parameters(program, step)
         self.accumulations = {gradient.writer for gradient in step.gradients if gradient.accumulated}
@@ -70,7 +73,8 @@ class Policy:
         inputs, outputs = self.convertible(op, op.inputs), self.convertible(op, op.outputs)
         ranges, is_gradient = self._ranges, table.is_gradient(op.type)
         fixed = ranges.is_fixed(op)
-        if inputs and not fixed and self._may_be_half(op) and self._wants_half(op, inputs):
+        forced = bool(inputs) and self._must_be_half(op, inputs)
+        if forced or (inputs and not fixed and self._may_be_half(op) and self._wants_half(op, inputs)):
             self.in_half.add(op)
             self._halves.update(name for name in outputs if name not in self.pinned)
         elif not is_gradient:
@@ -105,6 +109,16 @@ class Policy:
         # An op with a dtype of its own would not write half, whatever the lists say.
         takes_half = precision is not Precision.ANY and op.attr("dtype", -1) == op.attr("out_dtype", -1) == -1
         return Precision.HALF if op_type in self._lists.white and takes_half else precision
+
+    def _must_be_half(self, op: Op, inputs: list[str]) -> bool:
+        if DType.FLOAT32 in table.row(op.type).gpu.dtypes:
+            return False
+        named = sorted(self._lists.black_variables.intersection(op.reads + op.writes))
+        if named or table.forward_type(op.type) in self._lists.black:
+            way_out = f"{named[0]} off custom_black_varnames" if named else "it off custom_black_list"
+            raise MeshpassError(f"{op} has no float32 kernel on a GPU. Take {way_out}")
+        self.overflowing.update(dict.fromkeys(sorted(self._ranges.huge.intersection(inputs)), op))
+        return True
 
     def _may_be_half(self, op: Op) -> bool:
         operands = op.reads + op.writes

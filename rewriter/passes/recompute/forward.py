@@ -76,7 +76,8 @@ class Forward:
     def _is_replayable(self, op: Op) -> bool:
         """Whether a second run, during the backward pass, gives the same values and has no other effect."""
         row, flow, variables = table.row(op.type), self.step.flow, self.step.vars
-        repeatable = self._can_repeat_mask(op) if table.has(op, Trait.TAKES_SEED) else row.effect is table.Effect.PURE
+        is_pure = table.effect(op) is table.Effect.PURE
+        repeatable = self._can_repeat_mask(op) if table.has(op, Trait.TAKES_SEED) else is_pure
         if not repeatable or "ring_id" in op.attrs:
             return False
         statistics = {name for slot in row.statistics for name in op.inputs.get(slot, ())}

@@ -1,26 +1,29 @@
 """Any job on the CPU.
 
 Paddle sends all of a process's traffic over the first ring that it uses, so each collective becomes a call into Python.
+So does an op that has no CPU kernel.
 """
 
 import ctypes
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ...errors import MeshpassError
-from ...ir import HALF, Op, Program, build
+from ...ir import HALF, Op, Program, Var, build
 from ...ir.manifest import Rings
 from ...ir.numbers import NUMPY_TYPES
-from ...ops import Exchange, exchange_of
+from ...ops import Exchange, Trait, exchange_of, row
 from ...ops.collective_results import collective_results
 from ..backend import Array, core, paddle, widened
 from ..connections import Message
 from ..peers import Peers, Replies
 from .base import Device
 from .half import emulate_half
+from .numpy_op import NumpyOp
 
 
 class Cpu(Device):
@@ -30,7 +33,7 @@ class Cpu(Device):
         self._errors: list[MeshpassError] = []  # of the callbacks, which Paddle wraps in errors of its own
 
     def adapt(self, program: Program) -> Program:
-        return emulate_half(program).map_ops(self._call_into_python)
+        return emulate_half(program).map_ops(partial(self._call_into_python, program.declared()))
 
     def stored(self, value: Array, dtype: int | None) -> Array:
         """Rounded by Paddle's own cast, as training rounds. Else a resumed run would start from other half copies."""
@@ -62,16 +65,23 @@ class Cpu(Device):
                 raise self._errors[0] from None
             raise
 
-    def _call_into_python(self, op: Op) -> Op:
+    def _call_into_python(self, variables: Mapping[str, Var], op: Op) -> Op:
+        if Trait.NO_CPU_KERNEL in row(op.type).traits:
+            kernel = NumpyOp(op, variables, self._errors)
+            return build.call_python(op, _registered(kernel), kernel.results)
         if (exchange := exchange_of(op)) is None:
             return op
         key = op.attr("ring_id"), exchange, op.reads == op.writes
         if key not in self._callbacks:
             callback = _Collective(self.peers, self.groups[key[0]], exchange, key[2], self._errors)
-            # Paddle lets go of its callbacks after Python has shut down, and aborts if that frees one.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(callback))
-            self._callbacks[key] = core._append_python_callable_object_and_return_id(callback)
-        return build.call_python(op, self._callbacks[key])
+            self._callbacks[key] = _registered(callback)
+        return build.call_python(op, self._callbacks[key], op.writes)
+
+
+def _registered(callback: object) -> int:
+    # Paddle lets go of its callbacks after Python has shut down, and aborts if that frees one.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(callback))
+    return int(core._append_python_callable_object_and_return_id(callback))
 
 
 class _Collective:

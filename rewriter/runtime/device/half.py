@@ -49,7 +49,8 @@ def _emulated(block: Block, visible: dict[str, Var], names: Names) -> Block:
 def _computed(op: Op) -> Iterator[str]:
     """The outputs that get new values from the op itself."""
     if not (op.blocks or table.has(op, Trait.ORDERING) or table.has(op, Trait.FUSES)):
-        yield from (name for slot, names in op.outputs.items() if slot not in table.MAY_BE_EMPTY for name in names)
+        named = (name for slot, names in op.outputs.items() if slot not in table.MAY_BE_EMPTY for name in names)
+        yield from filter(set(table.values_written(op)).__contains__, named)
 
 
 def _updating_masters(op: Op) -> list[Op]:
