@@ -7,6 +7,7 @@ from fnmatch import filter as glob_filter
 
 from .errors import MeshpassError
 from .ir import Mesh
+from .ir.layout import MOST_SECTIONS, Split, parse_sections, split_along
 from .ir.plan import ShardRule
 
 MOST_RANKS = 65536
@@ -49,7 +50,21 @@ def parse_shard(text: str) -> ShardRule:
     axes = [axis.strip().lower() for axis in spec.split(",")]
     if not pattern.strip() or not all(axes):
         raise MeshpassError(f"--shard {text!r} is not of the form GLOB=SPEC, as in 'linear_0.w_0=-,mp'")
-    return ShardRule(pattern.strip(), tuple(None if axis == "-" else axis for axis in axes))
+    return ShardRule(pattern.strip(), tuple(None if entry == "-" else _split(entry) for entry in axes))
+
+
+def _split(entry: str) -> Split:
+    """From `mp`, from `mp:3` for three equal sections, or from `mp:4+1+1` for sections in these proportions."""
+    axis, colon, given = (part.strip() for part in entry.partition(":"))
+    if not colon:
+        return axis
+    sizes = parse_sections(given)
+    if sizes is None or (len(sizes) == 1 and sizes[0] > MOST_SECTIONS):
+        raise MeshpassError(
+            f"--shard: {entry!r} is not of the form AXIS:COUNT or AXIS:SIZE+SIZE..., as in mp:3 or mp:4+1+1, "
+            f"with at most {MOST_SECTIONS} sections"
+        )
+    return split_along(axis, sizes if len(sizes) > 1 else (1,) * sizes[0])
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

@@ -3,12 +3,14 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
-from ..ir import Mapping, Mesh, Var, VarKind
+from .. import ops as table
+from ..ir import Mapping, Mesh, Op, Var, VarKind
+from ..ir.layout import Sectioned, Split, axes_of, axis_of, sections_of
 from ..ir.mesh import BATCH_AXIS
 from ..ir.op import NO_VARIABLE, Slots
-from ..ops import Dims, Factors
+from ..ops import Dims, Factors, Trait
 
-FactorSharding = dict[int, str]  # for each factor that is sharded, the mesh axis
+FactorSharding = dict[int, Split]  # for each factor that is sharded
 
 
 def whole(var: Var) -> Mapping:
@@ -20,12 +22,13 @@ def mapping_problem(var: Var, mapping: Mapping, mesh: Mesh) -> str | None:
     sizes = mesh.sizes()
     if len(mapping) != len(var.shape):
         return f"it has the shape {list(var.shape)}, so its mapping needs {len(var.shape)} entries, not {len(mapping)}"
-    for dim, (axis, size) in enumerate(zip(mapping, var.shape)):
+    axes = axes_of(mapping)
+    for dim, (axis, size) in enumerate(zip(axes, var.shape)):
         if axis is None:
             continue
         if axis not in sizes:
             return f"the mesh {mesh} has no axis {axis}"
-        if mapping.count(axis) > 1:
+        if axes.count(axis) > 1:
             return f"it uses the axis {axis} twice"
         if var.kind != VarKind.DENSE:
             return "it is not a dense tensor"
@@ -35,6 +38,8 @@ def mapping_problem(var: Var, mapping: Mapping, mesh: Mesh) -> str | None:
             return f"the size of its dimension {dim} is not in the file, so {axis}={sizes[axis]} may not divide it"
         if size % sizes[axis]:
             return f"{axis}={sizes[axis]} does not divide its dimension {dim}, of size {size}"
+        if size % (sizes[axis] * sum(sections_of(mapping[dim]))):
+            return f"its dimension {dim}, of size {size}, has no such sections that {axis}={sizes[axis]} divides"
     return None
 
 
@@ -62,11 +67,30 @@ def partial_axes(slot: str, dims: Dims, factors: Factors | None, sharding: Facto
     """The axes over which an output is still to be summed."""
     if factors is None or slot not in factors.summed:
         return ()
-    return tuple(sorted(axis for factor, axis in sharding.items() if factor not in dims))
+    kept = {axis_of(split) for factor, split in sharding.items() if factor in dims}
+    return tuple(sorted(set(map(axis_of, sharding.values())) - kept))
+
+
+def factors_for(op: Op, variables: dict[str, Var], mappings: dict[str, Mapping]) -> Factors | None:
+    """The op's usual factors, or those for a fused dimension if an operand is sharded in sections that fit them."""
+    if any(isinstance(split, Sectioned) for name in op.reads + op.writes for split in mappings.get(name, ())):
+        fused = table.fused_factors(op, variables)
+        if fused is not None and fused.fusion is not None:
+            for _, name, dims in (*operands(op.inputs, fused), *operands(op.outputs, fused)):
+                split = dict(zip(dims, mappings.get(name, ()))).get(fused.fusion.fused)
+                if fused.fusion.fits(sections_of(split)):
+                    return fused
+    return table.factors(op, variables)
+
+
+def takes_sections(op: Op, factors: Factors, factor: int) -> bool:
+    """Whether the op can run on a shard that is not contiguous. A lookup counts rows from the shard's first."""
+    row = table.row(op.type)
+    return row.row_sharded_as is None and (factor not in factors.uneven or Trait.REARRANGES in row.traits)
 
 
 def agreed_sharding(
-    votes: Iterable[tuple[Dims, Mapping]], factors: Factors | None, allows: Callable[[int, str], bool] | None = None
+    votes: Iterable[tuple[Dims, Mapping]], factors: Factors | None, allows: Callable[[int, Split], bool] | None = None
 ) -> FactorSharding:
     """The sharding that the votes ask for. Where two disagree, the earlier wins."""
     sharding: FactorSharding = {}
@@ -77,13 +101,17 @@ def agreed_sharding(
     for dims in (dims for listed in factors.slots.values() for dims in listed):
         for factor in dims:
             together[factor].update(dims)
+    fusion = factors.fusion
     for dims, mapping in votes:
-        for factor, axis in zip(dims, mapping):
-            if factor is None or axis is None or factor in sharding:
+        for factor, split in zip(dims, mapping):
+            if factor is None or split is None or factor in sharding:
                 continue
-            rivals = sharding if factors.summed else together[factor]
-            if all(sharding.get(rival) != axis for rival in rivals if rival is not None) and (
-                not allows or allows(factor, axis)
-            ):
-                sharding[factor] = axis
+            wanted = {factor: split}
+            if fusion is not None and factor in (fusion.fused, fusion.part):
+                if factor == fusion.part or not fusion.fits(sections_of(split)):
+                    continue
+                wanted[fusion.part] = axis_of(split)
+            taken = (other for rival, other in sharding.items() if factors.summed or rival in together[factor])
+            if axis_of(split) not in map(axis_of, taken) and (not allows or allows(factor, split)):
+                sharding |= wanted
     return sharding

@@ -5,8 +5,9 @@ from collections import defaultdict
 from .. import ops as table
 from ..ir import Mapping, Mesh, Op, Role
 from ..ir.attrs import MASTER_OF
+from ..ir.layout import Sectioned, Split, axis_of, sections_of
 from ..ops import Dims, Factors, Trait
-from .layouts import FactorSharding, agreed_sharding, laid_out, operands, whole
+from .layouts import FactorSharding, agreed_sharding, factors_for, laid_out, operands, takes_sections, whole
 from .phases import Phase
 from .randomness import has_fixed_seed, shared_seed
 from .step import Step
@@ -46,11 +47,15 @@ class Propagation:
         self.mappings.update(dict.fromkeys((name, self._twins.get(name, name)), mapping))
 
     def _visit(self, op: Op) -> None:
-        self.factors[op] = self._factors(op)
+        if table.has(op, Trait.MEASURES):  # it takes its input in any layout
+            self.factors[op], self.sharding[op] = None, {}
+            self.mappings.update((name, whole(self.vars[name])) for name in op.writes if name in self.vars)
+            return
         for name in op.writes:
             value = self.step.gradient_of.get(name, "")
             if value in self.mappings and self._alike(name, value):
                 self.mappings.setdefault(name, self.mappings[value])
+        self.factors[op] = self._factors(op)
         if table.row(op.type).updates_parameter:
             self._follow_parameter(op)
         is_open = [name not in self.mappings and (name in self._waiting or self._is_state(name)) for name in op.reads]
@@ -74,7 +79,7 @@ class Propagation:
             not table.has(op, Trait.TAKES_SEED) or (has_fixed_seed(op, self.step.flow) and not op.attr("is_test"))
         ):
             return None
-        return table.factors(op, self.vars)
+        return factors_for(op, self.vars, self.mappings)
 
     def _follow_parameter(self, op: Op) -> None:
         for index, (parameter, gradient) in enumerate(zip(op.inputs.get("Param", ()), op.inputs.get("Grad", ()))):
@@ -94,7 +99,7 @@ class Propagation:
                 continue
             factors = self.factors[op]
             inputs, outputs = list(operands(op.inputs, factors)), list(operands(op.outputs, factors))
-            sharding = self.sharding[op] = {} if factors is None else self._choose(op, inputs, outputs)
+            sharding = self.sharding[op] = {} if factors is None else self._choose(op, factors, inputs, outputs)
             for slot, name, dims in inputs + outputs:
                 # XShape holds no data, so it cannot be resharded: it is as its op made it.
                 if name in self.vars and (name not in self.mappings or (slot in table.NO_DATA and name in op.writes)):
@@ -103,7 +108,7 @@ class Propagation:
                     if name in self._waiting:
                         pending.append(self._waiting[name])
 
-    def _choose(self, op: Op, inputs: list[Operand], outputs: list[Operand]) -> FactorSharding:
+    def _choose(self, op: Op, factors: Factors, inputs: list[Operand], outputs: list[Operand]) -> FactorSharding:
         seed = shared_seed(op)
         if seed in self._by_seed:
             return self._by_seed[seed]
@@ -115,11 +120,14 @@ class Propagation:
                 for factor, size in zip(dims, self.vars[name].shape):
                     sizes[factor].append(size if dims.count(factor) == 1 else -1)
 
-            def divides(factor: int, axis: str) -> bool:
-                return all(size > 0 and size % self._sizes[axis] == 0 for size in sizes[factor])
+            def divides(factor: int, split: Split) -> bool:
+                if isinstance(split, Sectioned) and not takes_sections(op, factors, factor):
+                    return False
+                parts = self._sizes[axis_of(split)] * sum(sections_of(split))
+                return all(size > 0 and size % parts == 0 for size in sizes[factor])
 
             votes = ((dims, self.mappings.get(name, ())) for _, name, dims in self._voters(op, inputs, every))
-            sharding = agreed_sharding(votes, self.factors[op], divides)
+            sharding = agreed_sharding(votes, factors, divides)
         if seed is not None:
             self._by_seed[seed] = sharding
         return sharding

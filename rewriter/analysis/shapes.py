@@ -152,14 +152,13 @@ class Shapes(Walk):
 
     @cached_property
     def _sizing_ops(self) -> set[Op]:
-        """None: partitioning shards the sizes that this walk gives, and cannot change one that a tensor spells out."""
-        return set()
+        return super()._sizing_ops if any(map(_lists_sizes, self.program.ops)) else set()
 
     def _visit(self, op: Op) -> None:
         if self._open.isdisjoint(op.writes):
             return
-        # The rules give no more than Paddle declared, but for a reshape and what follows it.
-        if table.has(op, Trait.RESHAPES) or not self.refined.isdisjoint(op.reads):
+        # The rules give no more than Paddle declared, but for these ops and what follows them.
+        if table.has(op, Trait.RESHAPES) or _lists_sizes(op) or not self.refined.isdisjoint(op.reads):
             with suppress(ValueError):  # the shapes contradict each other, so they stay as they are
                 for name, shape in self._results(op).items():
                     if name in self._open:
@@ -168,7 +167,9 @@ class Shapes(Walk):
 
     def _results(self, op: Op) -> dict[str, Shape]:
         """By the op's rule, but a gradient has the shape of its value."""
-        shapes = {} if table.is_gradient(op.type) else named(op, table.output_shapes(op, self.vars))
+        # Partitioning shards the sizes that this walk gives, and can change those in a list but not in other tensors.
+        numbers = self.numbers if _lists_sizes(op) else None
+        shapes = {} if table.is_gradient(op.type) else named(op, table.output_shapes(op, self.vars, numbers))
         values = gradients_in(self.program)
         return shapes | {name: self.vars[values[name]].shape for name in op.writes if values.get(name) in self.refined}
 
@@ -200,6 +201,10 @@ class Shapes(Walk):
                         Unknown(joined[factor]) if isinstance(size, Unknown) and factor in joined else size
                         for factor, size in own
                     )
+
+
+def _lists_sizes(op: Op) -> bool:
+    return bool(op.inputs.get(table.row(op.type).size_list or ""))
 
 
 def with_known_sizes(program: Program) -> Program:

@@ -1,16 +1,17 @@
 """Annotations against the layout rules, and partial sums against the reductions that complete them."""
 
 from collections.abc import Callable, Iterator
+from fractions import Fraction
 
 from .. import ops as table
 from ..analysis.dataflow import flow_of
-from ..analysis.layouts import agreed_sharding, laid_out, mapping_problem, operands, partial_axes, whole
+from ..analysis.layouts import agreed_sharding, factors_for, laid_out, mapping_problem, operands, partial_axes, whole
 from ..analysis.phases import Phase, phases
 from ..emit.annotations import mesh_of, with_mapping
 from ..errors import MeshpassError
 from ..ir import BATCH_AXIS, Mapping, Mesh, Op, Program
-from ..ir.attrs import DIMS_MAPPING, MESH_AXES, MESH_SHAPE, OPERAND_MAPPINGS, RECOMPUTED
-from ..ir.layout import Reduction
+from ..ir.attrs import DIMS_MAPPING, MESH_AXES, MESH_SHAPE, OPERAND_MAPPINGS, RECOMPUTED, SECTIONS
+from ..ir.layout import Reduction, axes_of, format_mapping
 from ..ops import Trait, exchange_of
 from .finding import Diagnostic
 
@@ -30,7 +31,12 @@ class LayoutCheck:
         meshes = set[Mesh]()
         replicated = set()  # annotations that are valid and shard nothing. Most variables repeat one
         for name, var in self.program.vars.items():
-            annotation = *map(var.attr, (DIMS_MAPPING, MESH_AXES, MESH_SHAPE)), var.shape, var.persistable, var.kind
+            annotation = (
+                *map(var.attr, (DIMS_MAPPING, MESH_AXES, MESH_SHAPE, SECTIONS)),
+                var.shape,
+                var.persistable,
+                var.kind,
+            )
             if DIMS_MAPPING not in var.attrs or annotation in replicated:
                 continue
             try:
@@ -38,7 +44,9 @@ class LayoutCheck:
                 mapping = with_mapping(var, mesh).layout.dims
                 sizes = mesh.sizes() | {None: 1, BATCH_AXIS: 1}
                 if self.split and any(mapping):
-                    var = var.replace(shape=tuple(max(size * sizes[a], -1) for size, a in zip(var.shape, mapping)))
+                    var = var.replace(
+                        shape=tuple(max(size * sizes[a], -1) for size, a in zip(var.shape, axes_of(mapping)))
+                    )
                 problem = mapping_problem(var, mapping, mesh)
                 if meshes and mesh not in meshes:
                     problem = f"its mesh is {mesh}, where other variables have {next(iter(meshes))}"
@@ -50,14 +58,14 @@ class LayoutCheck:
                 op = next(iter(flow.writers(name) + flow.readers(name)), None)
                 yield Diagnostic("layout", op, f"has an invalid annotation: {error}")
                 continue
-            mapping = tuple(axis if sizes[axis] > 1 else None for axis in mapping)
+            mapping = tuple(split if sizes[axis] > 1 else None for split, axis in zip(mapping, axes_of(mapping)))
             if any(mapping):
                 self.vars[name], self.mappings[name] = var, mapping
             else:
                 replicated.add(annotation)
 
-    def diagnostics(self, axes_of: Callable[[Op], Axes] | None) -> Iterator[Diagnostic]:
-        """`axes_of` gives the mesh axes that a collective spans, where a manifest says."""
+    def diagnostics(self, spanned_by: Callable[[Op], Axes] | None) -> Iterator[Diagnostic]:
+        """`spanned_by` gives the mesh axes that a collective spans, where a manifest says."""
         yield from self.invalid
         for op in self.program.ops:
             if OPERAND_MAPPINGS in op.attrs and not self.invalid:
@@ -72,8 +80,8 @@ class LayoutCheck:
             made: dict[str, Axes] = {}
             if not self.mappings.keys().isdisjoint(op.reads + op.writes) and _follows_rules(op):
                 yield from self._against_rules(op, made)
-            if axes_of is not None:
-                yield from _follow_partial_sums(op, made, partial, axes_of, phase[op] is Phase.UPDATE)
+            if spanned_by is not None:
+                yield from _follow_partial_sums(op, made, partial, spanned_by, phase[op] is Phase.UPDATE)
 
     def _stale(self, op: Op) -> Iterator[Diagnostic]:
         names = [name for slots in (op.inputs, op.outputs) for _, given in sorted(slots.items()) for name in given]
@@ -95,10 +103,13 @@ class LayoutCheck:
             # The table leaves out a reshape that takes some of its sizes from tensors.
             sizes = zip(op.attr("shape", ()), self.vars[out].shape)
             op = op.with_attrs({"shape": tuple(size if min(given, size) > 0 else given for given, size in sizes)})
+        if (source := op.input("Input")) in self.mappings:
+            each = zip(self.vars[source].shape, self.program.vars[source].shape)
+            op = table.with_scaled_bounds(op, [Fraction(size, local) if local else Fraction(1) for size, local in each])
         return op.with_attrs(table.local_attrs(op, self.vars))
 
     def _against_rules(self, op: Op, made: dict[str, Axes]) -> Iterator[Diagnostic]:
-        factors = table.factors(self._unsplit(op) if self.split else op, self.vars)
+        factors = factors_for(self._unsplit(op) if self.split else op, self.vars, self.mappings)
         every = [entry for slots in (op.inputs, op.outputs) for entry in operands(slots, factors)]
         sharding = agreed_sharding(((dims, self.mappings.get(name, ())) for _, name, dims in every), factors)
         for slot, name, dims in operands(op.outputs, factors):
@@ -117,21 +128,23 @@ class LayoutCheck:
 
 def _follows_rules(op: Op) -> bool:
     """The model's ops and their replays do. Most others that passes insert are there to change a layout."""
+    if table.has(op, Trait.MEASURES):
+        return False
     if op.origin is None:
         return not op.blocks
-    return table.has(op, Trait.CASTS) or (
-        RECOMPUTED in op.attrs and not table.has(op, Trait.SPLICES) and not table.row(op.type).collective
-    )
+    row = table.row(op.type)
+    may_reshard = row.collective or Trait.SPLICES in row.traits
+    return table.has(op, Trait.CASTS) or (RECOMPUTED in op.attrs and not may_reshard)
 
 
 def _follow_partial_sums(
-    op: Op, made: dict[str, Axes], partial: dict[str, Axes], axes_of: Callable[[Op], Axes], in_update: bool
+    op: Op, made: dict[str, Axes], partial: dict[str, Axes], spanned_by: Callable[[Op], Axes], in_update: bool
 ) -> Iterator[Diagnostic]:
     read = {name: partial.get(name, frozenset()) for name in op.reads}
     pending = frozenset[str]().union(*read.values())
     exchange, adds_up = exchange_of(op), table.row(op.type).adds_up
     if exchange is not None and exchange.reduction is Reduction.SUM:
-        axes = axes_of(op) - {BATCH_AXIS}
+        axes = spanned_by(op) - {BATCH_AXIS}
         if axes - pending and not in_update:  # a norm's partial sums are constants on some ranks
             message = f"sums {op.reads[0]} over {_listed(axes)}, though it is not a partial sum"
             yield Diagnostic("layout", op, message)
@@ -147,7 +160,7 @@ def _follow_partial_sums(
 
 
 def _spec(mapping: Mapping) -> str:
-    return f"[{','.join(axis or '-' for axis in mapping)}]"
+    return f"[{format_mapping(mapping)}]"
 
 
 def _listed(axes: Axes) -> str:

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from ..analysis.step import step_of
 from ..ir import BATCH_AXIS, Mesh, Program, VarKind
-from ..ir.attrs import DIMS_MAPPING, MASTER_OF, MICRO_STEPS
+from ..ir.attrs import DIMS_MAPPING, MASTER_OF, MICRO_STEPS, SECTIONS
+from ..ir.layout import format_sections
 from ..ir.manifest import Manifest
 from .finding import Diagnostic
 
@@ -46,6 +47,8 @@ def _state_problems(programs: dict[str, Program], rank: int, mesh: Mesh, manifes
             yield f"lacks {entry.variable}, in which the manifest says that it keeps {name}"
         elif _splits(mesh, held.attr(DIMS_MAPPING, ())) != _splits(mesh, entry.dims_mapping):
             yield f"does not split {held.name} as {entry.dims_mapping}, which is its dims_mapping in the manifest"
+        elif mesh.ranks > 1 and held.attr(SECTIONS, "") != format_sections(entry.sections):
+            yield f"does not split {held.name} in the sections that the manifest gives it"
 
 
 def _splits(mesh: Mesh, mapping: Sequence[int]) -> dict[int, int]:

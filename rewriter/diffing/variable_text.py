@@ -1,10 +1,12 @@
 """A variable as `name: float32[-1, 16] {dp, -}`."""
 
 from functools import lru_cache
+from itertools import chain, repeat
 from typing import NamedTuple
 
 from ..ir import Mapping, Shape, Var, VarKind, dtype_name
-from ..ir.attrs import DIMS_MAPPING, MESH_AXES, MESH_SHAPE
+from ..ir.attrs import DIMS_MAPPING, MESH_AXES, MESH_SHAPE, SECTIONS
+from ..ir.layout import parse_sections, split_along
 from .text import printable
 
 _KIND_NAMES = {kind.value: kind.name.lower() for kind in VarKind}
@@ -22,7 +24,9 @@ class Facts(NamedTuple):
 
 
 def facts(var: Var) -> Facts:
-    layout = _layout(var.layout.dims or None, var.attr(DIMS_MAPPING), var.attr(MESH_AXES), var.attr(MESH_SHAPE))
+    layout = _layout(
+        var.layout.dims or None, var.attr(DIMS_MAPPING), var.attr(MESH_AXES), var.attr(MESH_SHAPE), var.attr(SECTIONS)
+    )
     return _facts(var.kind, var.dtype, var.shape, var.persistable, layout)
 
 
@@ -44,12 +48,15 @@ def _facts(kind: int, dtype: int | None, shape: Shape, persistable: bool, layout
 
 
 @lru_cache(maxsize=1024)
-def _layout(mapping: Mapping | None, positions: object, joined_axes: object, sizes: object) -> tuple[str, str]:
+def _layout(
+    mapping: Mapping | None, positions: object, joined_axes: object, sizes: object, sections: object
+) -> tuple[str, str]:
     """The mapping and the mesh. The attributes come from a file, so they may be of any kind."""
     axes = joined_axes.split(",") if isinstance(joined_axes, str) and joined_axes else []
     if isinstance(positions, tuple):
         names = {-1: "-", **dict(enumerate(axes))}
-        mapping = tuple(names.get(position, str(position)) for position in positions)
-    splits = "" if mapping is None else "{" + ", ".join(axis or "-" for axis in mapping) + "}"
+        each = zip(positions, chain(map(parse_sections, str(sections).split(",")), repeat(None)))
+        mapping = tuple(split_along(names.get(position, str(position)), given or ()) for position, given in each)
+    splits = "" if mapping is None else "{" + ", ".join(str(split or "-") for split in mapping) + "}"
     mesh = ",".join(f"{axis}={size}" for axis, size in zip(axes, sizes)) if isinstance(sizes, tuple) else ""
     return printable(splits), printable(mesh)

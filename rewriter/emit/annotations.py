@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import replace
 from functools import cache, lru_cache
+from itertools import repeat
 
 from ..analysis.batch import batch_dimensions
 from ..errors import MeshpassError
@@ -15,10 +16,12 @@ from ..ir.attrs import (
     OPERAND_MAPPINGS,
     PARTIAL_AXES,
     PASS,
+    SECTIONS,
     STANDS_FOR,
     make_attr,
 )
 from ..ir.job import Job
+from ..ir.layout import CONTIGUOUS, Sections, all_sections, axes_of, format_sections, parse_sections, split_along
 from ..ir.mesh import BATCH_AXIS
 from ..ir.variable import Identity
 
@@ -53,11 +56,14 @@ def _annotated(program: Program, job: Job, batch: dict[str, int]) -> Program:
 
     @cache
     def numbered(mapping: Mapping, rank: int, batch_dim: int | None) -> tuple[dict[str, Attr], str]:
-        axes = list(mapping or [None] * rank)
+        axes = axes_of(mapping or [None] * rank)
         if batch_dim is not None and batch_dim < len(axes) and BATCH_AXIS not in axes and axes[batch_dim] is None:
             axes[batch_dim] = BATCH_AXIS
         numbers = tuple(-1 if axis is None else number[axis] for axis in axes)
-        return {**shared, DIMS_MAPPING: make_attr(DIMS_MAPPING, numbers)}, _formatted(numbers)
+        marks = {**shared, DIMS_MAPPING: make_attr(DIMS_MAPPING, numbers)}
+        if sections := all_sections(mapping):
+            marks[SECTIONS] = make_attr(SECTIONS, format_sections(sections))
+        return marks, _formatted(numbers)
 
     blocks = []
     for block in program.blocks:
@@ -75,6 +81,8 @@ def _annotated(program: Program, job: Job, batch: dict[str, int]) -> Program:
                 marks = marks | {PARTIAL_AXES: make_attr(PARTIAL_AXES, axes)}
             identity = _identity_attrs(var.identity) if inserted else {}
             variables[name] = var.replace(attrs={**var.attrs, **marks, **identity})
+            if SECTIONS not in marks:  # an earlier annotation may have had some
+                variables[name].attrs.pop(SECTIONS, None)
         ops = [
             with_operand_mappings(op, formatted, shared) if job.plan.annotated or PASS in op.attrs else op
             for op in block.ops
@@ -138,7 +146,18 @@ def with_mapping(var: Var, mesh: Mesh) -> Var:
             f"{var.name} has the shape {list(var.shape)} and the mesh {mesh}, "
             f"which its dims_mapping {list(numbers) if isinstance(numbers, tuple) else numbers} does not fit"
         )
-    return var.laid_out(Layout(tuple(mesh.axes[number] if number >= 0 else None for number in numbers)))
+    each = zip(numbers, annotated_sections(var) or repeat(CONTIGUOUS))
+    return var.laid_out(Layout(tuple(split_along(mesh.axes[n], sizes) if n >= 0 else None for n, sizes in each)))
+
+
+def annotated_sections(var: Var) -> list[Sections]:
+    """For each dimension, unless all shards are contiguous."""
+    if SECTIONS not in var.attrs:
+        return []
+    sections = list(filter(None, map(parse_sections, entries := str(var.attr(SECTIONS)).split(","))))
+    if not len(sections) == len(entries) == len(var.shape):
+        raise MeshpassError(f"{var.name} has the shape {list(var.shape)}, which its sections {entries} do not fit")
+    return sections
 
 
 def _with_mappings(program: Program, mesh: Mesh) -> Program:

@@ -6,6 +6,7 @@ from ..analysis.step import Step
 from ..ir import Mesh, ProcessGroup, RankMask, VarKind
 from ..ir.attrs import MASTER_OF, MICRO_STEPS
 from ..ir.job import Job
+from ..ir.layout import all_sections, axes_of
 from ..ir.manifest import Manifest, StateEntry, Target
 from ..ir.mesh import BATCH_AXIS
 
@@ -44,8 +45,9 @@ def _state(job: Job, step: Step, mesh: Mesh) -> dict[str, StateEntry]:
     own = [var for var in variables.values() if var.persistable and not var.inserted]
     for name in sorted([var.name for var in own if var.kind == VarKind.DENSE]):
         precise = variables[masters.get(name, name)]
-        layout, mapping = precise.layout, [axes.get(axis, -1) for axis in precise.mapping]
+        layout, mapping = precise.layout, [axes.get(axis, -1) for axis in axes_of(precise.mapping)]
         differs = BATCH_AXIS in mesh.axes and (layout.per_replica or name in statistics)
         holder = RankMask(mesh.replicas, 0) if differs else layout.owner
-        state[name] = StateEntry(precise.name, mapping, ranks(holder), layout.per_replica)
+        sections = all_sections(precise.mapping) if max(mapping, default=-1) >= 0 else ()
+        state[name] = StateEntry(precise.name, mapping, ranks(holder), layout.per_replica, sections)
     return state

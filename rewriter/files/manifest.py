@@ -10,7 +10,7 @@ from meshpass.proto.near_misses import lookalike
 
 from ..errors import MeshpassError
 from ..ir import Mesh
-from ..ir.manifest import FORMAT, Manifest, Source, StateEntry
+from ..ir.manifest import NEWEST_FORMAT, Manifest, Source, StateEntry
 from ..ir.plan import LossScaling
 from ..passes.amp import Amp
 from ..passes.gradient_merge import GradientMerge
@@ -34,8 +34,8 @@ def parse_manifest(path: Path) -> dict[str, Any]:
 
 def read_manifest(path: Path) -> Manifest:
     manifest = parse_manifest(path)
-    if (version := manifest["format"]) > FORMAT:
-        raise MeshpassError(f"{path} has format {version}, and this meshpass reads {FORMAT}. Upgrade meshpass")
+    if (version := manifest["format"]) > NEWEST_FORMAT:
+        raise MeshpassError(f"{path} has format {version}, and this meshpass reads {NEWEST_FORMAT}. Upgrade meshpass")
     for key, fits in _KEYS.items():
         if key in manifest and not fits(manifest[key]):
             raise MeshpassError(f"{path} is damaged: {key} has the wrong form. Write the job again")
@@ -66,7 +66,7 @@ def manifest_text(manifest: Manifest) -> str:
 
 def _plain(manifest: Manifest) -> dict[str, Any]:
     return {
-        "format": FORMAT,
+        "format": manifest.format,
         "meshpass": VERSION,
         **{key: getattr(manifest, key) for key in _KEYS},
         "source": manifest.source and manifest.source._asdict(),
@@ -74,7 +74,7 @@ def _plain(manifest: Manifest) -> dict[str, Any]:
         "rings": {str(ring): groups for ring, groups in manifest.rings.items()},
         "loss_scaling": manifest.loss_scaling and manifest.loss_scaling._asdict(),
         "state": {
-            name: {k: v for k, v in zip(entry._fields, entry) if v is not False}
+            name: {k: v for k, v in zip(entry._fields, entry) if k not in entry._field_defaults or v}
             for name, entry in manifest.state.items()
         },
     }
@@ -90,7 +90,7 @@ def _typed(given: dict[str, Any], mesh: Mesh) -> Manifest:
     fields["rings"] = {int(ring): groups for ring, groups in given["rings"].items()}
     fields["loss_scaling"] = scaling and LossScaling(*map(scaling.get, LossScaling._fields))
     fields["state"] = {
-        name: StateEntry(entry["variable"], entry["dims_mapping"], entry["ranks"], bool(entry.get("per_replica")))
+        name: StateEntry(**{key: entry[key] for key in StateEntry._fields if key in entry})
         for name, entry in given["state"].items()
     }
     return Manifest(exists=True, **fields)
@@ -127,6 +127,8 @@ def _contradictions(manifest: dict[str, Any], mesh: Mesh) -> Iterator[str]:
         axes = [axis for axis in entry["dims_mapping"] if axis != -1]
         if len(set(axes)) < len(axes) or not all(0 <= axis < len(mesh.axes) for axis in axes):
             yield f"the dims_mapping of {name} must name axes of the mesh, and none twice"
+        if len(entry.get("sections", entry["dims_mapping"])) != len(entry["dims_mapping"]):
+            yield f"the sections of {name} must have an entry for each dimension"
         sharding = list(filter(None, mesh.dim_groups(axes)))
         shards = {tuple(group.position(rank) for group in sharding) for rank in entry["ranks"]} if sharding else {()}
         if len(shards) < math.prod(group.size for group in sharding):
@@ -142,7 +144,12 @@ def _has(value: object, kinds: dict[str, Any]) -> bool:
 
 
 def _is_state(entry: Any) -> bool:
-    return _has(entry, {"variable": str}) and all(_list_of(int, entry.get(key)) for key in ("dims_mapping", "ranks"))
+    return (
+        _has(entry, {"variable": str, "per_replica": bool | None})
+        and all(_list_of(int, entry.get(key)) for key in ("dims_mapping", "ranks"))
+        and _list_of(list, sections := entry.get("sections", []))
+        and all(_list_of(int, sizes) and min(sizes, default=0) > 0 for sizes in sections)
+    )
 
 
 _SCALING = {key: kind | int for key, kind in get_type_hints(LossScaling).items()}

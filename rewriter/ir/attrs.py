@@ -18,6 +18,7 @@ MICRO_STEPS = PREFIX + "micro_steps"
 MESH_SHAPE = PREFIX + "mesh_shape"
 MESH_AXES = PREFIX + "mesh_axes"
 DIMS_MAPPING = PREFIX + "dims_mapping"
+SECTIONS = PREFIX + "sections"
 PARTIAL_AXES = PREFIX + "partial_axes"
 OPERAND_MAPPINGS = PREFIX + "operand_mappings"
 

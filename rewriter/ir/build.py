@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import pairwise
 
 from .attrs import AttrKind, make_attr
 from .layout import Reduction
@@ -92,14 +93,19 @@ def split(source: str, targets: Sequence[str], role: int) -> Op:
     return make_op("split", {"X": source}, {"Out": targets}, role, axis=0, num=len(targets), sections=())
 
 
+def split_sections(source: str, targets: Sequence[Var], dim: int, role: int) -> Op:
+    names, sections = [var.name for var in targets], [var.shape[dim] for var in targets]
+    return make_op("split", {"X": source}, {"Out": names}, role, axis=dim, num=0, sections=sections)
+
+
 def concat(sources: Sequence[str], target: str, dim: int, role: int) -> Op:
     return make_op("concat", {"X": sources}, {"Out": target}, role, axis=dim)
 
 
-def own_slice(source: str, target: Var, dim: int, group: ProcessGroup, role: int) -> Op:
-    """Each rank of the group takes the slice at its own position."""
-    size = target.shape[dim]
-    bounds = tuple((make_attr("starts", (i * size,)), make_attr("ends", ((i + 1) * size,))) for i in range(group.size))
+def own_slice(source: str, target: Var, dim: int, group: ProcessGroup, role: int, start: int = 0) -> Op:
+    """Each rank of the group takes the slice at its own position, counted from `start`."""
+    edges = [start + position * target.shape[dim] for position in range(group.size + 1)]
+    bounds = tuple((make_attr("starts", (low,)), make_attr("ends", (high,))) for low, high in pairwise(edges))
     starts, ends = bounds[0]
     settings = {"axes": (dim,), "starts": starts, "ends": ends, "infer_flags": (1,), "decrease_axis": ()}
     return make_op("slice", {"Input": source}, {"Out": target.name}, role, **settings).placed(varies=(group, bounds))

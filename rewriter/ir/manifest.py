@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from .mesh import Mesh
 from .plan import LossScaling
 
-FORMAT = 1
+NEWEST_FORMAT = 2
 
 Target = Literal["current", "legacy"]
 Rings = Mapping[int, Sequence[Sequence[int]]]  # by ring id, its groups of ranks
@@ -26,6 +26,7 @@ class StateEntry(NamedTuple):
     dims_mapping: Sequence[int]
     ranks: Sequence[int]
     per_replica: bool = False
+    sections: Sequence[Sequence[int]] = ()  # of each dimension, unless all shards are contiguous
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,11 @@ class Manifest:
     loss_scaling: LossScaling | None = None
     state: Mapping[str, StateEntry] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
+
+    @property
+    def format(self) -> int:
+        """The oldest one whose readers would not misread the job."""
+        return 2 if any(entry.sections for entry in self.state.values()) else 1
 
 
 def group_of(rings: Rings, ring: int, rank: int) -> Sequence[int] | None:

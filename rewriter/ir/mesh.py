@@ -24,11 +24,6 @@ class ProcessGroup(NamedTuple):
     def position(self, rank: int) -> int:
         return rank // self.stride % self.size
 
-    def shard(self, rank: int, length: int) -> slice:
-        """The rank's shard of a dimension that is sharded over the group."""
-        position = self.position(rank)
-        return slice(position * length // self.size, (position + 1) * length // self.size)
-
     def members(self, ranks: int) -> list[list[int]]:
         firsts = (rank for rank in range(ranks) if self.position(rank) == 0)
         return [[first + i * self.stride for i in range(self.size)] for first in firsts]

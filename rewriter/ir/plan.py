@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .layout import Mapping
+from .layout import Mapping, format_mapping
 from .mesh import Mesh
 
 
@@ -14,7 +14,7 @@ class ShardRule(NamedTuple):
     mapping: Mapping
 
     def __str__(self) -> str:
-        return f"{self.pattern}={','.join(axis or '-' for axis in self.mapping)}"
+        return f"{self.pattern}={format_mapping(self.mapping)}"
 
 
 class ChosenLayouts(NamedTuple):

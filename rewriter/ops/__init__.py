@@ -2,6 +2,7 @@
 
 from .collectives import Exchange, Pattern, current_form, exchange_of, legacy_form
 from .factoring import factors
+from .fused import fused_factors, with_scaled_bounds
 from .fusion import ALIGNMENT, offsets, padded
 from .indexing import index_bound
 from .linearity import gives_zeros, linear_operands, operands_read, truncates

@@ -61,6 +61,7 @@ def _mask_shapes(o: Operands) -> Shapes:
 
 
 _constant = partial(moving, traits={Trait.CONSTANT})
+_measuring = partial(moving, precision=Precision.ANY, traits={Trait.MEASURES})
 _drawing = partial(pure, effect=Effect.RANDOM)
 
 ROWS = {
@@ -76,8 +77,8 @@ ROWS = {
     "linspace": moving(shapes=lambda o: {"Out": [or_open(given_sizes(o, "num", "Num"))]}, traits={Trait.COUNTS}),
     "range": moving(shapes=_range_shapes, traits={Trait.COUNTS}),
     "sequence_mask": moving(shapes=_mask_shapes),
-    "shape": moving(shapes=lambda o: {"Out": [(len(o.shape("Input")),)]}, precision=Precision.ANY),
-    "size": moving(shapes=lambda o: {"Out": [()]}, precision=Precision.ANY, shape_only="Input"),
+    "shape": _measuring(shapes=lambda o: {"Out": [(len(o.shape("Input")),)]}),
+    "size": _measuring(shapes=lambda o: {"Out": [()]}, shape_only="Input"),
     # A smaller draw is no slice of a larger one, so these have no factors.
     "gaussian_random randint truncated_gaussian_random uniform_random": _drawing(
         shapes=_given_shapes, local_attrs=_local_shape

@@ -96,7 +96,7 @@ def _in_own_slots(forward: Factors, op: Op, variables: Mapping[str, Var]) -> Fac
     if not all(_can_be_equal(found) for factor, found in sizes.items() if factor not in forward.uneven):
         return None
     summed = [slot for slot in op.outputs if (slot.endswith(GRAD) if gradient else slot in forward.summed)]
-    return Factors(slots, frozenset(summed), forward.uneven)
+    return Factors(slots, frozenset(summed), forward.uneven, forward.fusion)
 
 
 def _without_ones(dims: Dims, shape: Shape) -> Dims:

@@ -69,6 +69,14 @@ def _split_shapes(o: Operands) -> Shapes:
     return {"Out": [replaced(x, axis, size) for size in sizes]}
 
 
+def _local_sections(o: Operands) -> dict[str, Any]:
+    o.without("SectionsTensorList")
+    (axis,) = _seam(o, len(o.shape("X")))
+    each = zip(o.static("sections", ()), o.shapes("Out"))
+    sections = tuple(given if min(given, shape[axis]) < 0 else shape[axis] for given, shape in each)
+    return {"sections": sections} if sections else {}
+
+
 def _stack(o: Operands) -> Factors:
     dims = own_dims(o.shape("X"))
     (axis,) = _seam(o, len(dims) + 1)
@@ -117,6 +125,9 @@ def _expand_as_shapes(o: Operands) -> Shapes:
 
 
 def _expand(o: Operands) -> Factors | None:
+    if o.has("expand_shapes_tensor"):  # only the sizes that are known can be given anew for a shard
+        dims = tuple(dim if size > 0 else None for dim, size in enumerate(o.shape("Out")))
+        return relate(o, X=dims[len(dims) - len(o.shape("X")) :], Out=dims)
     out = _expanded(o)
     if out != o.shape("Out"):  # `shape` is made local from the declared sizes
         return None
@@ -180,10 +191,14 @@ ROWS = {
     "concat": _copying(
         alike("X Out", _seam), _concat_shapes, FOLLOW, traits={*REARRANGING, Trait.SPLICES, Trait.JOINS}
     ),
-    "split": moving(alike("X Out", _seam), _split_shapes, FOLLOW, traits={*REARRANGING, Trait.SPLICES}),
+    "split": moving(
+        alike("X Out", _seam), _split_shapes, FOLLOW, local_attrs=_local_sections, traits={*REARRANGING, Trait.SPLICES}
+    ),
     "stack": _copying(_stack, _stack_shapes, FOLLOW, traits={*REARRANGING, Trait.JOINS}),
     "unbind unstack": moving(_unstack, _unstack_shapes, FOLLOW),
-    "expand_v2": _copying(_expand, _expand_shapes, FOLLOW, local_attrs=partial(_local_target, "shape")),
+    "expand_v2": _copying(
+        _expand, _expand_shapes, FOLLOW, local_attrs=partial(_local_target, "shape"), size_list="expand_shapes_tensor"
+    ),
     "expand_as_v2": _copying(_expand_as, _expand_as_shapes, local_attrs=partial(_local_target, "target_shape")),
     "tile": _copying(_tile, _tile_shapes, FOLLOW),
     "expand": _copying(_tile, _tile_shapes),

@@ -110,6 +110,26 @@ def _einsum_sizes(o: Operands) -> dict[str | int, int]:
     return sizes
 
 
+def _einsum(o: Operands) -> Factors | None:
+    terms, arrow, result = o.static("equation").replace(" ", "").partition("->")
+    labels: dict[str | int, int] = {}
+
+    def dims(term: str, rank: int) -> Dims:
+        before, _, after = term.partition("...")
+        unnamed = range(len(before) + len(after) - rank, 0)
+        return tuple(labels.setdefault(label, len(labels)) for label in (*before, *unnamed, *after))
+
+    shapes = o.shapes("x_shape") or o.shapes("Operands")
+    operands = tuple(dims(term, len(shape)) for term, shape in zip(terms.split(","), shapes, strict=True))
+    if not arrow or any(len(set(each)) < len(each) for each in operands):  # a diagonal needs both dimensions whole
+        return None
+    # The gradient op reads the forward op's workspace, so it must be sharded alike. XShape sees to that.
+    if o.has("XShape") and o.shapes("XShape") != shapes:
+        return None
+    slots = dict.fromkeys(("Operands", "XShape", "x_shape"), operands)
+    return Factors(slots | {"Out": (dims(result, len(o.shape("Out"))),)}, frozenset({"Out"}))
+
+
 def _einsum_shapes(o: Operands) -> Shapes:
     sizes, (_, arrow, result) = _einsum_sizes(o), o.static("equation").partition("->")
     before, ellipsis, after = result.partition("...")
@@ -175,7 +195,7 @@ ROWS = {
         shapes=lambda o: {"Out": [(o.shape("X")[0], o.shape("Weight")[0])]},
         flops=per_element(2, lambda o: o.shape("X")[:1] + o.shape("Weight")),
     ),
-    "einsum": pure(shapes=_einsum_shapes, precision=HALF, flops=_einsum_flops),
+    "einsum": pure(_einsum, _einsum_shapes, HALF, flops=_einsum_flops),
     "lookup_table_v2": _lookup(_embedding_v2, precision=FOLLOW, row_sharded_as="c_embedding"),
     "c_embedding": _lookup(_embedding, precision=FOLLOW),
     "lookup_table": _lookup(_embedding),

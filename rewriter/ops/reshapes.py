@@ -81,7 +81,7 @@ def _trailing_factors(o: Operands) -> Factors | None:
     copied = [i for i, entry in enumerate(target) if entry == 0]  # a 0 would copy the size of a shard
     within = {math.prod(x[i:]): i for i in range(len(x)) if min(x[i:]) > 0 and x[i] > 1 and i not in copied}
     out_dims = tuple(
-        within.get(math.prod(out[j:])) if min(out[j:]) > 0 and out[j] > 1 and target[j:] == out[j:] else None
+        within.get(math.prod(out[j:])) if min(out[j:]) > 0 and out[j] > 1 and 0 not in target[j:] else None
         for j in range(len(out))
     )
     x_dims = tuple(i if i in out_dims else None for i in range(len(x)))
@@ -160,7 +160,7 @@ def _regrouping(grouping: Grouping, precision: Precision, factors: Callable[[Ope
     return moving(factors or (lambda o: _regrouped(o, grouping)), shapes, precision, traits=REARRANGING)
 
 
-_reshaping = partial(moving, local_attrs=_local_shape, traits={*REARRANGING, Trait.RESHAPES})
+_reshaping = partial(moving, local_attrs=_local_shape, size_list="ShapeTensor", traits={*REARRANGING, Trait.RESHAPES})
 
 ROWS = {
     "reshape2": _reshaping(_reshape_by_attribute_or_tensors, _reshape_shapes, FOLLOW),

@@ -1,8 +1,10 @@
 """What one row of the op table says."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
+from fractions import Fraction
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from ..ir import FLOATS, AttrKind, DType, Op, Shape, Var
@@ -114,6 +116,21 @@ class Operands:
         return self._variables[self.names(slot)[0]].shape
 
 
+class Fusion(NamedTuple):
+    """One factor's dimension is made of sections, and another's is a single one of them."""
+
+    fused: int
+    part: int
+    spans: frozenset[tuple[Fraction, Fraction]]  # the sections that the op takes or makes, from 0 to 1
+
+    def fits(self, sections: Sequence[int]) -> bool:
+        return self.spans <= spans_of(sections)
+
+
+def spans_of(sizes: Sequence[int]) -> frozenset[tuple[Fraction, Fraction]]:
+    return frozenset(pairwise(Fraction(edge, sum(sizes)) for edge in accumulate(sizes, initial=0)))
+
+
 @dataclass(frozen=True)
 class Factors:
     """How an op's dimensions relate, as in an einsum.
@@ -127,6 +144,7 @@ class Factors:
     slots: Mapping[str, tuple[Dims, ...]]  # one entry for each argument of the slot
     summed: frozenset[str] = frozenset()
     uneven: frozenset[int] = frozenset()  # factors whose dimensions need not be of one size, as in a reshape
+    fusion: Fusion | None = None  # only `fused.py` gives one
 
 
 @dataclass(frozen=True)
@@ -138,6 +156,7 @@ class Row:
     factors: Callable[[Operands], Factors | None] | None = None  # None: every operand must be whole
     # The attributes that spell out sizes, given operands whose shapes are those of one shard.
     local_attrs: Callable[[Operands], dict[str, Any]] | None = None
+    size_list: str | None = None  # the slot whose scalars, if it has any, override the attribute `shape`
     # Output shapes by slot, from the inputs and attributes alone. Raises ValueError where the inputs do not fit.
     shapes: Callable[[Operands], dict[str, list[Shape]]] | None = None
     bounds: Callable[[Operands], dict[str, list[Shape]]] | None = None  # the largest shapes, from `bounds.py`

@@ -12,7 +12,7 @@ from ..ir import Op, Var
 from .factoring import derive, factors
 from .norms import channel_axis
 from .reshapes import squeezed_factors
-from .row import Dims, Factors, Operands
+from .row import Factors, Operands
 from .rules import FactorRule, alike, along, relate
 from .sizes import own_dims, position, positions, trailing_dims
 from .table import by_type, forward_type, has, row
@@ -81,22 +81,6 @@ def average_of(op: Op) -> Average | None:
     if op.type == "nll_loss" and op.attr("reduction", "mean") == "mean":
         return Average(op.outputs["Out"][0], op.output("Total_weight"))
     return None
-
-
-def _einsum(o: Operands) -> Factors | None:
-    terms, arrow, result = o.static("equation").replace(" ", "").partition("->")
-    shapes = o.shapes("Operands")
-    labels: dict[str | int, int] = {}
-
-    def dims(term: str, rank: int) -> Dims:
-        before, _, after = term.partition("...")
-        unnamed = range(len(before) + len(after) - rank, 0)
-        return tuple(labels.setdefault(label, len(labels)) for label in (*before, *unnamed, *after))
-
-    operands = tuple(dims(term, len(shape)) for term, shape in zip(terms.split(","), shapes, strict=True))
-    if not arrow or any(len(set(each)) < len(each) for each in operands):  # a diagonal pairs one sample with another
-        return None
-    return Factors({"Operands": operands, "Out": (dims(result, len(o.shape("Out"))),)}, frozenset({"Out"}))
 
 
 def _set_value(o: Operands) -> Factors | None:
@@ -177,7 +161,6 @@ _RULES: dict[str, FactorRule] = by_type(
         "broadcast_tensors": _broadcast,
         "cross_entropy2": _first_dimension("X Label Y MatchX"),
         "dropout_nd": alike("X Out", _masked_axes),
-        "einsum": _einsum,
         "expand_as_v2": _expand_as,
         "fold unfold": _first_dimension("X Y"),
         "gather": _gather,

@@ -1,9 +1,14 @@
 """Ops that spell out sizes or positions, written anew for one rank's shard."""
 
+import math
+from fractions import Fraction
+
 from .. import ops as table
-from ..ir import AttrKind, DType, Mesh, Op, Role, Var, build
+from ..analysis.step import Step
+from ..ir import AttrKind, Mesh, Op, Role, Var, build
 from ..ir.attrs import make_attr
 from ..ir.edit import ProgramEdit
+from ..ir.layout import axes_of
 from ..ops import Trait
 
 _LOOKUP_ATTRS = ("padding_idx", "is_sparse", "is_distributed", "remote_prefetch")
@@ -13,14 +18,48 @@ def localised(edit: ProgramEdit, mesh: Mesh, anchor: Op, op: Op) -> Op:
     """`op` is `anchor` with its operands renamed to the shards."""
     if (sharded_type := table.row_sharded_type(op.type)) is not None:
         return _embedding(op, sharded_type, edit.vars[op.inputs["W"][0]], mesh)
-    if table.has(op, Trait.RESHAPES) and op.inputs.get("ShapeTensor"):
-        return _reshape_by_tensors(edit, anchor, op)
+    if op.inputs.get(slot := table.row(op.type).size_list or ""):
+        return _sized_by_tensors(edit, anchor, op, slot)
+    if source := op.input("Input"):
+        op = table.with_scaled_bounds(op, [Fraction(1, count) for count in _shard_counts(edit.vars[source], mesh)])
     return op.with_attrs(table.local_attrs(op, edit.vars))
+
+
+def measure_whole(edit: ProgramEdit, mesh: Mesh, step: Step, op: Op) -> None:
+    """An op that gives sizes reads the shard. Those of the whole tensor follow from that with no traffic."""
+    if not (op.reads and op.writes and edit.vars.keys() >= {*op.reads, *op.writes}):
+        return
+    counts, result = _shard_counts(edit.vars[op.reads[0]], mesh), edit.vars[op.writes[0]]
+    counts = counts if result.elements() == len(counts) else [math.prod(counts)]
+    if max(counts, default=1) == 1 or _are_dropped(step, result.name, counts):
+        return
+    role, reason = op.role & ~Role.LOSS, "the sizes of the whole tensor"
+    local = edit.temporary(f"{result.name}.local", result)
+    shards = edit.temporary(f"{result.name}.shards", Var("", result.dtype, result.shape))
+    each = [edit.temporary(f"{result.name}.count", shards, shape=(1,)) for _ in counts] if counts[1:] else [shards]
+    ops = [build.fill(var, count, role, on_cpu=True) for var, count in zip(each, counts)]
+    ops += [build.concat([var.name for var in each], shards.name, 0, role)] if counts[1:] else []
+    edit.change(op, op.renamed({}, {result.name: local.name}), "measures one shard")
+    edit.after(op, [*ops, build.multiply(local.name, shards.name, result.name, role)], reason)
+
+
+def _are_dropped(step: Step, sizes: str, counts: list[int]) -> bool:
+    """Whether readers only pick sizes that no axis shards. A traced model mostly asks for the batch's."""
+    marks = {sizes: tuple(counts)}
+    for reader in step.flow.readers(sizes):
+        picked = table.output_numbers(reader, step.vars, marks) if table.has(reader, Trait.REARRANGES) else {}
+        if {count for counts in picked.values() for count in counts} != {1}:
+            return False
+    return True
+
+
+def _shard_counts(var: Var, mesh: Mesh) -> list[int]:
+    return [mesh.group(axis).size if axis else 1 for axis in axes_of(var.mapping)]
 
 
 def _embedding(op: Op, sharded_type: str, shard: Var, mesh: Mesh) -> Op:
     """A shard of the rows gives zeros for the ids that it lacks."""
-    axis = shard.mapping[0]
+    axis = axes_of(shard.mapping)[0]
     if axis is None:
         return op
     group, rows = mesh.group(axis), shard.shape[0]
@@ -31,13 +70,13 @@ def _embedding(op: Op, sharded_type: str, shard: Var, mesh: Mesh) -> Op:
     return swapped.placed(varies=(group, starts))
 
 
-def _reshape_by_tensors(edit: ProgramEdit, anchor: Op, op: Op) -> Op:
-    out = edit.vars[op.outputs["Out"][0]]
-    tensors, shape = list(op.inputs["ShapeTensor"]), list(op.attr("shape"))
-    for dim, axis in enumerate(out.mapping):
+def _sized_by_tensors(edit: ProgramEdit, anchor: Op, op: Op, slot: str) -> Op:
+    out = edit.vars[op.output("Out") or op.inputs["Out" + table.GRAD][0]]
+    tensors, shape = list(op.inputs[slot]), list(op.attr("shape"))
+    for dim, axis in enumerate(axes_of(out.mapping)):
         if axis is not None:
-            size = edit.temporary(f"{out.name}.size", Var("", DType.INT32, (1,)))
+            size = edit.temporary(f"{out.name}.size", Var("", edit.vars[tensors[dim]].dtype, (1,)))
             fill = build.fill(size, out.shape[dim], anchor.role & ~Role.LOSS).with_attrs({"force_cpu": True})
             edit.before(anchor, [fill], f"the size of one shard along {axis}")
             tensors[dim], shape[dim] = size.name, out.shape[dim]
-    return op.replace(inputs={**op.inputs, "ShapeTensor": tuple(tensors)}).with_attrs({"shape": tuple(shape)})
+    return op.replace(inputs={**op.inputs, slot: tuple(tensors)}).with_attrs({"shape": tuple(shape)})

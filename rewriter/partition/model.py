@@ -6,6 +6,7 @@ from ..analysis.step import step_of
 from ..errors import MeshpassError
 from ..ir import Layout, Var
 from ..ir.edit import Edit
+from ..ir.layout import axes_of
 from ..ir.mesh import BATCH_AXIS
 from ..ir.plan import ChosenLayouts
 from .reshard import shard_of
@@ -27,7 +28,7 @@ class ModelPartition:
 def shard_variables(partition: ModelPartition) -> None:
     mappings = partition.propagation.mappings
     for group in partition.groups:
-        if not any(group.name in mapping for mapping in mappings.values()):
+        if not any(group.name in axes_of(mapping) for mapping in mappings.values()):
             raise MeshpassError(
                 f"nothing is split along {group.name}. Use it in a --shard, or leave it out of the mesh"
             )

@@ -8,10 +8,10 @@ from ..analysis.phases import Phase
 from ..errors import MeshpassError
 from ..ir import Layout, Mapping, Op, Role, Var, build
 from ..ir.edit import Predicates
-from ..ir.layout import Groups
+from ..ir.layout import Groups, axis_of
 from ..ir.op import Slots
 from ..ops import Trait
-from .local_ops import localised
+from .local_ops import localised, measure_whole
 from .model import ModelPartition
 from .reshard import Resharder, shard_of
 
@@ -34,7 +34,10 @@ class _Sharder:
     def run(self) -> None:
         for op in self.step.flow.ops:
             sharding = self.propagation.sharding.get(op)
-            if sharding or (sharding is not None and any(self._is_distributed(op, n) for n in op.reads + op.writes)):
+            if table.has(op, Trait.MEASURES):
+                measure_whole(self.edit, self.mesh, self.step, op)
+                self._forget(op.writes)
+            elif sharding or (sharding is not None and any(self._is_distributed(op, n) for n in op.reads + op.writes)):
                 self._shard(op, sharding)
             else:
                 self._forget(self.step.flow.writes[op])
@@ -64,7 +67,7 @@ class _Sharder:
         if sharding:
             new = localised(self.edit, self.mesh, op, new)
         if (new.type, new.inputs, new.outputs, new.attrs) != (op.type, op.inputs, op.outputs, op.attrs):
-            along = ", ".join(sorted(set(sharding.values())))
+            along = ", ".join(sorted(set(map(axis_of, sharding.values()))))
             self.edit.change(op, new, f"works on one shard along {along}" if sharding else "needs its operands whole")
 
     def _inputs(self, op: Op, sharding: FactorSharding, carried: Groups) -> Slots:
@@ -101,7 +104,8 @@ class _Sharder:
         return partial if laid_out(self.step.vars[source], dims, sharding) == self.mappings[source] else _COMPLETE
 
     def _passes_through(self, op: Op, partial: Groups) -> bool:
-        return bool(partial) and {group.name for group in partial}.isdisjoint(self.propagation.sharding[op].values())
+        sharded = map(axis_of, self.propagation.sharding[op].values())
+        return bool(partial) and {group.name for group in partial}.isdisjoint(sharded)
 
     def _operand(self, op: Op, slot: str, name: str, mapping: Mapping, carried: Groups) -> str:
         partial = self._partial(op, name)

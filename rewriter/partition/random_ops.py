@@ -8,7 +8,7 @@ from ..analysis.randomness import draws_anew, shared_seed
 from ..errors import MeshpassError
 from ..ir import Op, ProcessGroup, Role, build
 from ..ir.edit import Edit
-from ..ir.layout import first_of
+from ..ir.layout import axes_of, first_of
 from ..ops import Trait
 from .model import ModelPartition
 from .reshard import Resharder
@@ -25,7 +25,7 @@ def agree_on_draws(partition: ModelPartition) -> None:
         if not draws_anew(op, flow) or _seeds_dropouts(op, propagation):
             continue
         if table.has(op, Trait.TAKES_SEED):
-            same = [group for group in groups if group.name not in propagation.sharding[op].values()]
+            same = [group for group in groups if group.name not in axes_of(propagation.sharding[op].values())]
             _seed_dropout(edit, op, same, seeds, propagation)
         elif table.has(op, Trait.DROPS_INSIDE):
             _require_shards(op, groups, propagation)

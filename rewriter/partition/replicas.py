@@ -5,7 +5,7 @@ from ..analysis.step import step_of
 from ..errors import MeshpassError
 from ..ir.edit import Edit
 from ..ir.job import Job
-from ..ir.layout import Groups, Layout
+from ..ir.layout import Groups, Layout, axes_of
 from ..ir.mesh import BATCH_AXIS
 from ..ops import Trait
 from .buckets import USUAL_BYTES
@@ -42,7 +42,7 @@ class ReplicaPartition:
         return frozenset(
             group
             for group in self.split_by
-            if (layout.per_replica if group == self.batch else group.name in layout.dims)
+            if (layout.per_replica if group == self.batch else group.name in axes_of(layout.dims))
         )
 
 

@@ -1,14 +1,16 @@
 """The one resharder: the ops that take a value from one layout to another. It builds all of a job's collectives."""
 
+from itertools import accumulate
+
 from ..ir import Layout, Mapping, Mesh, Op, ProcessGroup, RankMask, Var, build
 from ..ir.edit import ProgramEdit
-from ..ir.layout import REPLICATED, Reduction
+from ..ir.layout import CONTIGUOUS, REPLICATED, Reduction, axes_of, axis_of, sections_of
 
 
 def shard_of(var: Var, mapping: Mapping, mesh: Mesh) -> Var:
     """One rank's shard of the variable, under another mapping."""
     sizes = mesh.sizes()
-    each = zip(var.shape, var.mapping, mapping)
+    each = zip(var.shape, axes_of(var.mapping), axes_of(mapping))
     shape = tuple(size * sizes.get(old or "", 1) // sizes.get(new or "", 1) for size, old, new in each)
     return var.replace(shape=shape, layout=Layout(mapping))
 
@@ -55,7 +57,7 @@ class Resharder:
         for index, (dim, group) in enumerate(moves):
             dims, gathers = list(value.mapping), dim is not None and value.mapping[dim] is not None
             if dim is not None:
-                dims[dim] = None if gathers else group.name
+                dims[dim] = None if gathers else mapping[dim]
             like = shard_of(value, tuple(dims), self.mesh)
             like.layout = like.layout._replace(partial=value.layout.partial - {group})
             suffix = "summed" if dim is None else "gathered" if gathers else "sliced"
@@ -65,27 +67,45 @@ class Resharder:
             elif gathers:
                 ops += self._gather(value, result, dim, group, hint)
             else:
-                ops.append(build.own_slice(value.name, result, dim, group, self.role))
+                ops += self._slice(value, result, dim, group, hint)
             value = result
         return ops, value
 
     def _moves(self, source: Mapping, target: Mapping) -> list[tuple[int | None, ProcessGroup]]:
         """The dimensions to gather, and then those to slice."""
         differing = [dim for dim, (old, new) in enumerate(zip(source, target)) if old != new]
-        return [(dim, self.mesh.group(axis)) for side in (source, target) for dim in differing if (axis := side[dim])]
+        splits = ((dim, side[dim]) for side in (source, target) for dim in differing)
+        return [(dim, self.mesh.group(axis_of(split))) for dim, split in splits if split]
 
     def _gather(self, shard: Var, result: Var, dim: int, group: ProcessGroup, hint: str) -> list[Op]:
-        if dim == 0:
+        is_contiguous = sections_of(shard.mapping[dim]) == CONTIGUOUS
+        if dim == 0 and is_contiguous:
             return [build.all_gather(shard.name, result.name, group, self.role)]
         # Paddle gathers along the first dimension only.
         shape = (max(shard.shape[0] * group.size, -1), *shard.shape[1:])
         stacked = self.edit.temporary(f"{hint}.stacked", result, shape=shape).name
-        shards = [self.edit.temporary(f"{hint}.part", result, shape=shard.shape).name for _ in range(group.size)]
-        return [
-            build.all_gather(shard.name, stacked, group, self.role),
-            build.split(stacked, shards, self.role),
-            build.concat(shards, result.name, dim, self.role),
-        ]
+        parts = [self.edit.temporary(f"{hint}.part", result, shape=shard.shape).name for _ in range(group.size)]
+        ops = [build.all_gather(shard.name, stacked, group, self.role), build.split(stacked, parts, self.role)]
+        if not is_contiguous:
+            by_rank = [self._sections(shard, result, dim, hint) for _ in parts]
+            ops += [build.split_sections(part, sections, dim, self.role) for part, sections in zip(parts, by_rank)]
+            parts = [var.name for section in zip(*by_rank) for var in section]
+        return [*ops, build.concat(parts, result.name, dim, self.role)]
+
+    def _slice(self, whole: Var, shard: Var, dim: int, group: ProcessGroup, hint: str) -> list[Op]:
+        if sections_of(shard.mapping[dim]) == CONTIGUOUS:
+            return [build.own_slice(whole.name, shard, dim, group, self.role)]
+        parts = self._sections(shard, whole, dim, hint)
+        starts = accumulate((part.shape[dim] * group.size for part in parts), initial=0)
+        ops = [build.own_slice(whole.name, part, dim, group, self.role, start) for part, start in zip(parts, starts)]
+        return [*ops, build.concat([part.name for part in parts], shard.name, dim, self.role)]
+
+    def _sections(self, shard: Var, like: Var, dim: int, hint: str) -> list[Var]:
+        """A new variable for each section of a shard."""
+        sections = sections_of(shard.mapping[dim])
+        sizes = (shard.shape[dim] * share // sum(sections) for share in sections)
+        shapes = ((*shard.shape[:dim], size, *shard.shape[dim + 1 :]) for size in sizes)
+        return [self.edit.temporary(f"{hint}.section", like, shape=shape) for shape in shapes]
 
     def _ring(self, group: ProcessGroup) -> ProcessGroup:
         return group._replace(channel=self.channel)

@@ -4,7 +4,7 @@ from .. import ops as table
 from ..analysis.dataflow import flow_of
 from ..analysis.randomness import drawn_values
 from ..ir import Role
-from ..ir.layout import first_of
+from ..ir.layout import axes_of, first_of
 from ..ops import Trait
 from .model import ModelPartition
 from .reshard import Resharder, shard_of
@@ -35,7 +35,7 @@ def shard_startup(partition: ModelPartition) -> None:
         else:
             full = startup.temporary(f"{name}.whole", var)
             renames[name] = full.name
-            groups = [mesh.group(axis) for axis in mapping if axis is not None and name in drawn]
+            groups = [mesh.group(axis) for axis in axes_of(mapping) if axis is not None and name in drawn]
             shared = [op for group in groups for op in resharder.in_place(full.name, first_of(group))]
             startup.after(writers[-1], shared, "all shards come from one random tensor")
             sliced, _ = resharder.copy(full, mapping, name, into=shard)

@@ -5,6 +5,7 @@ from ..analysis.layouts import mapping_problem
 from ..errors import MeshpassError
 from ..ir import BATCH_AXIS, Mapping, Var
 from ..ir.job import Job
+from ..ir.layout import format_mapping
 from ..syntax import matching
 
 
@@ -19,8 +20,7 @@ def given_mappings(job: Job, variables: dict[str, Var]) -> dict[str, Mapping]:
     stored = {name: var.mapping for name, var in variables.items() if var.layout.dims and job.plan.annotated}
     for name, mapping in (stored | typed).items():
         if problem := mapping_problem(variables[name], mapping, job.mesh):
-            formatted = ",".join(axis or "-" for axis in mapping)
-            raise MeshpassError(f"{name} cannot have the mapping {formatted}: {problem}")
+            raise MeshpassError(f"{name} cannot have the mapping {format_mapping(mapping)}: {problem}")
 
     batch = batch_dimensions(job.main) if any(BATCH_AXIS in m for m in (stored | typed).values()) else {}
     stored, typed = _without_batch(stored, batch), _without_batch(typed, batch)

@@ -9,18 +9,17 @@ import numpy as np
 from ..errors import MeshpassError
 from ..ir import BATCH_AXIS, Mesh, ProcessGroup, Shape
 from ..ir.manifest import StateEntry
+from ..ir.shards import Sharding, shard_index, sharding_of, whole_shape
 from ..syntax import suggestion
 from .backend import Array, widened
 from .rank_state import SERIAL
-
-Index = tuple[int | slice, ...]
 
 
 @dataclass
 class Tensor:
     shard: Shape
     dtype: np.dtype[Any]
-    dim_groups: Sequence[ProcessGroup | None]  # by dimension
+    sharding: Sharding
     replicas: ProcessGroup | None  # each has a value of its own, and the whole tensor stacks them
     sources: list[int]  # the ranks to read it from, one for each shard
     holders: list[int]
@@ -30,13 +29,11 @@ class Tensor:
     @property
     def shape(self) -> Shape:
         stacked = (self.replicas.size,) if self.replicas else ()
-        return stacked + tuple(size * group.size if group else size for size, group in zip(self.shard, self.dim_groups))
+        return stacked + whole_shape(self.sharding, self.shard)
 
-    def index(self, rank: int) -> Index:
-        index: Index = (self.replicas.position(rank),) if self.replicas else ()
-        for size, dim_group in zip(self.shard, self.dim_groups):
-            index += (dim_group.shard(rank, size * dim_group.size) if dim_group else slice(None),)
-        return index
+    def index(self, rank: int) -> tuple[Any, ...]:
+        replica = (self.replicas.position(rank),) if self.replicas else ()
+        return replica + shard_index(self.sharding, rank, whole_shape(self.sharding, self.shard))
 
 
 class StateLayout:
@@ -104,16 +101,15 @@ class StateLayout:
         if not ranks or not held.keys() >= set(ranks) or max(entry.dims_mapping, default=-1) >= len(mesh.axes):
             raise MeshpassError(f"the manifest and the programs disagree on {name_of(key)}. Write the job again")
         shard = tuple(held[ranks[0]]["shape"])
-        axes = dict(enumerate(entry.dims_mapping))
-        dim_groups = mesh.dim_groups(axes.get(i, -1) for i in range(len(shard)))
-        groups = [group for group in (replicas, *dim_groups) if group]
+        sharding = sharding_of(mesh, entry.dims_mapping[: len(shard)], entry.sections)
+        groups = [*filter(None, [replicas]), *(dim.group for dim in sharding if dim)]
         sources = {tuple(group.position(rank) for group in groups): rank for rank in reversed(ranks)}
         if len(sources) != np.prod([group.size for group in groups]):
             raise MeshpassError(f"the manifest names no rank for a shard of {name_of(key)}. Write the job again")
         return Tensor(
             shard,
             np.dtype(held[ranks[0]]["dtype"]),
-            dim_groups,
+            sharding,
             replicas,
             sorted(sources.values()),
             holders=list(held),

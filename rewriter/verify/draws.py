@@ -9,9 +9,10 @@ import numpy as np
 from .. import ops as table
 from ..ir import Mesh, Op, Shape
 from ..ir.numbers import Array
+from ..ir.shards import shard_index, shard_number, whole_shape
 from ..ops import Trait
 from ..simulate.machine import Machine
-from .shards import shard_index, split_axes, whole_shape
+from .shards import annotated_sharding
 
 
 def _uniform(key: Hashable, shape: Shape) -> Array:
@@ -57,11 +58,11 @@ class Draws:
         if seed and (seed, shape) in self._by_seed:
             return self._by_seed[seed, shape]
 
-        axes = split_axes(self.mesh, var)
-        whole = whole_shape(self.mesh, axes, shape)
-        shard = shard_index(self.mesh, machine.rank, axes, whole)
+        sharding = annotated_sharding(self.mesh, var)
+        whole = whole_shape(sharding, shape)
+        shard = shard_index(sharding, machine.rank, whole)
         place = serial, self.moments[machine.rank]
-        claim = place, tuple((dim, span.start) for dim, span in enumerate(shard) if span.start)
+        claim = place, shard_number(sharding, machine.rank)
         if serial in self._common:
             place = serial, (self.moments[machine.rank][0], 0)
         values = self._anew(shape) if claim in self._taken else _uniform((self.seed, place), whole)[shard]

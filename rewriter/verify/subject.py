@@ -12,11 +12,12 @@ from ..analysis.step import Step
 from ..ir import Op, Program, Role, Var
 from ..ir.manifest import Manifest, StateEntry
 from ..ir.numbers import Array
+from ..ir.shards import Sharding, shard_index, sharding_of, whole_shape
 from ..simulate.machine import Hook, Machine, RunError
 from ..simulate.ranks import run_together
 from .draws import Draws
 from .feeds import Batch
-from .shards import shard_index, split_axes, whole_shape
+from .shards import annotated_sharding
 
 
 class LocalTensor(NamedTuple):
@@ -25,7 +26,7 @@ class LocalTensor(NamedTuple):
     rank: int
     variable: str
     value: Array
-    axes: Sequence[int]
+    sharding: Sharding
     op: Op | None
 
 
@@ -76,10 +77,10 @@ class Subject:
         """The parameter whose gradient the variable holds, or a summand or a copy of that."""
         return self._parameters.get(var.identity.gradient_of or "")
 
-    def local(self, rank: int, name: str, axes: Sequence[int] = ()) -> LocalTensor:
+    def local(self, rank: int, name: str, sharding: Sharding = ()) -> LocalTensor:
         if name not in self.machines[rank].values:
             raise RunError(f"{name} holds no value", rank)
-        return LocalTensor(rank, name, self.machines[rank].values[name], axes, self._writers[rank].get(name))
+        return LocalTensor(rank, name, self.machines[rank].values[name], sharding, self._writers[rank].get(name))
 
     def state(self, name: str) -> list[LocalTensor]:
         """The most precise value of a serial tensor: on the ranks that the manifest names, and on any that reads it."""
@@ -98,13 +99,15 @@ class Subject:
             if replica in (None, self.mesh.replicas.position(rank))
         ]
         ranks = dict.fromkeys(readers if replica else [*entry.ranks, *readers])
-        return [self.local(rank, variable, entry.dims_mapping) for rank in ranks]
+        return [
+            self.local(rank, variable, sharding_of(self.mesh, entry.dims_mapping, entry.sections)) for rank in ranks
+        ]
 
     def align_statistics(self, state: dict[str, Array]) -> None:
         """Every replica goes on from these, so that each update is compared alone."""
         for name in filter(state.__contains__, self.statistics):
             for local in self.everywhere(name):
-                where = shard_index(self.mesh, local.rank, local.axes, state[name].shape)
+                where = shard_index(local.sharding, local.rank, state[name].shape)
                 self.machines[local.rank].values[local.variable] = np.asarray(state[name][where])
 
     def working_copies(self, name: str) -> Iterator[LocalTensor]:
@@ -115,15 +118,15 @@ class Subject:
         for rank, programs in enumerate(self.ranks):
             var = programs["main"].vars.get(name)
             if var is not None and var.persistable:
-                yield self.local(rank, name, shards[0].axes)
+                yield self.local(rank, name, shards[0].sharding)
 
     def joined(self, shards: Sequence[LocalTensor]) -> Array:
         """The whole tensor. Where ranks hold the same shard, the first one's counts."""
         first = shards[0]
-        whole = np.empty(whole_shape(self.mesh, first.axes, first.value.shape), first.value.dtype)
+        whole = np.empty(whole_shape(first.sharding, first.value.shape), first.value.dtype)
         filled = np.zeros(whole.shape, bool)
         for local in reversed(shards):
-            where = shard_index(self.mesh, local.rank, local.axes, whole.shape)
+            where = shard_index(local.sharding, local.rank, whole.shape)
             if whole[where].shape != local.value.shape:
                 raise RunError(f"{local.variable} has another shape than on rank {first.rank}", local.rank, local.op)
             whole[where], filled[where] = local.value, True
@@ -143,7 +146,9 @@ class Subject:
             parameter = self.parameter_of(var)
             is_new = machine.rank not in self.gradients.get(parameter or "", ())
             if parameter and is_new and _is_models(op, machine.variables):
-                self.gradients[parameter][machine.rank] = self.local(machine.rank, var.name, split_axes(self.mesh, var))
+                self.gradients[parameter][machine.rank] = self.local(
+                    machine.rank, var.name, annotated_sharding(self.mesh, var)
+                )
 
     def _after(self, machine: Machine, op: Op) -> None:
         self._writers[machine.rank].update(dict.fromkeys(op.writes + machine.views_of(op.writes), op))

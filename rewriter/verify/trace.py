@@ -5,11 +5,12 @@ import numpy as np
 from .. import ops as table
 from ..ir import Op, Role, Var
 from ..ir.attrs import PARTIAL_AXES, RECOMPUTED
+from ..ir.shards import shard_index
 from ..ops import Trait
 from ..simulate.machine import Machine
 from .reference import Values
 from .result import Mismatch
-from .shards import shard_index, split_axes
+from .shards import annotated_sharding
 from .subject import Subject
 from .tolerance import describe, distance, norm
 
@@ -24,7 +25,7 @@ class Tracer:
         self.subject, self.serial, self.loss_gradient, self.tolerance = subject, serial, loss_gradient, tolerance
 
     def __call__(self, machine: Machine, op: Op) -> None:
-        if op.role & (Role.OPTIMIZE | Role.SCHEDULE):
+        if op.role & (Role.OPTIMIZE | Role.SCHEDULE) or table.has(op, Trait.MEASURES):  # that may measure a shard
             return
         # A replay makes a serial value under another name. Other copies may be on their way between layouts.
         replays = RECOMPUTED in op.attrs and not (table.row(op.type).collective or table.has(op, Trait.SPLICES))
@@ -43,6 +44,6 @@ class Tracer:
         expected, found, mesh = serial[name], machine.values[var.name], self.subject.mesh
         if gradient_of and self.loss_gradient and self.loss_gradient in machine.values:  # the loss may be scaled
             expected = expected * np.mean(machine.values[self.loss_gradient]) / np.mean(serial[self.loss_gradient])
-        expected = expected[shard_index(mesh, machine.rank, split_axes(mesh, var), expected.shape)]
+        expected = expected[shard_index(annotated_sharding(mesh, var), machine.rank, expected.shape)]
         if distance(found, expected) > self.tolerance * norm(expected) and norm(expected) > 0:
             raise Mismatch(describe(found, expected), var.name, machine.rank, op)

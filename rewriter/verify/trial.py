@@ -13,12 +13,12 @@ from .. import ops as table
 from ..ir import Op, Role
 from ..ir.identity import final_gradients
 from ..ir.numbers import Array
+from ..ir.shards import shard_index
 from ..simulate.machine import Hook, Machine, RunError
 from . import tolerance as measure
 from .reference import Expected, Jitter, Reference, Values
 from .result import Mismatch, UnfitBatchError, Verdict, ZeroGradientsError
 from .scaling import LossScale
-from .shards import shard_index
 from .subject import LocalTensor, Subject
 from .tolerance import Tolerance, distance, finite_norm, norm
 from .trace import Tracer
@@ -62,7 +62,7 @@ class Trial:
         self._take_state(as_rank(0))
         for name, value in self.state.items():
             shards = self.subject.state(name)
-            if all(axis < 0 for axis in shards[0].axes) or shards[0].value.size == value.size:
+            if shards[0].value.size == value.size:
                 continue
             limit = self._rounding(name, value) + measure.storage_error(value)
             if not any(distance(value, as_rank(rank)[name]) <= limit for rank in range(self.subject.mesh.ranks)):
@@ -128,7 +128,7 @@ class Trial:
     def overflow(self, parameter: str) -> None:
         """An infinity in one replica's gradient, and where that is split, in one shard of it alone."""
         before, mesh = self.state, self.subject.mesh
-        is_split = any(axis >= 0 for axis in self.subject.state(parameter)[0].axes)
+        is_split = any(self.subject.state(parameter)[0].sharding)
         ranks = [rank for rank in range(mesh.ranks) if mesh.replicas.position(rank) == 0][-1 if is_split else 0 :]
 
         def poison(machine: Machine, op: Op) -> None:
@@ -261,7 +261,7 @@ class Trial:
         worst = 0.0
         for local in shards:
             wanted = np.asarray(expected)
-            wanted = wanted[shard_index(self.subject.mesh, local.rank, local.axes, wanted.shape)]
+            wanted = wanted[shard_index(local.sharding, local.rank, wanted.shape)]
             error = distance(local.value, wanted)
             if not error <= limit < float("inf"):  # a limit of NaN must not pass everything
                 how = measure.describe(local.value, wanted)

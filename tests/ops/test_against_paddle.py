@@ -59,6 +59,8 @@ class Cut:
 
     def joined(self, results):
         for slot, name, axis in self.axes(self.op.outputs):
+            if slot == "InnerCache":  # einsum's workspace
+                continue
             parts = [results.get(self.name(name, part)) for part in range(PARTS)]
             if axis is not None:
                 yield name, np.concatenate(parts, axis)

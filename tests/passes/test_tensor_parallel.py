@@ -1,9 +1,11 @@
+import json
+
 import numpy as np
 import pytest
 
 from support import descs, feeds
 from support.cluster import Cluster
-from support.commands import manifest_of, refusal, rewrite, run
+from support.commands import invoke, manifest_of, passes, refusal, report, rewrite, run
 from support.compare import assert_trains_alike, serial_run
 from support.models import variants, with_optimizer
 
@@ -30,8 +32,15 @@ def ops_of(cluster, op_type):
         ("convnet", 3, 1),
         (variants.masked_post_norm, 6, 3),
         (variants.fused_by_head, 4, 5),
-        (variants.fused_in_thirds, 2, 3),
-        (variants.fused_and_indexed, 2, 3),
+        (variants.fused_in_thirds, 4, 5),
+        (variants.fused_and_indexed, 4, 5),
+        (variants.fused_and_sliced, 4, 5),
+        (variants.fused_and_split_by_head, 4, 5),
+        (variants.one_weight_in_thirds, 4, 5),
+        (variants.gate_with_up, 4, 5),
+        (variants.joined_branches, 5, 5),
+        (variants.measured_heads, 6, 5),
+        (variants.with_einsum, 6, 5),
         (variants.grouped_queries, 6, 5),
         (variants.interleaved_groups, 6, 5),
         (variants.one_key_head, 4, 7),
@@ -48,13 +57,58 @@ def test_the_pairs_that_it_finds_train_alike_and_gather_nothing(model, builder, 
     cluster = assert_trains_alike(model(builder), job)
     assert len(split_weights(job)) == weights
     assert [call.type for call in cluster.log] == ["all_reduce"] * sums * feeds.STEPS
+    assert report("check", job)["findings"] == []
 
 
 def test_it_prints_its_choice_and_the_weights_that_stay_whole(model):
-    notes = run("apply", model(variants.fused_in_thirds), *SPLIT).stderr
-    assert "by column linear_6.w_0=-,mp, then by row linear_8.w_0=mp,-" in notes
-    assert "58% of the weights' elements are in no pair and stay whole: linear_2.w_0 [16, 48], " in notes
-    assert "linear_4.w_0 [16, 16]" in notes
+    notes = run("apply", model(variants.heads_in_the_batch), *SPLIT).stderr
+    assert "linear_2.w_0 and linear_8.w_0 are no pair, because reshape2 (writes reshape2_6.tmp_0) needs " in notes
+    assert "by column linear_10.w_0=-,mp, then by row linear_12.w_0=mp,-" in notes
+    assert "58% of the weights' elements are in no pair and stay whole: linear_0.w_0 [16, 16], " in notes
+
+
+def test_a_size_that_the_axis_does_not_divide_is_named(model):
+    notes = run("apply", model(variants.grouped_queries), "--mesh", "mp=4", "-p", "tensor-parallel").stderr
+    assert "are no pair, because " in notes
+    assert "which mp=4 does not divide" in notes
+
+
+@pytest.mark.parametrize("builder", [variants.fused_and_sliced, variants.fused_and_indexed, variants.measured_heads])
+def test_fused_and_measured_layers_combine_with_the_other_passes(model, builder):
+    others = passes("amp:level=o2,init_loss_scaling=64", "recompute", "sharding:stage=3", "gradient-merge:steps=2")
+    job = rewrite(model(builder), "--mesh", "dp=2,mp=2", "-p", "tensor-parallel", *others)
+    assert_trains_alike(model(builder), job, "float16")
+    assert report("check", job)["findings"] == []
+    assert json.loads(invoke("verify", model(builder), job, "--format", "json").stdout)["mismatch"] is None
+
+
+def test_only_a_job_with_sections_has_the_second_format(model):
+    fused = manifest_of(rewrite(model(variants.fused_and_sliced), *SPLIT))
+    assert (fused["format"], fused["state"]["linear_2.w_0"]["sections"]) == (2, [[1], [2, 1, 1]])
+    assert manifest_of(rewrite(model(variants.fused_by_head), *SPLIT))["format"] == 1
+
+
+def test_sections_can_be_given_and_annotated(model):
+    serial, specs = model(variants.fused_in_thirds), shards("linear_2.w_0=-,mp:3", "linear_4.w_0=mp,-")
+    annotated = rewrite(serial, "--mesh", "mp=2", *specs, "-p", "annotate")
+    assert "{-, mp:3}" in run("diff", serial, annotated, "--full").stdout
+    cluster = assert_trains_alike(serial, rewrite(annotated, *SPLIT))
+    assert {call.type for call in cluster.log} == {"all_reduce"}
+
+
+@pytest.mark.parametrize("sections", ["mp:0", "mp:", "mp:1+", "mp:a", "mp:1000", "mp:5"])
+def test_sections_that_make_no_sense_are_refused(model, sections):
+    assert "sections" in refusal(
+        "apply", model(variants.fused_in_thirds), *SPLIT, *shards(f"linear_2.w_0=-,{sections}")
+    )
+
+
+def test_shards_can_add_to_the_search_and_override_it(model):
+    serial, search = model(variants.grouped_queries), ("--mesh", "mp=2", "-p", "tensor-parallel:search=true")
+    job = rewrite(serial, *search, *shards("linear_0.w_0=-,mp", "linear_10.w_0=-,-"))
+    assert split_weights(job) >= {f"linear_{number}.w_0" for number in (0, 2, 4, 6, 8)}
+    assert "linear_10.w_0" not in split_weights(job)
+    assert_trains_alike(serial, job)
 
 
 def test_lamb_is_exact_and_says_what_it_costs(model):
@@ -69,6 +123,8 @@ def test_lamb_is_exact_and_says_what_it_costs(model):
     [
         (variants.fused_in_thirds, ["linear_2.w_0=-,mp", "linear_4.w_0=mp,-"]),
         (variants.fused_and_indexed, ["linear_2.w_0=-,mp", "linear_4.w_0=mp,-"]),
+        (variants.fused_in_thirds, ["linear_2.w_0=-,mp:2+1", "linear_4.w_0=mp:2,-"]),
+        (variants.fused_and_sliced, ["linear_2.w_0=mp:4,-", "linear_4.w_0=-,mp:3+1"]),
         (variants.biased_pair, ["*.w=mp,-", "down.b=mp", "up.w_velocity_0=-,mp"]),
         ("lstm", ["linear_0.w_0=mp,-"]),
         ("cond", ["linear_*.w_0=-,mp"]),

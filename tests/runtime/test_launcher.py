@@ -13,6 +13,7 @@ from support.commands import ROOT, passes, rewrite
 from support.compare import TOLERANCES, distance, serial_run
 from support.launcher import launch
 from support.models import losses as loss_models
+from support.models import variants
 from support.models.parts import classify, features, linear, momentum
 
 DP = ["data-parallel"]
@@ -53,6 +54,7 @@ RESTARTED = {
     "restarted stage 1": ("finetune", "dp=2", STAGES["stage 1"]),
     "restarted stage 3": ("finetune", "dp=2", STAGES["stage 3"]),
     "restarted tensor parallel": ("gpt", "mp=2", ["tensor-parallel"]),
+    "restarted fused weights": (variants.fused_and_sliced, "mp=2", ["tensor-parallel"]),
     "restarted rnn": ("lstm", "dp=2", STAGES["stage 2"]),
     "larger than a message": (lambda: (classify(linear(linear(features(), 1500), 1500)), momentum()), "dp=2", DP),
 }

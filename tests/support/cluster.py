@@ -95,6 +95,10 @@ class Cluster:
         whole = np.empty(np.multiply(piece.shape, counts), piece.dtype)
         for place, piece in pieces.items():
             whole[tuple(slice(i * size, (i + 1) * size) for i, size in zip(place, piece.shape))] = piece
+        for dim, sections in enumerate(entry.get("sections", ())):
+            edges = np.cumsum(sections)[:-1] * piece.shape[dim] // sum(sections)
+            by_rank = [np.split(shard, edges, dim) for shard in np.split(whole, counts[dim], dim)]
+            whole = np.concatenate([part for section in zip(*by_rank) for part in section], dim)
         return whole
 
     def _run(self, which):

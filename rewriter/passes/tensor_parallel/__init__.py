@@ -9,7 +9,7 @@ from ...ir import BATCH_AXIS
 from ...ir.edit import Edit
 from ...ir.job import Job
 from ...ir.plan import ChosenLayouts
-from ..base import Pass
+from ..base import Pass, option
 from .choice import first_mappings
 
 
@@ -24,6 +24,8 @@ class TensorParallel(Pass):
     name = "tensor-parallel"
     takes_shards = True
 
+    search: bool | None = option(None, "Search for pairs beside what --shard gives. By default, only without --shard")
+
     def run(self, job: Job) -> Edit:
         named = [axis for axis in job.mesh.axes if axis != BATCH_AXIS]
         if not named:
@@ -33,7 +35,7 @@ class TensorParallel(Pass):
         edit, step = Edit(job, self.name), step_of(with_known_sizes(job.main))
         edit.plan = replace(job.plan, split=job.plan.split | dict.fromkeys(named, self.name), annotated=True)
         axes = [axis for axis in named if job.mesh.group(axis).size > 1]
-        chosen = ChosenLayouts(self.name, first_mappings(edit, step, axes))
+        chosen = ChosenLayouts(self.name, first_mappings(edit, step, axes, self.search))
         if axes:
             edit.plan = replace(edit.plan, chosen=chosen)
         else:

@@ -9,20 +9,28 @@ from ...errors import MeshpassError
 from ...ir import BATCH_AXIS, Mapping, Shape, Var, VarKind
 from ...ir.edit import Edit
 from ...ir.job import Job
+from ...ir.layout import axes_of, axis_of
 from ...ir.plan import ShardRule
 from ...ops import Trait
+from ...syntax import matching
 from ..shards import given_mappings
-from .pairs import find_pairs
+from .pairs import MissedPair, find_pairs, missed_pairs
+from .regions import Region, Regions
 
 _MOST_NAMED = 6
 _MOST_ALIKE = 4
 
 
-def first_mappings(edit: Edit, step: Step, axes: list[str]) -> dict[str, Mapping]:
+def first_mappings(edit: Edit, step: Step, axes: list[str], search: bool | None) -> dict[str, Mapping]:
     """`axes` are those to split along."""
     given, fixed = _given_along(edit.job, step, axes), _must_stay_whole(edit.job, step)
-    if axes and not edit.job.plan.shard_rules and not any(map(any, given.values())):
-        given = _pair_up(edit, step, axes[0], fixed)
+    if not edit.job.plan.shard_rules and not any(map(any, given.values())):
+        given, search = {}, search is not False
+    if axes and search:
+        # Annotations hold a mapping for every variable. Only those that the user gave, and splits, bind the search.
+        typed = matching([rule.pattern for rule in edit.job.plan.shard_rules], given, "variable")
+        given = {name: mapping for name, mapping in given.items() if any(mapping) or name in typed}
+        given |= _pair_up(edit, step, axes[0], given | {name: whole(step.vars[name]) for name in fixed})
     for name, why in fixed.items():
         if any(given.get(name, ())):
             edit.note(f"{name} stays whole, because {why}")
@@ -33,12 +41,12 @@ def first_mappings(edit: Edit, step: Step, axes: list[str]) -> dict[str, Mapping
 def _given_along(job: Job, step: Step, axes: list[str]) -> dict[str, Mapping]:
     given = given_mappings(job, step.vars)
     for name, mapping in given.items():
-        if BATCH_AXIS in mapping:
+        if BATCH_AXIS in axes_of(mapping):
             raise MeshpassError(
                 f"{name} is mapped to {BATCH_AXIS} on a dimension that is not the batch. "
                 "Use another axis, or -p sharding to spread state over the replicas"
             )
-    return {name: tuple(axis if axis in axes else None for axis in mapping) for name, mapping in given.items()}
+    return {name: tuple(s if s and axis_of(s) in axes else None for s in mapping) for name, mapping in given.items()}
 
 
 def _must_stay_whole(job: Job, step: Step) -> dict[str, str]:
@@ -60,19 +68,29 @@ def _must_stay_whole(job: Job, step: Step) -> dict[str, str]:
     return {name: why for name, why in found.items() if name in step.vars}
 
 
-def _pair_up(edit: Edit, step: Step, axis: str, fixed: dict[str, str]) -> dict[str, Mapping]:
-    size = edit.job.mesh.group(axis).size
-    pairs = find_pairs(step, size, fixed.keys())
-    if not pairs:
+def _pair_up(edit: Edit, step: Step, axis: str, given: dict[str, Mapping]) -> dict[str, Mapping]:
+    group = edit.job.mesh.group(axis)
+
+    def mappings(region: Region) -> dict[str, Mapping]:
+        """Of the weights, and of the values that hold sections. The others follow."""
+        return {
+            name: tuple(split if each == dim else None for each in range(len(step.vars[name].shape)))
+            for (name, dim), split in region.splits.items()
+            if name in region.columns or name in region.rows or split != axis
+        }
+
+    regions = Regions(step, group)
+    pairs = find_pairs(regions, lambda region: all(given.get(n, m) == m for n, m in mappings(region).items()))
+    chosen = {name: mapping for pair in pairs for name, mapping in mappings(pair).items()}
+    split = {name for name, mapping in (given | chosen).items() if any(mapping)}
+    missed = _missed(missed_pairs(regions, split.__contains__))
+    if not split:
         raise MeshpassError(
-            f"found no pair of column and row matmuls that {axis}={size} divides, with only ops that can be split "
-            "between them. Say what to split with --shard"
+            f"found no pair of column and row matmuls that {axis}={group.size} divides, with only ops that can be "
+            f"split between them. {''.join(f'{text}. ' for text in missed[:1])}Say what to split with --shard"
         )
-    chosen: dict[str, Mapping] = {}
     alike: defaultdict[tuple[Shape, ...], list[str]] = defaultdict(list)
     for pair in pairs:
-        for name, split in (pair.columns | pair.rows).items():
-            chosen[name] = tuple(axis if dim == split else None for dim in range(len(step.vars[name].shape)))
         columns, rows = (" ".join(str(ShardRule(n, chosen[n])) for n in side) for side in (pair.columns, pair.rows))
         shapes = tuple(step.vars[name].shape for name in pair.columns | pair.rows)
         alike[shapes].append(f"by column {columns}, then by row {rows}")
@@ -81,13 +99,27 @@ def _pair_up(edit: Edit, step: Step, axis: str, fixed: dict[str, str]) -> dict[s
             choices[1:] = [f"likewise in {len(choices) - 1} more places, up to {choices[-1].rpartition(' ')[2]}"]
         for choice in choices:
             edit.note(choice)
-    _note_left_whole(edit, step.vars, chosen)
+    for text in missed:
+        edit.note(text)
+    _note_left_whole(edit, step.vars, split)
     return chosen
 
 
-def _note_left_whole(edit: Edit, variables: dict[str, Var], chosen: dict[str, Mapping]) -> None:
+def _missed(pairs: list[MissedPair]) -> list[str]:
+    """One sentence for each type of op that is in the way."""
+    by_type: defaultdict[str, list[MissedPair]] = defaultdict(list)
+    for pair in pairs:
+        by_type[pair.obstacle.op.type].append(pair)
+    return [
+        f"{first.column} and {first.row} are no pair, because {first.obstacle}"
+        + (f". Likewise in {len(others)} more {'places' if others[1:] else 'place'}" if others else "")
+        for first, *others in by_type.values()
+    ]
+
+
+def _note_left_whole(edit: Edit, variables: dict[str, Var], split: set[str]) -> None:
     weights = [var for var in variables.values() if var.is_parameter and len(var.shape) > 1]
-    left = sorted((var for var in weights if var.name not in chosen), key=lambda var: -var.elements())
+    left = sorted((var for var in weights if var.name not in split), key=lambda var: -var.elements())
     if left:
         share = sum(var.elements() for var in left) / sum(var.elements() for var in weights)
         percent = f"{share:.0%}" if share >= 0.01 else "under 1%"
@@ -95,5 +127,5 @@ def _note_left_whole(edit: Edit, variables: dict[str, Var], chosen: dict[str, Ma
         others = f" and {len(left) - _MOST_NAMED} more" if len(left) > _MOST_NAMED else ""
         edit.note(
             f"{percent} of the weights' elements are in no pair and stay whole: {named}{others}. "
-            "To split them too, give every split with --shard"
+            "To split them too, add --shard and the option search=true"
         )

@@ -61,6 +61,84 @@ def fused_and_indexed():
     return layer_with(attention)
 
 
+def fused_and_sliced():
+    """Fewer heads of key and value, so the sections differ in size."""
+
+    def attention(x):
+        fused, few = linear(x, 2 * HIDDEN), HEADS // 2
+        key, value = (heads(part, few) for part in (fused[..., HIDDEN : -HIDDEN // 2], fused[..., -HIDDEN // 2 :]))
+        return output(attend(heads(fused[..., :HIDDEN]), *(each.repeat_interleave(2, 1) for each in (key, value))))
+
+    return layer_with(attention)
+
+
+def fused_and_split_by_head():
+    def attention(x):
+        fused = linear(x, 2 * HIDDEN).reshape([0, 0, 2 * HEADS, HEAD_SIZE]).transpose(HEADS_FIRST)
+        query, *shared = paddle.split(fused, [HEADS, HEADS // 2, -1], axis=1)
+        return output(attend(query, *(each.repeat_interleave(2, 1) for each in shared)))
+
+    return layer_with(attention)
+
+
+def gate_with_up():
+    def gated(x):
+        gate, up = functional.dropout(linear(x, 4 * HIDDEN), 0.0).chunk(2, axis=-1)
+        return linear(functional.silu(gate) * up, HIDDEN)
+
+    return layer_with(gated)
+
+
+def joined_branches():
+    return layer_with(lambda x: linear(paddle.concat([linear(x, HIDDEN).tanh(), linear(x, HIDDEN // 2)], -1), HIDDEN))
+
+
+def one_weight_in_thirds():
+    def attention(x):
+        weights = paddle.static.create_parameter([3 * HIDDEN, HIDDEN], "float32").chunk(3)
+        return output(attend(*(heads(paddle.matmul(x, weight, transpose_y=True)) for weight in weights)))
+
+    return layer_with(attention)
+
+
+def measured_heads():
+    """Every size comes from a `shape` op on a value that will be sharded, and a mask has a slope for each head."""
+
+    def attention(x):
+        query, key, value = (heads(linear(x, HIDDEN)) for _ in range(3))
+        batch, count, length, size = (paddle.shape(query)[dim] for dim in range(4))
+        slopes = paddle.linspace(0, 1, HEADS * LENGTH).reshape([1, HEADS, 1, LENGTH])
+        scores = paddle.matmul(query, key, transpose_y=True).reshape([batch, count, length, length])
+        scores = scores / count.astype("float32").detach() + slopes.expand([batch, count, length, length])
+        mixed = paddle.matmul(functional.softmax(scores), value).transpose(HEADS_FIRST)
+        return linear_from(mixed.reshape([batch, length, count * size]) * (value.numel() / x.numel()).detach(), HIDDEN)
+
+    return layer_with(attention)
+
+
+def linear_from(x, width):
+    """For an input whose size Paddle does not know."""
+    return nn.Linear(width, HIDDEN)(x)
+
+
+def with_einsum():
+    def attention(x):
+        query, key, value = (linear(x, HIDDEN).reshape([0, 0, HEADS, HEAD_SIZE]) for _ in range(3))
+        weights = functional.softmax(paddle.einsum("bqhd,bkhd->bhqk", query, key))
+        return output(paddle.einsum("bhqk,bkhd->bqhd", weights, value))
+
+    return layer_with(attention)
+
+
+def heads_in_the_batch():
+    def attention(x):
+        query, key, value = (heads(linear(x, HIDDEN)).reshape([-1, LENGTH, HEAD_SIZE]) for _ in range(3))
+        mixed = paddle.bmm(functional.softmax(paddle.bmm(query, key.transpose([0, 2, 1]))), value)
+        return output(mixed.reshape([-1, HEADS, LENGTH, HEAD_SIZE]).transpose(HEADS_FIRST))
+
+    return layer_with(attention)
+
+
 def grouped_queries():
     def shared(x):
         few = heads(linear(x, HIDDEN // 2), HEADS // 2)
