@@ -9,13 +9,14 @@ from ..analysis.layouts import agreed_sharding, factors_for, laid_out, mapping_p
 from ..analysis.phases import Phase, phases
 from ..emit.annotations import mesh_of, with_mapping
 from ..errors import MeshpassError
-from ..ir import BATCH_AXIS, Mapping, Mesh, Op, Program
-from ..ir.attrs import DIMS_MAPPING, MESH_AXES, MESH_SHAPE, OPERAND_MAPPINGS, RECOMPUTED, SECTIONS
+from ..ir import BATCH_AXIS, Mapping, Mesh, Op, Program, Var
+from ..ir.attrs import DIMS_MAPPING, MESH_AXES, MESH_SHAPE, OPERAND_MAPPINGS, PARTIAL_AXES, RECOMPUTED, SECTIONS
 from ..ir.layout import Reduction, axes_of, format_mapping
 from ..ops import Trait, exchange_of
 from .finding import Diagnostic
 
 Axes = frozenset[str]
+_NONE: Axes = frozenset()
 
 
 class LayoutCheck:
@@ -80,6 +81,8 @@ class LayoutCheck:
             made: dict[str, Axes] = {}
             if not self.mappings.keys().isdisjoint(op.reads + op.writes) and _follows_rules(op):
                 yield from self._against_rules(op, made)
+            elif op.origin is not None and table.has(op, Trait.SUMS_ELEMENTS):  # as when amp looks for an overflow
+                made = {name: _annotated_partial(self.vars[name]) for name in op.writes}
             if spanned_by is not None:
                 yield from _follow_partial_sums(op, made, partial, spanned_by, phase[op] is Phase.UPDATE)
 
@@ -135,6 +138,11 @@ def _follows_rules(op: Op) -> bool:
     row = table.row(op.type)
     may_reshard = row.collective or Trait.SPLICES in row.traits
     return table.has(op, Trait.CASTS) or (RECOMPUTED in op.attrs and not may_reshard)
+
+
+def _annotated_partial(var: Var) -> Axes:
+    numbers = var.attr(PARTIAL_AXES, ())
+    return frozenset(axis for number, axis in enumerate(mesh_of(var).axes) if number in numbers) if numbers else _NONE
 
 
 def _follow_partial_sums(

@@ -13,7 +13,7 @@ from .. import ops as table
 from ..ir import Op, Role
 from ..ir.identity import final_gradients
 from ..ir.numbers import Array
-from ..ir.shards import shard_index
+from ..ir.shards import shard_index, shard_number
 from ..simulate.machine import Hook, Machine, RunError
 from . import tolerance as measure
 from .reference import Expected, Jitter, Reference, Values
@@ -128,8 +128,10 @@ class Trial:
     def overflow(self, parameter: str) -> None:
         """An infinity in one replica's gradient, and where that is split, in one shard of it alone."""
         before, mesh = self.state, self.subject.mesh
-        is_split = any(self.subject.state(parameter)[0].sharding)
-        ranks = [rank for rank in range(mesh.ranks) if mesh.replicas.position(rank) == 0][-1 if is_split else 0 :]
+        sharding = self.subject.state(parameter)[0].sharding
+        first_replica = [rank for rank in range(mesh.ranks) if mesh.replicas.position(rank) == 0]
+        last = shard_number(sharding, first_replica[-1])
+        ranks = [rank for rank in first_replica if shard_number(sharding, rank) == last]
 
         def poison(machine: Machine, op: Op) -> None:
             if machine.rank in ranks and op.role & Role.BACKWARD and op.origin is None:

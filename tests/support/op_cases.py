@@ -70,7 +70,10 @@ LINEAR = [
     Case("mul", {"X": X, "Y": (2, 3, 4, 2)}, x_num_col_dims=2, y_num_col_dims=2),
     *(  # The gradient op needs the forward op's workspace, so the tests of tensor-parallel cover it.
         Case("einsum", {"Operands": shapes}, "Out InnerCache*2 XShape*2", gradient=False, equation=equation)
-        for equation, shapes in [("bqhd,bkhd->bhqk", [(2, 4, 2, 4), (2, 6, 2, 4)]), ("bij,bjk->bik", [(2, 2, 4), (2, 4, 6)])]
+        for equation, shapes in [
+            ("bqhd,bkhd->bhqk", [(2, 4, 2, 4), (2, 6, 2, 4)]),
+            ("bij,bjk->bik", [(2, 2, 4), (2, 4, 6)]),
+        ]
     ),
     Case("addmm", {"Input": (4, 2), "X": (4, 6), "Y": (6, 2)}),
     Case("dot", {"X": (4, 6), "Y": (4, 6)}),
