@@ -21,7 +21,11 @@ FUNCTIONS = {
     "option": "(default, help, *, alias=None, least=None)",
     "Edit": "(job, pass_name)",
 }
-RUNTIME = {"Trainer": "(job, *, timeout=1800)", "export": "(main, startup, folder, *, force=False)"}
+RUNTIME = {
+    "Trainer": "(job, *, timeout=1800)",
+    "export": "(main, startup, folder, *, force=False)",
+    "export_layer": "(layer, inputs, optimizer, folder, force=False)",
+}
 TRAINER = {
     "update": "(feed)",
     "evaluate": "(feed, fetch=None)",
@@ -29,6 +33,7 @@ TRAINER = {
     "run": "(feed, fetch)",
     "set_learning_rate": "(rate)",
     "state": "()",
+    "state_dict": "()",
     "set_state": "(state)",
     "save": "(path)",
     "load": "(path)",

@@ -12,6 +12,13 @@ from .variable import DType, Var, VarKind
 
 SEED = Var("", DType.INT32, (1,))
 HOLDERS: dict[int, str] = {VarKind.FEED_MINIBATCH: "feed", VarKind.FETCH_LIST: "fetch"}  # the names that Paddle expects
+LISTED_DTYPES: dict[int | None, dict[str, AttrKind]] = {  # with the attributes that list such a tensor's values
+    DType.FLOAT32: {"fp32_values": AttrKind.FLOATS},
+    DType.FLOAT64: {"fp64_values": AttrKind.FLOAT64S, "values": AttrKind.SCALARS},  # for Paddle 2.6, and for 3
+    DType.INT32: {"int32_values": AttrKind.INTS},
+    DType.INT64: {"int64_values": AttrKind.LONGS},
+    DType.BOOL: {"bool_values": AttrKind.INTS},
+}
 
 
 def fill(var: Var, value: float, role: int, *, on_cpu: bool = False) -> Op:
@@ -26,6 +33,19 @@ def fill(var: Var, value: float, role: int, *, on_cpu: bool = False) -> Op:
         str_value=repr(value),
         force_cpu=on_cpu,
     )
+
+
+def fill_uniform(var: Var, low: float, high: float, role: int) -> Op:
+    shape = make_attr("shape", var.shape, AttrKind.LONGS)
+    return make_op(
+        "uniform_random", {}, {"Out": var.name}, role, dtype=var.dtype, shape=shape, min=low, max=high, seed=0
+    )
+
+
+def fill_listed(var: Var, values: Sequence[float], role: int) -> Op:
+    """The variable has one of `LISTED_DTYPES`."""
+    lists = {name: make_attr(name, values, kind) for name, kind in LISTED_DTYPES[var.dtype].items()}
+    return make_op("assign_value", {}, {"Out": var.name}, role, dtype=var.dtype, shape=var.shape, **lists)
 
 
 def empty(var: Var, role: int) -> Op:

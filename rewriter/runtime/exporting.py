@@ -1,6 +1,8 @@
 """From a live pair of programs to a folder that meshpass reads."""
 
 import os
+import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,31 +11,51 @@ from meshpass.proto import read_program
 from .. import ops as table
 from ..errors import MeshpassError
 from ..files.atomic import durable, staged
-from .backend import framework
+from ..ir import Program
+from .backend import core, failures, framework, is_paddle3, paddle
 
-_FILES = ("main.pdmodel", "startup.pdmodel")
+_FILES = ("main.pdmodel", "startup.pdmodel", "main.json", "startup.json")
 
 
 def export(main: Any, startup: Any, folder: str | os.PathLike[str], *, force: bool = False) -> None:
     """Save two `paddle.static.Program`s, after `optimizer.minimize`. With `force`, an earlier export is replaced."""
-    for title, program in (("main", main), ("startup", startup)):
-        if not isinstance(program, framework.Program):
-            kind = f"{type(program).__module__}.{type(program).__name__}"
-            raise MeshpassError(f"{title} is a {kind}, not a ProgramDesc program. Build a static Program in Paddle 2.6")
-    contents = [program.desc.serialize_to_string() for program in (main, startup)]
-    main_ops, startup_ops = (read_program(data).ops for data in contents)
-    if any(table.is_gradient(op.type) for op in startup_ops):
+    files = serialized(main, startup)
+    read_main, read_startup = read_pair(files)
+    if any(table.is_gradient(op.type) for op in read_startup.ops):
         raise MeshpassError("startup has a backward pass. The order is export(main, startup, folder)")
-    if not main_ops:
+    if not read_main.ops:
         raise MeshpassError("main has no ops. Give the program in which the model was built")
-    with staged(Path(folder), lambda: _require_replaceable(Path(folder), force)) as new:
+    write_folder(Path(folder), files, force)
+
+
+def serialized(main: Any, startup: Any) -> dict[str, bytes]:
+    """By file name, each program in the format that Paddle saves it in."""
+    files = {}
+    for title, program in (("main", main), ("startup", startup)):
+        if isinstance(program, framework.Program):
+            files[f"{title}.pdmodel"] = program.desc.serialize_to_string()
+        elif is_paddle3() and isinstance(program, paddle.pir.Program):
+            files[f"{title}.json"] = _json(program)
+        else:
+            kind = f"{type(program).__module__}.{type(program).__name__}"
+            raise MeshpassError(f"{title} is a {kind}, not a static program. For an nn.Layer, use export_layer")
+    return files
+
+
+def read_pair(files: Mapping[str, bytes]) -> tuple[Program, Program]:
+    main, startup = map(read_program, files.values())
+    return main, startup
+
+
+def write_folder(folder: Path, files: Mapping[str, bytes], force: bool) -> None:
+    with staged(folder, lambda: require_replaceable(folder, force)) as new:
         new.mkdir()
-        for name, data in zip(_FILES, contents):
+        for name, data in files.items():
             with durable(new / name) as file:
                 file.write(data)
 
 
-def _require_replaceable(folder: Path, force: bool) -> None:
+def require_replaceable(folder: Path, force: bool) -> None:
     try:
         held = sorted(os.listdir(folder)) if folder.exists() else []
     except OSError as error:
@@ -42,3 +64,9 @@ def _require_replaceable(folder: Path, force: bool) -> None:
         raise MeshpassError(f"{folder} holds {others[0]}, which would be lost. Move it, or choose another name")
     if held and not force:
         raise MeshpassError(f"{folder} exists. Pass force=True to replace it")
+
+
+def _json(program: Any) -> bytes:
+    with tempfile.TemporaryDirectory(prefix="meshpass-") as folder, failures("save the program"):
+        core.serialize_pir_program(program, path := os.path.join(folder, "program.json"))
+        return Path(path).read_bytes()

@@ -9,8 +9,8 @@ import numpy as np
 from .. import ops as table
 from ..analysis.definitions import state_read_first
 from ..errors import MeshpassError
-from ..ir import HALF, Op, Program, VarKind, dtype_name
-from ..ir.attrs import DIMS_MAPPING, MASTER_OF, MICRO_STEPS, PASS
+from ..ir import HALF, Op, Program, Var, VarKind, dtype_name
+from ..ir.attrs import DIMS_MAPPING, MASTER_OF, MICRO_STEPS, PASS, STAND_IN, STATE_DICT_KEYS
 from ..ir.manifest import StateEntry
 from ..ops import Trait
 from .backend import Array, core, paddle, widened
@@ -32,6 +32,7 @@ class RankState:
         copies |= {ADDED + name: [name] for name in self._added()}
         held = {key: [name for name in dict.fromkeys(names) if name in self._vars] for key, names in copies.items()}
         self._copies = {key: names for key, names in held.items() if names}
+        self._serial = [declared[name] for name in state if name in declared]
         self._derived = _derived(programs) - self._needed
 
     def inventory(self) -> dict[str, Any]:
@@ -55,6 +56,8 @@ class RankState:
         masters = (zip(op.inputs.get("Param", ()), op.inputs.get("MasterParam", ())) for op in optimizers)
         return {
             "tensors": tensors,
+            "stand_ins": [SERIAL + var.name for var in self._serial if STAND_IN in var.attrs],
+            "keys": {key: var.name for var in self._serial for key in _state_dict_keys(var)},
             "rates": self._rates(optimizers),
             "masters": {SERIAL + name: SERIAL + master for pairs in masters for name, master in pairs},
         }
@@ -118,6 +121,10 @@ class RankState:
                 seen.add(name := source)
             rates[name] = str(writers[name][-1]) if writers[name] else None if name in self._vars else "a feed"
         return rates
+
+
+def _state_dict_keys(var: Var) -> list[str]:
+    return str(var.attr(STATE_DICT_KEYS)).split(",") if STATE_DICT_KEYS in var.attrs else []
 
 
 def _multiplied(writers: list[Op]) -> str | None:

@@ -28,6 +28,7 @@ from .peers import Peers, Replies
 from .rank_state import SERIAL, RankState
 from .seeds import Seeds
 from .state_layout import StateLayout, listed, name_of
+from .tied import by_variable
 from .whole_loss import WholeLoss
 
 _LOG = logging.getLogger("meshpass")
@@ -80,7 +81,7 @@ class Trainer:
             self._device.run(self._device.load(programs["startup"]), self._held.scope, "start the job")
         plan = self._peers.gather_and_reply("Trainer", Message(self._held.inventory()), self._plan).header
         self._sent, self._rates, self._unset = plan["sent"], plan["rates"], set(plan["unset"])
-        self._seeds.seed = plan["seed"]
+        self._stand_ins, self._keys, self._seeds.seed = set(plan["stand_ins"]), plan["keys"], plan["seed"]
 
     def update(self, feed: Feed) -> float:
         """Run all the micro-steps of one update on this replica's share of its batch.
@@ -166,11 +167,18 @@ class Trainer:
         wholes = self._peers.gather_and_reply("state", Message(arrays=own), join).arrays
         return {name_of(key): value for key, value in wholes.items()}
 
+    def state_dict(self) -> dict[str, Array]:
+        """On every rank: what the exported layer's `set_state_dict` takes. For a static program, all of `state`."""
+        self._require_weights()
+        state = self.state()
+        return {key: state[name] for key, name in self._keys.items() if name in state} if self._keys else state
+
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """Replace some or all of what `state` returns. Rank 0's values go to every rank; the others may give {}."""
+        """Replace some or all of `state` or `state_dict`. Rank 0's values go to every rank; the others may give {}."""
 
         def accepted() -> Checkpoint:
-            wholes = self._layout.accepted({f"{SERIAL}{name}": value for name, value in state.items()})
+            given = by_variable(state, self._keys)
+            wholes = self._layout.accepted({f"{SERIAL}{name}": value for name, value in given.items()})
             return Checkpoint(wholes, self.updates, None)
 
         self._hand_out("set_state", accepted)
@@ -259,8 +267,10 @@ class Trainer:
         self._layout = StateLayout(self._manifest.state, self._mesh, inventories)
         rates = {name: writer for inventory in inventories for name, writer in inventory["rates"].items()}
         unset = {key for inventory in inventories for key, found in inventory["tensors"].items() if found["unset"]}
-        common = {"rates": rates, "unset": sorted(unset), "seed": self._seeds.seed}
-        return lambda rank: Message({"sent": self._layout.sent_by(rank), **common})
+        stand_ins = {key for inventory in inventories for key in inventory["stand_ins"]}
+        keys = {key: name for inventory in inventories for key, name in inventory["keys"].items()}
+        common = {"rates": rates, "unset": sorted(unset | stand_ins), "stand_ins": sorted(stand_ins), "keys": keys}
+        return lambda rank: Message({"sent": self._layout.sent_by(rank), "seed": self._seeds.seed, **common})
 
     def _require_one_job(self) -> None:
         """Machines that each have a copy of the folder may have different ones."""
@@ -285,7 +295,20 @@ class Trainer:
         if missing := needed - feed.keys():
             raise MeshpassError(f"the feed lacks {listed(missing)}")
 
+    def _require_weights(self) -> None:
+        if lacking := set(map(name_of, self._unset & self._stand_ins)) - self._rates.keys():
+            raise MeshpassError(
+                f"the job lacks the layer's weights for {listed(lacking)}. "
+                "Call set_state(layer.state_dict()) or load first"
+            )
+
     def _require_state(self) -> None:
+        self._require_weights()
+        if self._unset & self._stand_ins:
+            raise MeshpassError(
+                "the optimizer had an LRScheduler, which lives in Python. "
+                "Call set_learning_rate(scheduler()) before each update"
+            )
         if self._unset:
             raise MeshpassError(
                 f"no startup gives a value to {listed(map(name_of, self._unset))}. "

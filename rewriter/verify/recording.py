@@ -97,7 +97,8 @@ def main(side: Callable[[], list[Recording]]) -> None:
 
 def serial() -> list[Recording]:
     trainer, spec = _started("serial")
-    _put(Path("start"), trainer.state())
+    _put(Path("start"), start := trainer.state())
+    trainer.set_state(start)  # an exported layer's startup has stand-ins, on which no step runs unasked
     try:
         found = _train(trainer, spec, whole=True)
     except MeshpassError as error:

@@ -29,12 +29,6 @@ def pair():
     return main, startup, loss
 
 
-def test_the_public_names():
-    assert runtime.__all__ == ["Trainer", "export"]
-    methods = {name for name in vars(runtime.Trainer) if not name.startswith("_")}
-    assert methods == {"update", "evaluate", "step", "run", "set_learning_rate", "state", "set_state", "save", "load"}
-
-
 def test_an_exported_pair_is_rewritten_and_goes_on_from_its_state_dict(pair, tmp_path):
     main, startup, loss = pair
     runtime.export(main, startup, tmp_path / "model")
@@ -75,7 +69,7 @@ def test_export_refuses_what_is_no_pair(pair, tmp_path):
     main, startup, loss = pair
     for given, message in [
         ((startup, main), "startup has a backward pass"),
-        ((loss, startup), "not a ProgramDesc program"),
+        ((loss, startup), "not a static program"),
         ((paddle.static.Program(), startup), "main has no ops"),
     ]:
         with pytest.raises(MeshpassError, match=message):
