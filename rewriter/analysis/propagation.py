@@ -74,12 +74,18 @@ class Propagation:
             dims = (tuple(range(len(self.vars[op.reads[0]].shape))),)
             return Factors({"X": dims, "Out": dims})
         # Draws for shards are not the shards of the whole draw, which matters where the file fixes the seed.
-        random = table.row(op.type).effect is table.Effect.RANDOM and not table.is_gradient(op.type)
-        if random and (
-            not table.has(op, Trait.TAKES_SEED) or (has_fixed_seed(op, self.step.flow) and not op.attr("is_test"))
-        ):
+        random = table.effect(op) is table.Effect.RANDOM and not table.is_gradient(op.type)
+        drops = table.has(op, Trait.TAKES_SEED) or table.has(op, Trait.DROPS_INSIDE)
+        if random and (not drops or (has_fixed_seed(op, self.step.flow) and not op.attr("is_test"))):
+            return None
+        if (forward := self._drawn_by(op)) in self.factors and self.factors[forward] is None:
             return None
         return factors_for(op, self.vars, self.mappings)
+
+    def _drawn_by(self, op: Op) -> Op:
+        """The forward op whose mask a gradient op draws again, and so on the same shard. Else the op itself."""
+        state = table.drawn_again_from(op)
+        return (state and self.step.flow.producer(state, op)) or op
 
     def _follow_parameter(self, op: Op) -> None:
         for index, (parameter, gradient) in enumerate(zip(op.inputs.get("Param", ()), op.inputs.get("Grad", ()))):
@@ -109,6 +115,8 @@ class Propagation:
                         pending.append(self._waiting[name])
 
     def _choose(self, op: Op, factors: Factors, inputs: list[Operand], outputs: list[Operand]) -> FactorSharding:
+        if (forward := self._drawn_by(op)) in self.sharding:
+            return self.sharding[forward]
         seed = shared_seed(op)
         if seed in self._by_seed:
             return self._by_seed[seed]

@@ -12,6 +12,7 @@ from .queries import (
     MAY_BE_EMPTY,
     NO_DATA,
     constants,
+    drawn_again_from,
     dropout_attr,
     effect,
     flops,

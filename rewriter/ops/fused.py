@@ -38,6 +38,12 @@ def _joining(fused: str, parts: str) -> FactorRule:
     return rule
 
 
+def _swiglu(o: Operands) -> Factors:
+    o.without("y")
+    axis = len(o.shape("x")) - 1
+    return _of_sections(o, "x", "out", axis, Fusion(axis, _PART, spans_of([1, 1])))
+
+
 def _slice(o: Operands) -> Factors | None:
     o.without("StartsTensor", "EndsTensor", "StartsTensorList", "EndsTensorList")
     (axis,), (start,), (end,) = map(o.static, ("axes", "starts", "ends"))
@@ -75,7 +81,13 @@ def _within(shape: Shape, dims: Dims, sections: int) -> Dims:
 
 
 _RULES: dict[str, FactorRule] = by_type(
-    {"concat": _joining("Out", "X"), "split": _joining("X", "Out"), "slice": _slice, "reshape reshape2": _reshape}
+    {
+        "concat": _joining("Out", "X"),
+        "split": _joining("X", "Out"),
+        "slice": _slice,
+        "reshape reshape2": _reshape,
+        "swiglu": _swiglu,
+    }
 )
 
 

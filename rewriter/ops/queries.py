@@ -71,6 +71,11 @@ def seed_input(op: Op) -> str | None:
     return op.input("fixed_seed_offset" if has(op, Trait.DROPS_INSIDE) else "Seed")
 
 
+def drawn_again_from(op: Op) -> str | None:
+    """For the gradient op of one that drops inside, the variable in which that left its generator's state."""
+    return op.input("seed_offset") if Trait.DROPS_INSIDE in row(op.type).traits else None
+
+
 def effect(op: Op) -> Effect:
     """That of its row, unless the dropout inside the op is off."""
     if has(op, Trait.DROPS_INSIDE) and (op.attr("is_test") or not op.attr(dropout_attr(op))):

@@ -123,6 +123,13 @@ def test_the_gradient_ops_of_these_tests_have_paddles_slots(case):
         assert ours == {slot: tuple(names) for slot, names in theirs.items() if names}
 
 
+@pytest.mark.skipif(paddle.__version__ < "3", reason="Paddle 2.6 lacks swiglu")
+@pytest.mark.parametrize("case", CASES[-2:], ids=["two inputs", "one input"])
+def test_swiglu_gives_what_paddles_own_kernel_gives(case, monkeypatch):
+    monkeypatch.setitem(COMPOSED, "swiglu", lambda x, y=None: {"out": paddle._C_ops.swiglu(x, y)})
+    test_the_kernels_give_what_the_plain_ops_give(case)
+
+
 def test_the_gradient_drops_the_weights_that_the_op_dropped():
     # With these values, the result is the matrix of weights.
     inputs, attrs = {"q": (2, 8, 4, 8), "k": (2, 8, 2, 8), "v": (2, 8, 2, 8)}, {"dropout": 0.25}

@@ -68,12 +68,12 @@ def results(slots):
     return [slot for slot in slots if slot == "y" or slot.startswith("out")]
 
 
-def side_results(op_type, name):
+def side_results(op_type, name, dtype=DType.FLOAT32):
     """The outputs that the plain ops lack, as Paddle 2.6 declares them."""
     if op_type != "flash_attn":
         return {}
-    dtypes = {"softmax": DType.FLOAT32, "seed_offset": DType.INT64}
-    return {slot: Var(f"{name}.{slot}", dtype, ()) for slot, dtype in dtypes.items()}
+    dtypes = {"softmax": dtype, "seed_offset": DType.INT64}
+    return {slot: Var(f"{name}.{slot}", dtypes[slot], ()) for slot in dtypes}
 
 
 def gradient_op(op, incoming, outgoing):

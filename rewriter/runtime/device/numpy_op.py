@@ -32,7 +32,7 @@ class NumpyOp:
                 by_slot = FUNCTIONS[op.type](Call(op, inputs, self.variables, partial(self._uniform, values)))
         except UnsupportedError as form:
             self.errors.append(MeshpassError(f"{op} has {form}, which meshpass cannot run on a CPU. Use a GPU"))
-            raise
+            raise self.errors[-1] from None
         made = {name: by_slot.get(slot) for slot, names in op.outputs.items() for name in names}
         return tuple(self._tensor(name, made[name]) for name in self.results)
 
