@@ -25,9 +25,6 @@ _ENOUGH_OPCODES = 12
 _ONNX_GRAPH = re.compile(rb"\x3a")  # the tag of field 7
 _ENOUGH_TAGS = 64
 _TEXTS = {
-    re.compile(rb'\s*\{.*"magic"\s*:\s*"pir"', re.DOTALL): (
-        "a Paddle 3 JSON (PIR) program, and meshpass reads only ProgramDesc; export the model with Paddle 2.6"
-    ),
     re.compile(rb"\s*\{ // block 0"): (
         "the summary that print(program) gives, which cannot be read back; save program.desc.serialize_to_string()"
     ),

@@ -13,9 +13,11 @@ from .blocks import decode_program
 from .near_misses import near_miss
 from .schema import from_text
 from .validate import check_blocks
+from .write import write_program
 
 # Every binary program has such a byte, in the tag of a block's index. The first byte tells nothing: it is a newline.
 _NOT_TEXT = re.compile(rb"[\x00-\x08]")
+_JSON_START = re.compile(rb'\s*\{\s*"')
 # Checked before the parser starts, which takes long to give up on a large file.
 _TEXT_START = re.compile(
     rb"(?:\s|#[^\r\n]*[\r\n]){0,4096}\s*(?:blocks|version|op_version_map|op_compatible_map)\s*[:{<]"
@@ -23,16 +25,26 @@ _TEXT_START = re.compile(
 
 
 def read_program(data: bytes) -> Program:
-    """Reads a binary or a text ProgramDesc. An error's message is meant to follow "FILE: "."""
+    """Reads a binary or a text ProgramDesc, or Paddle 3's JSON. An error's message is meant to follow "FILE: "."""
     try:
         data = _in_utf8(data)
         if not data or data.isspace():
             raise MeshpassError("the file is empty")
-        program = _decoded(data if _NOT_TEXT.search(data) else _text_to_binary(data))
+        program = _decoded(_as_binary(data))
     except MeshpassError as error:
         raise MeshpassError(near_miss(data) or str(error)) from None
     check_blocks(program.blocks)
     return identify(program)
+
+
+def _as_binary(data: bytes) -> bytes:
+    if _NOT_TEXT.search(data):
+        return data
+    if _JSON_START.match(data):
+        from .pir import translate_json  # its table takes time to build
+
+        return write_program(translate_json(data))
+    return _text_to_binary(data)
 
 
 def _decoded(data: bytes) -> Program:

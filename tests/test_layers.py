@@ -18,7 +18,7 @@ LAYERS = [
     *("verify", "api", "cli"),
 ]
 FOLDERS = {"rewriter": (), "cli": ("cli",), "proto": ("proto",)}
-KNOW_OP_TYPES = ("ops",), ("simulate", "kernels"), ("ir", "build")
+KNOW_OP_TYPES = ("ops",), ("simulate", "kernels"), ("ir", "build"), ("proto", "pir")
 # Op types that are also the names of attributes, keys and calls.
 PLAIN_WORDS = {"fold", "load", "log", "print", "save", "seed", "shape", "size"}
 
@@ -125,7 +125,7 @@ def op_type_literals(tree):
     return found
 
 
-def test_only_the_table_the_kernels_and_the_builders_spell_op_types():
+def test_only_the_table_the_kernels_the_builders_and_the_json_reader_spell_op_types():
     others = {m: tree for m, tree in modules().items() if not any(m[: len(home)] == home for home in KNOW_OP_TYPES)}
     assert {module: found for module, tree in others.items() if (found := op_type_literals(tree))} == {}
 

@@ -1,6 +1,7 @@
 """From what the user typed for PROGRAM to the files that it means."""
 
 import os
+import re
 import sys
 from contextlib import nullcontext
 from importlib import import_module
@@ -14,8 +15,9 @@ from ..errors import MeshpassError
 MANIFEST = "meshpass.json"
 STDIN = "-"
 LARGEST_FILE = 512 * 2**20
-_MAIN_NAMES = ("main.pdmodel", "main.pbtxt", "main_program", "__model__")
-_STARTUP_NAMES = ("startup.pdmodel", "startup.pbtxt", "startup_program")
+_MAIN_NAMES = ("main.pdmodel", "main.pbtxt", "main.json", "main_program", "__model__")
+_STARTUP_NAMES = ("startup.pdmodel", "startup.pbtxt", "startup.json", "startup_program")
+_PIR_MAGIC = re.compile(rb'"magic"\s*:\s*"pir"')
 
 
 class Located(NamedTuple):
@@ -68,11 +70,11 @@ def name_of(path: Path) -> str:
 
 
 def _is_pir(path: Path) -> bool:
-    """Such a program is located only so that the reader can say what it is."""
+    """Other JSON files, such as a model's configuration, often lie beside a program."""
     if not path.is_file():
         return False
     with path.open("rb") as stream:
-        return "(PIR)" in (near_miss(stream.read(HEAD_BYTES)) or "")
+        return _PIR_MAGIC.search(stream.read(HEAD_BYTES).replace(b"\0", b"")) is not None  # UTF-16 has zeros
 
 
 def _example(name: str) -> Path:
@@ -90,7 +92,7 @@ def _in_folder(folder: Path) -> Located:
     main, startup, manifest = first(*_MAIN_NAMES), first(*_STARTUP_NAMES), first(MANIFEST)
     if main is None and manifest is None:
         models = sorted(path for path in folder.glob("*.pdmodel") if path != startup)
-        models = models or [*filter(_is_pir, sorted(folder.glob("*.json")))][:1]
+        models = models or sorted(path for path in folder.glob("*.json") if path != startup and _is_pir(path))
         if len(models) != 1:
             found = f"several programs ({', '.join(path.name for path in models)})" if models else "no program"
             raise MeshpassError(f"{folder} holds {found}. Name the file")

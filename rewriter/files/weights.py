@@ -33,7 +33,7 @@ class SavedWeights:
     def __init__(self, model: Path, program: Program) -> None:
         self.path = model.with_name(model.stem + SUFFIX)
         self._model, self._program = model, program
-        self._present = model.suffix.lower() in (".pdmodel", ".pbtxt") and self.path.is_file()
+        self._present = model.suffix.lower() in (".pdmodel", ".pbtxt", ".json") and self.path.is_file()
 
     @cached_property
     def _variables(self) -> dict[str, Var]:

@@ -17,7 +17,6 @@ from meshpass.proto.schema import as_field
 from support.commands import refusal, rewrite
 from support.inference import saved
 
-PIR = b'{"base_code":{"magic":"pir","trainable":false,"version":1},"program":{}}'
 ONNX = b"\x08\x08" + as_field(2, b"pytorch") + as_field(6, b"note: x") + as_field(7, as_field(2, b"g" * 100_000))
 VARIABLE_OF_2017 = as_field(1, b"x") + b"\x10\x01\x18\x00"  # its type is the number 1
 BINARY_OF_2017 = as_field(1, b"\x08\x00\x10" + b"\xff" * 9 + b"\x01" + as_field(3, VARIABLE_OF_2017))
@@ -30,7 +29,6 @@ def tar():
 
 
 NEAR_MISSES = {
-    "pir": (PIR, "Paddle 3 JSON", "Paddle 2.6"),
     "onnx": (ONNX, "ONNX", "X2Paddle"),
     "lfs": (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\n", "LFS pointer", "git lfs pull"),
     "2017": (BINARY_OF_2017, "schema of 2017", "export"),
@@ -70,14 +68,6 @@ def test_weights_are_named_whatever_their_size(tmp_path):
     assert "Paddle's weights" in refusal("show", path)
     os.truncate(path, LARGEST_FILE + 1)
     assert "Paddle's weights" in refusal("show", path)
-
-
-def test_a_paddle_3_model_is_named_by_its_folder_and_its_prefix(tmp_path):
-    (tmp_path / "config.json").write_text("{}")
-    assert "holds no program" in refusal("show", tmp_path)
-    (tmp_path / "model.json").write_bytes(PIR)
-    for name in (tmp_path, tmp_path / "model"):
-        assert "Paddle 3 JSON" in refusal("apply", name)
 
 
 @pytest.mark.parametrize("command", ["apply", "show", "check", "verify"])

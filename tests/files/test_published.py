@@ -7,12 +7,12 @@ from meshpass.registry import BUILT_IN
 from support.commands import SHARED, invoke, needs_shared
 
 MESHES = {"annotate": "dp=2", "tensor-parallel": "mp=2", "data-parallel": "dp=2", "sharding": "dp=2"}
-UNREADABLE = {".tsv": "not a Paddle program", ".json": "Paddle 3 JSON"}
+UNREADABLE = {"SOURCES.tsv": "not a Paddle program", "pir_ifelse.json": "if (control flow)"}
 
 
 def options(path):
     """For the passes that need some: a tensor half way through, and the first feed with a batch of 2."""
-    if path.suffix in UNREADABLE:
+    if path.name in UNREADABLE:
         return {}
     program = read_program(path.read_bytes())
     middle = next(op.writes[0] for op in program.ops[len(program.ops) // 2 :] if op.writes)
@@ -42,9 +42,9 @@ def test_it_works_or_refuses_clearly(path, tmp_path):
     ]
     for command in looks + rewrites:
         result = invoke(*command)
-        if path.suffix in UNREADABLE:
+        if path.name in UNREADABLE:
             assert result.exit_code == 2
-            assert UNREADABLE[path.suffix] in result.stderr
+            assert UNREADABLE[path.name] in result.stderr
         elif command in looks:
             assert result.exit_code in ((0, 1) if command[0] == "check" else (0,)), result.stderr
         elif result.exit_code == 0:
