@@ -6,7 +6,7 @@ from meshpass.errors import MeshpassError
 from meshpass.ir import Role
 
 from .constants import constant_of
-from .graph import Graph, Node, Value
+from .graph import Graph, PirOp, Value
 from .row import GRADIENT
 from .state import FETCH
 from .table import OPTIMIZERS, translation_of
@@ -24,7 +24,7 @@ def recover_step(graph: Graph) -> None:
         raise MeshpassError(f"cannot find the loss from which {nodes[first].type} starts. {_WAY_OUT}")
     loss.maker.role = Role.LOSS
     _mark_seed(nodes[start], loss)
-    summands: Counter[Node] = Counter()
+    summands: Counter[PirOp] = Counter()
     for node in nodes[start + 1 :]:
         if node.type.endswith(GRADIENT):
             _link_gradient_op(node)
@@ -37,23 +37,23 @@ def recover_step(graph: Graph) -> None:
         value.is_parameter &= value in in_model or value not in in_update
 
 
-def _filled_like(node: Node, number: int) -> bool:
+def _filled_like(node: PirOp, number: int) -> bool:
     well_formed = node.type == "full_like" and len(node.reads) == 2 and len(node.writes) == 1
     return well_formed and constant_of(node.reads[1]) == (number,)
 
 
-def _mark_seed(node: Node, loss: Value) -> None:
+def _mark_seed(node: PirOp, loss: Value) -> None:
     node.role, node.writes[0].gradient_of = Role.BACKWARD | Role.LOSS, loss
     if -1 not in loss.shape:  # then the seed need not wait for the loss
         node.type, node.operands, node.attrs = "full", [], {"shape": loss.shape, "value": 1.0, "dtype": None}
 
 
-def _forward_op(node: Node) -> Node | None:
+def _forward_op(node: PirOp) -> PirOp | None:
     """The op that made the value whose gradient the node reads."""
     return next((value.gradient_of.maker for value in node.reads if value.gradient_of), None)
 
 
-def _claim_zeros(node: Node, forward: Node) -> None:
+def _claim_zeros(node: PirOp, forward: PirOp) -> None:
     """A result that nothing uses has zeros as its gradient."""
     for value in node.reads:
         zeros = value.maker
@@ -62,7 +62,7 @@ def _claim_zeros(node: Node, forward: Node) -> None:
             zeros.role, value.gradient_of = Role.BACKWARD, zeros.reads[0]
 
 
-def _link_gradient_op(node: Node) -> None:
+def _link_gradient_op(node: PirOp) -> None:
     """The forward op will supply its operands and attributes, so they must be the same."""
     forward = _forward_op(node)
     row = translation_of(forward.type) if forward else None
@@ -86,7 +86,7 @@ def _link_gradient_op(node: Node) -> None:
         raise MeshpassError(f"{node.type} gives the gradient of an operand that its forward op lacks")
 
 
-def _link_ordinary_op(node: Node, summands: Counter[Node]) -> None:
+def _link_ordinary_op(node: PirOp, summands: Counter[PirOp]) -> None:
     """It sums partial gradients, or is the gradient of an op such as scale, or belongs to the update."""
     forward = _forward_op(node)
     row = translation_of(forward.type) if forward else None
@@ -107,7 +107,7 @@ def _link_ordinary_op(node: Node, summands: Counter[Node]) -> None:
         value.gradient_of = owner
 
 
-def _mark_update(nodes: list[Node]) -> None:
+def _mark_update(nodes: list[PirOp]) -> None:
     """The update is what follows from the gradients or writes state. Any other op takes the role of its reader."""
     updated: set[Value] = set()
     for node in nodes:

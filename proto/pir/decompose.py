@@ -7,30 +7,30 @@ from meshpass.errors import MeshpassError
 from meshpass.ir import DType, Shape
 
 from .constants import constant_of
-from .graph import Graph, Node, Value, Values
+from .graph import Graph, PirOp, Value, Values
 from .row import GRADIENT
 from .table import TRANSLATIONS
 
 
 class Decomposer:
     def __init__(self, graph: Graph) -> None:
-        self.nodes: list[Node] = []
+        self.nodes: list[PirOp] = []
         self._read = {value for node in graph.nodes for value in node.reads}
         self._layer = ""
         self._filled: dict[tuple[Value, ...], tuple[Value, Value]] = {}  # what each masked_fill's `where` chooses from
 
-    def add(self, node: Node) -> None:
+    def add(self, node: PirOp) -> None:
         self._layer = node.layer
         try:
             DECOMPOSITIONS.get(node.type, Decomposer._keep)(self, node)
         except (LookupError, ValueError):
             raise MeshpassError(f"a damaged Paddle 3 program: {node.type} has the wrong operands or results") from None
 
-    def _keep(self, node: Node) -> None:
+    def _keep(self, node: PirOp) -> None:
         self.nodes.append(node)
 
     def _emit(self, op_type: str, operands: list[Value], results: list[Values], **attrs: Any) -> None:
-        self.nodes.append(Node(op_type, [(value,) for value in operands], results, attrs, self._layer))
+        self.nodes.append(PirOp(op_type, [(value,) for value in operands], results, attrs, self._layer))
 
     def _new(self, op_type: str, operands: list[Value], of: int | None, sizes: Shape, **attrs: Any) -> Value:
         value = Value(of, sizes)
@@ -48,26 +48,26 @@ class Decomposer:
             return self._new("full", [], dtype, value.shape, shape=value.shape, value=numbers[0], dtype=None)
         return self._new("cast", [value], dtype, value.shape, dtype=None)
 
-    def _shape64(self, node: Node) -> None:
+    def _shape64(self, node: PirOp) -> None:
         ((result,),) = node.results
         self._emit("cast", [self._new("shape", node.reads, DType.INT32, result.shape)], node.results, dtype=None)
 
-    def _arange(self, node: Node) -> None:
+    def _arange(self, node: PirOp) -> None:
         """In ProgramDesc, the bounds have the dtype of the result."""
         node.operands = [(self._cast(bound, node.writes[0].dtype),) for bound in node.reads]
         self._keep(node)
 
-    def _interpolate(self, node: Node) -> None:
+    def _interpolate(self, node: PirOp) -> None:
         """Paddle 2.6 reads sizes as int32."""
         node.operands[1:3] = [tuple(self._cast(size, DType.INT32) for size in sizes) for sizes in node.operands[1:3]]
         self._keep(node)
 
-    def _coalesce_tensor(self, node: Node) -> None:
+    def _coalesce_tensor(self, node: PirOp) -> None:
         """A recurrent layer in static mode copies its weights into one buffer, and never uses it."""
         if not self._read.isdisjoint(node.writes):
             self._keep(node)
 
-    def _masked_fill(self, node: Node) -> None:
+    def _masked_fill(self, node: PirOp) -> None:
         """`where` does not broadcast, so its operands are given one shape first."""
         (x, mask, value), (out,) = node.reads, node.writes
         if x.shape != out.shape:
@@ -81,7 +81,7 @@ class Decomposer:
         self._emit("where", [mask, filling, x], node.results)
         self._filled[tuple(each.memory for each in node.reads)] = filling, x
 
-    def _masked_fill_grad(self, node: Node) -> None:
+    def _masked_fill_grad(self, node: PirOp) -> None:
         *operands, gradient = node.reads
         filling, x = self._filled[tuple(each.memory for each in operands)]
         for_x, for_value = node.results
@@ -95,7 +95,7 @@ class Decomposer:
             self._emit("add" + GRADIENT, [*to_x], [for_x, ()])
 
 
-DECOMPOSITIONS: dict[str, Callable[[Decomposer, Node], None]] = {
+DECOMPOSITIONS: dict[str, Callable[[Decomposer, PirOp], None]] = {
     "shape64": Decomposer._shape64,
     "arange": Decomposer._arange,
     "coalesce_tensor": Decomposer._coalesce_tensor,

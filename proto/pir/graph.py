@@ -34,7 +34,7 @@ _BOOKKEEPING = {"place", "op_role", "chunk_id", "origin_id", "stop_gradient", "p
 class Value:
     dtype: int | None  # None if it is no dense tensor of a dtype that Paddle 2.6 has
     shape: Shape
-    maker: "Node | None" = None  # None for feeds and stored state
+    maker: "PirOp | None" = None  # None for feeds and stored state
     name: str = ""
     persistable: bool = False
     is_parameter: bool = False
@@ -54,14 +54,14 @@ ABSENT = Value(None, (), name=NO_VARIABLE)  # a gap in a list
 
 
 @dataclass(eq=False, slots=True)
-class Node:
+class PirOp:
     type: str
     operands: list[Values]
     results: list[Values]
     attrs: dict[str, Any] = field(default_factory=dict)
     layer: str = ""  # as in /Model/Linear_1/
     role: int = Role.FORWARD
-    forward: "Node | None" = None  # for a gradient op
+    forward: "PirOp | None" = None  # for a gradient op
 
     def __post_init__(self) -> None:
         for value in self.writes:
@@ -79,7 +79,7 @@ class Node:
 @dataclass
 class Graph:
     version: object
-    nodes: list[Node] = field(default_factory=list)
+    nodes: list[PirOp] = field(default_factory=list)
     inputs: list[Value] = field(default_factory=list)  # feeds and state
 
 
@@ -147,7 +147,7 @@ def _add(op: dict[str, Any], graph: Graph, bound: dict[int, Values]) -> None:
     else:
         layer = _checked(attrs.pop("struct_name", ""), str)
         kept = {name: value for name, value in attrs.items() if name not in _BOOKKEEPING}
-        graph.nodes.append(Node(op_type, operands, results, kept, layer))
+        graph.nodes.append(PirOp(op_type, operands, results, kept, layer))
     for values, stopped in zip(results, flags.get("stop_gradient", ())):
         if len(values) == 1 and op_type != "builtin.combine":
             values[0].stop_gradient = bool(stopped)

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 
 from meshpass.ir import Role
 
-from .graph import Graph, Node, Value
+from .graph import Graph, PirOp, Value
 from .table import translation_of
 
 GRAD = "@GRAD"
@@ -33,7 +33,7 @@ def name_values(graph: Graph) -> None:
             summand.name = _unique(f"{value.name}{GRAD}@RENAME@block0@{i}", taken)
 
 
-def _renumber_layers(nodes: list[Node]) -> None:
+def _renumber_layers(nodes: list[PirOp]) -> None:
     """Paddle numbers layers by the calls that the process has made. Here they count from 0, within their parent."""
     renamed = {"": ""}
     counts: Counter[str] = Counter()
@@ -48,7 +48,7 @@ def _renumber_layers(nodes: list[Node]) -> None:
         node.layer = renamed[path]
 
 
-def _scope(node: Node, scopes: dict[Value, str]) -> str:
+def _scope(node: PirOp, scopes: dict[Value, str]) -> str:
     """An op of the update is named after the parameter that it works for."""
     if node.role & Role.BACKWARD:
         return "backward."
@@ -60,7 +60,7 @@ def _scope(node: Node, scopes: dict[Value, str]) -> str:
     return f"{value.name}." if value.persistable else scopes.get(value, "update.")
 
 
-def _suffixes(node: Node) -> list[tuple[Value, str]]:
+def _suffixes(node: PirOp) -> list[tuple[Value, str]]:
     """The first result has the op's name. The others add their slot, and the members of a list their position."""
     row = translation_of(node.type)
     slots = dict(enumerate(row.results if row else ()))

@@ -5,7 +5,7 @@ from meshpass.ir import Attr, Op, Slots
 from meshpass.ir.attrs import make_attr
 
 from .constants import LIST_KINDS, Number, attributes, constant_of, elements_of
-from .graph import Node, Values
+from .graph import PirOp, Values
 from .names import GRAD
 from .row import GRADIENT, OperandRule, Translation
 
@@ -14,7 +14,7 @@ XSHAPE = "XShape"
 _COMPUTED, _COMPUTED_EXPANSION = -1, -2
 
 
-def forward_op(node: Node, row: Translation) -> Op:
+def forward_op(node: PirOp, row: Translation) -> Op:
     """An error's message says what the row cannot express, and is meant to follow "TYPE with "."""
     if any(node.operands[len(row.operands) :]) or any(node.results[len(row.results) :]) or not node.writes:
         raise MeshpassError(f"{len(node.operands)} operands and {len(node.results)} results")
@@ -41,7 +41,7 @@ def forward_op(node: Node, row: Translation) -> Op:
     return _completed(Op(row.type, inputs, outputs, _by_name(attrs)), node)
 
 
-def gradient_op(node: Node, forward: Node, row: Translation, op: Op) -> Op:
+def gradient_op(node: PirOp, forward: PirOp, row: Translation, op: Op) -> Op:
     """`op` is the translation of `forward`."""
     slots = op.inputs | op.outputs
     saved = ((word.partition("=")[0], word.rpartition("=")[2]) for word in row.saved or ())
@@ -82,7 +82,7 @@ def _folded(rule: OperandRule, values: Values, computed: int) -> tuple[str, Valu
     return rule.slot, values, () if is_list else 1
 
 
-def _completed(op: Op, node: Node) -> Op:
+def _completed(op: Op, node: PirOp) -> Op:
     """With the attributes that PIR leaves to the types of the values."""
     source, result = (node.reads or node.writes)[0], node.writes[0]
     added: dict[str, object] = {}

@@ -2,7 +2,7 @@
 
 from meshpass.errors import MeshpassError
 
-from .graph import Graph, Node, Value
+from .graph import Graph, PirOp, Value
 from .table import translation_of
 
 _SET_PARAMETER = "builtin.set_parameter"
@@ -41,7 +41,7 @@ def bind_state(graph: Graph) -> None:
     graph.nodes = nodes
 
 
-def _overwritten(node: Node) -> list[tuple[Value, Value]]:
+def _overwritten(node: PirOp) -> list[tuple[Value, Value]]:
     row = translation_of(node.type)
     pairs = row.overwritten.items() if row else ()
     return [
@@ -52,14 +52,14 @@ def _overwritten(node: Node) -> list[tuple[Value, Value]]:
     ]
 
 
-def _sole_operand(node: Node, attr: str) -> tuple[Value, str]:
+def _sole_operand(node: PirOp, attr: str) -> tuple[Value, str]:
     name = node.attrs.get(attr)
     if len(node.reads) != 1 or not isinstance(name, str) or not name:
         raise MeshpassError(f"a damaged Paddle 3 program: {node.type} needs one operand and a name")
     return node.reads[0], name
 
 
-def _give_name(node: Node, named: dict[str, Value], is_startup: bool) -> list[Node]:
+def _give_name(node: PirOp, named: dict[str, Value], is_startup: bool) -> list[PirOp]:
     """A value that has a name already, or whose name is taken, is copied."""
     value, name = _sole_operand(node, _NAMING[node.type])
     if value.name == name:
@@ -67,7 +67,7 @@ def _give_name(node: Node, named: dict[str, Value], is_startup: bool) -> list[No
     copies = []
     if value.name or name in named:
         source, value = value, Value(value.dtype, value.shape)
-        copies.append(Node("assign", [(source,)], [(value,)]))
+        copies.append(PirOp("assign", [(source,)], [(value,)]))
     value.name, value.is_kept, value.is_parameter = name, True, node.type == _SET_PARAMETER
     value.persistable = value.is_parameter or is_startup or named.get(name, value).persistable
     named.setdefault(name, value)

@@ -7,7 +7,7 @@ from meshpass.ir.attrs import make_attr
 from .backward import recover_step
 from .constants import FOLDED
 from .decompose import decompose
-from .graph import Graph, Node, Value, parse_graph, version_problem
+from .graph import Graph, PirOp, Value, parse_graph, version_problem
 from .names import GRAD, name_values
 from .ops import XSHAPE, forward_op, gradient_op
 from .row import GRADIENT
@@ -36,7 +36,7 @@ def translate_json(data: bytes) -> Program:
     return Program((Block(0, -1, variables, tuple(listed)),))
 
 
-def _problem(node: Node) -> str | None:
+def _problem(node: PirOp) -> str | None:
     if node.type.endswith(GRADIENT):
         row = translation_of(node.type.removesuffix(GRADIENT) + "_")
         return node.type if row is None or row.saved is None else None
@@ -60,8 +60,8 @@ def _refusal(graph: Graph, problems: list[str]) -> MeshpassError:
     return MeshpassError(". Also, ".join(parts))
 
 
-def _translated(graph: Graph) -> dict[Node, Op]:
-    ops: dict[Node, Op] = {}
+def _translated(graph: Graph) -> dict[PirOp, Op]:
+    ops: dict[PirOp, Op] = {}
     for node in graph.nodes:
         if (row := translation_of((node.forward or node).type)) is None:
             continue
@@ -75,7 +75,7 @@ def _translated(graph: Graph) -> dict[Node, Op]:
     return ops
 
 
-def _parameters_and_gradients(node: Node, op: Op) -> list[str]:
+def _parameters_and_gradients(node: PirOp, op: Op) -> list[str]:
     if node.type in OPTIMIZERS:
         return [name for pair in zip(op.inputs.get("Param", ()), op.inputs.get("Grad", ())) for name in pair]
     pairs = [(value.gradient_of, value) for value in node.writes if value.gradient_of]
@@ -83,7 +83,7 @@ def _parameters_and_gradients(node: Node, op: Op) -> list[str]:
     return [name for pair in whole for name in pair]
 
 
-def _without_folded(ops: dict[Node, Op]) -> dict[Node, Op]:
+def _without_folded(ops: dict[PirOp, Op]) -> dict[PirOp, Op]:
     """Drops the constants and the stacked shapes that have become attributes and lists."""
     read: set[str] = set()
     kept = {}
@@ -94,7 +94,7 @@ def _without_folded(ops: dict[Node, Op]) -> dict[Node, Op]:
     return dict(reversed(kept.items()))
 
 
-def _variables(graph: Graph, ops: dict[Node, Op]) -> dict[str, Var]:
+def _variables(graph: Graph, ops: dict[PirOp, Op]) -> dict[str, Var]:
     variables: dict[str, Var] = {}
     for value in graph.inputs:
         _declare(variables, value, is_feed=not value.persistable)
@@ -116,7 +116,7 @@ def _declare(variables: dict[str, Var], value: Value, is_feed: bool = False) -> 
         raise MeshpassError(f"two values of different dtypes have the name {value.name!r}")
 
 
-def _with_feeds_and_fetches(variables: dict[str, Var], ops: list[Op], fetches: list[Node]) -> list[Op]:
+def _with_feeds_and_fetches(variables: dict[str, Var], ops: list[Op], fetches: list[PirOp]) -> list[Op]:
     """An inference model lists its inputs and outputs in ops. This declares the two variables that those use."""
     if taken := variables.keys() & {_FEED, FETCH}:
         raise MeshpassError(f"a value has the name {min(taken)}, which ProgramDesc reserves. Give it another")
