@@ -89,7 +89,11 @@ class Samples:
 
     def walk(self, ops: Iterable[Op], nested: bool = False) -> None:
         for op in ops:
-            if op.type in ORDERING or not op.writes or table.has(op, Trait.INPUT) or self._is_copy(op):
+            if op.type in ORDERING or not op.writes or table.has(op, Trait.INPUT):
+                continue
+            if self._is_copy(op):
+                for name in op.writes:  # the fact is known already, but the copy may declare a batch of one too
+                    self.record(name, self.fact(name))
                 continue
             self.ops.append(op)
             given = {name: fact for name in op.reads if (fact := self.fact(name)) is not None}

@@ -4,6 +4,7 @@ import functools
 import json
 
 import numpy as np
+import paddle
 import pytest
 from paddle.base import core
 
@@ -16,6 +17,7 @@ from support import feeds, scenes
 from support.commands import passes, refusal, report, rewrite, run
 from support.compare import TOLERANCES, distance, serial_run
 from support.models import fused
+from support.models.parts import linear, momentum
 
 SPLIT = "--mesh", "mp=2", "-p", "tensor-parallel"
 BFLOAT16 = "amp:level=o2,dtype=bfloat16"
@@ -118,7 +120,7 @@ def test_heads_and_gates_are_split_with_no_gather_and_no_warning(llama, options)
     assert main.vars[of_type(job, "flash_attn")[0].input("q")].shape[2] == 2
     assert main.vars[of_type(job, "swiglu")[0].output("out")].shape[2] == 12
     assert of_type(job, "all_gather") == []
-    assert "warning" not in run("apply", serial, *arguments, "--diff").stderr
+    assert "warning" not in run("apply", serial, *arguments, "--diff").output
     assert {each["rule"] for each in findings(job)} == {"kernel"}
     assert report("verify", serial, job)["ok"]
 
@@ -154,3 +156,15 @@ def test_the_shards_of_the_heads_are_seeded_apart(llama):
     dropping, steady = rewrite(llama(dropout=0.3), *SPLIT), rewrite(llama(), *SPLIT)
     assert first_draw(dropping, 0) != first_draw(dropping, 1)
     assert first_draw(steady, 0) == first_draw(steady, 1)
+
+
+def normed_by_hand():
+    """For a batch of one, as large models are traced. amp gives the product a cast of one of its operands."""
+    x = linear(paddle.static.data("x", [1, 6, 8]), 8)
+    normed = x * paddle.rsqrt(x.square().mean(-1, keepdim=True) + 1e-6)
+    return linear(normed, 8).square().mean(), momentum()
+
+
+def test_casts_of_a_batch_of_one_get_no_warning(model):
+    arguments = "--mesh", "dp=2", *passes(BFLOAT16, "data-parallel"), "--diff"
+    assert "warning" not in run("apply", model(normed_by_hand), *arguments).output

@@ -62,7 +62,7 @@ def _attention(call: Call) -> Results:
 def _attention_grad(call: Call) -> Results:
     q, k, v, out, grad = (_by_head(call, slot) for slot in ("q", "k", "v", "out", "out@GRAD"))
     weights, log_sums = _softmax(_scores(call))
-    # A GPU goes by the stored sums, so wrong ones must show. It stores float32, even where Paddle 3 declares half.
+    # A GPU goes by the stored sums, so wrong ones must show. It stores float32, even if a file declares half.
     if call.variables[call.op.inputs["softmax_lse"][0]].dtype not in HALF:
         gaps = np.subtract(log_sums, call["softmax_lse"], np.zeros_like(log_sums), where=np.isfinite(log_sums))
         weights = weights * np.exp(gaps)[..., None]
