@@ -11,6 +11,11 @@ os.environ.setdefault("GLOG_minloglevel", "2")
 os.environ["MESHPASS_TRACEBACK"] = "1"
 
 
+def pytest_itemcollected(item):
+    if item.path.parent.name == "paddle3":
+        item.add_marker("paddle3")
+
+
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
     """`model(name)` or `model(builder)` is the folder of that serial program. Tests share it: do not write there."""

@@ -10,6 +10,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from importlib.metadata import version
 from itertools import pairwise
 
 import pytest
@@ -20,19 +21,25 @@ from support.commands import ROOT, report, run
 from support.launcher import launch
 
 PAGES = ["README.md", *sorted(path.relative_to(ROOT).as_posix() for path in (ROOT / "docs").rglob("*.md"))]
+GETTING_STARTED = "docs/getting-started.md"
 BLOCK = re.compile(r"(?ms)^(?:`(?P<file>[\w.]+)`[^\n]*:\n\n)?```(?P<language>\w*)\n(?P<body>.*?)^```$")
 # Any other command that this file cannot run fails its page.
 NOT_RUN = {
     r"python3 -m venv |\. \.venv/|(\.venv/bin/)?pip install ": "installing needs a package index",
-    r"(\w+=\S+ )?python -m pytest": "these are the tests",
+    r"tox$|(\w+=\S+ )?python -m pytest": "these are the tests",
     r"python tests/(benchmark/|support/peak\.py)": "a measurement takes long",
     r".*paddle\.distributed\.launch .*examples/train\.py": "tests/runtime/test_launcher.py launches this script",
+    r"meshpass verify example:.* --launch": "it takes long, and the getting-started page runs the same command",
     r"git config |echo .* \.gitattributes": "tests/examples/test_ci_recipes.py runs these",
 }
 
 
 def text_of(page):
     return (ROOT / page).read_text(encoding="utf-8")
+
+
+def has_commands(page):
+    return re.search(r"(?m)^```(sh|console|python)$", text_of(page))
 
 
 def prose_of(page):
@@ -87,7 +94,18 @@ def follow(words, status, folder, monkeypatch):
     return None
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if re.search(r"(?m)^```(sh|console|python)$", text_of(page))])
+@pytest.mark.paddle3
+@pytest.mark.skipif(version("paddlepaddle") < "3", reason="the page installs Paddle 3")
+def test_getting_started_runs_as_written(tmp_path, monkeypatch):
+    """Its last script compares the weights with those of dynamic training."""
+    test_a_page_runs_as_written(GETTING_STARTED, tmp_path, monkeypatch)
+    scripts = "".join((tmp_path / name).read_text() for name in ("export_model.py", "train.py"))
+    assert len(list(filter(None, scripts.splitlines()))) <= 15
+    printed = (tmp_path / "log/workerlog.0").read_text()
+    assert float(re.search(r"on new samples: (\S+)", printed)[1]) < 0.1
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page != GETTING_STARTED and has_commands(page)])
 def test_a_page_runs_as_written(page, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)

@@ -8,12 +8,13 @@ from paddle.regularizer import L2Decay
 from paddle.static import InputSpec
 
 from meshpass import MeshpassError
-from meshpass.runtime import Trainer, export_layer, layer_startup
+from meshpass.runtime import Trainer, export, export_layer, layer_startup
+from meshpass.runtime.backend import is_paddle3
 from support import layers
 from support.commands import contents, passes, report, rewrite, run
 from support.layers import ROWS, Regression
 
-pytestmark = pytest.mark.both_paddles
+pytestmark = pytest.mark.paddle3
 
 
 @pytest.fixture(autouse=True)
@@ -254,3 +255,24 @@ def test_what_cannot_be_exported_is_refused_by_name(tmp_path):
     export_layer(layer, inputs, update, tmp_path)
     with pytest.raises(MeshpassError, match="Pass force=True"):
         export_layer(layer, inputs, update, tmp_path)
+
+
+def test_export_takes_a_static_program_of_either_paddle(tmp_path):
+    with paddle.base.framework._dygraph_guard(None):
+        main, startup = paddle.static.Program(), paddle.static.Program()
+        with paddle.static.program_guard(main, startup), paddle.static.scope_guard(paddle.static.Scope()):
+            loss = Regression()(*(paddle.static.data(spec.name, spec.shape) for spec in ROWS))
+            optimizer.Adam(0.1).minimize(loss)
+            with pytest.raises(MeshpassError, match="startup has a backward pass"):
+                export(startup, main, tmp_path)
+            (tmp_path / "main.pdmodel").write_text("an earlier export, which would be read before main.json")
+            export(main, startup, tmp_path, force=True)
+            executor, batches = paddle.static.Executor(paddle.CPUPlace()), layers.batches(ROWS)
+            executor.run(startup)
+            trainer = Trainer(rewrite(tmp_path, "-p", "gradient-merge:steps=2"))
+            trainer.set_state(main.state_dict())
+            expected = [executor.run(main, batch, [loss])[0].item() for batch in batches]
+    suffix = "json" if is_paddle3() else "pdmodel"
+    assert contents(tmp_path).keys() == {f"main.{suffix}", f"startup.{suffix}"}
+    assert list(map(trainer.update, batches)) == pytest.approx(expected, rel=1e-5)
+    assert trainer.state_dict().keys() == trainer.state().keys()

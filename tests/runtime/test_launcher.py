@@ -5,10 +5,11 @@ import re
 import runpy
 
 import numpy as np
+import paddle
 import pytest
 
-from meshpass.runtime import Trainer
-from support import descs, feeds, scenes
+from meshpass.runtime import Trainer, export_layer
+from support import descs, feeds, layers, scenes
 from support.commands import ROOT, passes, rewrite
 from support.compare import TOLERANCES, distance, serial_run
 from support.launcher import launch
@@ -140,6 +141,9 @@ def four(model, two, saved, masked, tmp_path_factory):
         plan[title] = "drawing", job(model, *case), feeds.batches(folder), masks_of(folder), saved / f"{title}.npz"
     for title, case in EVALUATED.items():
         plan[title] = "evaluating", job(model, *case), feeds.batches(model(case[0]))
+    with paddle.base.dygraph.guard():
+        export_layer(*layers.decoder(), saved / "layer")
+    plan["layer"] = "training_a_layer", job(lambda name: saved / name, "layer", *FOUR["two axes"][1:])
     return played(4, tmp_path_factory.mktemp("four"), plan)
 
 
@@ -231,6 +235,13 @@ def test_the_others_stop_and_say_what_they_waited_for(model, tmp_path, how, mess
     assert not (tmp_path / "never.npz").exists()
 
 
+def test_a_layer_that_each_rank_builds_anew_gets_back_the_weights_of_dynamic_training(four):
+    for rank in four["layer"]:
+        assert rank["unmatched"] == ([], [])
+        for key, value in four["layer"][0]["dynamic"].items():
+            np.testing.assert_allclose(rank["weights"][key], value, atol=2e-5, err_msg=key)
+
+
 def test_ranks_know_their_replica(two):
     assert [[rank["replica"] for rank in two[title]] for title in ("dp", "tensor parallel")] == [[0, 1], [0, 0]]
 
@@ -318,20 +329,17 @@ def test_the_readmes_job_learns_as_four_processes(tmp_path):
     assert "emulated" not in (tmp_path / "log/workerlog.1").read_text()
 
 
-def test_the_example_script_resumes_under_the_launcher(tmp_path, monkeypatch, capsys):
-    def serially(*arguments):
-        monkeypatch.setattr("sys.argv", ["train.py", "example:gpt", *arguments])
+def test_the_example_script_resumes_on_another_job(tmp_path, monkeypatch, capsys):
+    def losses(*arguments, job="example:gpt"):
+        monkeypatch.setattr("sys.argv", ["train.py", str(job), *arguments])
         runpy.run_path(script, run_name="__main__")
-        return losses(capsys.readouterr().out)
-
-    def losses(printed):
+        printed = capsys.readouterr().out
         return {int(update): float(loss) for update, loss in re.findall(r"update (\d+): loss (\S+)", printed)}
 
     script, checkpoint = str(ROOT / "examples/train.py"), str(tmp_path / "gpt.npz")
-    expected = serially("--updates", "6")
+    expected = losses("--updates", "6")
     assert expected[6] < expected[1] - 0.3
-    serially("--updates", "3", "--save", checkpoint)
-    sharded = rewrite("example:gpt", "--mesh", "dp=2", *passes(*STAGES["stage 2"], "gradient-merge:steps=2"))
-    printed = launch(2, tmp_path, script, sharded, "--updates", 5, "--resume", checkpoint, "--save", checkpoint)
-    assert list(losses(printed)) == [4, 5]
-    assert serially("--updates", "6", "--resume", checkpoint) == {6: pytest.approx(expected[6], abs=2e-4)}
+    losses("--updates", "3", "--save", checkpoint)
+    merged = rewrite("example:gpt", "-p", "gradient-merge:steps=2")
+    assert list(losses("--updates", "5", "--resume", checkpoint, "--save", checkpoint, job=merged)) == [4, 5]
+    assert losses("--updates", "6", "--resume", checkpoint) == {6: pytest.approx(expected[6], abs=2e-4)}

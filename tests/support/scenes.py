@@ -49,6 +49,20 @@ def train(job, batches, state=None, rate=None, load=None, save=None):
     return {"losses": losses, "state": trainer.state(), "updates": trainer.updates, "replica": trainer.replica}
 
 
+def training_a_layer(job):
+    """The ranks' layers start from different weights, and rank 0's count."""
+    import layers  # beside this script
+
+    trainer, (layer, inputs, optimizer) = Trainer(job), layers.decoder()
+    trainer.set_state(layer.state_dict())
+    for batch in layers.batches(inputs):
+        update(trainer, batch)
+    layers.train(layer, optimizer, layers.batches(inputs))
+    other = layers.Decoder()
+    unmatched = other.set_state_dict(trainer.state_dict())
+    return {"unmatched": unmatched, "weights": layers.weights(other), "dynamic": layers.weights(layer)}
+
+
 def fetch_after(job, state, feed, names):
     trainer = Trainer(job)
     trainer.set_state(state)
