@@ -67,6 +67,11 @@ def require_replaceable(folder: Path, force: bool) -> None:
 
 
 def _json(program: Any) -> bytes:
+    if any(op.name() == "cf.stack_create" for op in program.global_block().ops):  # saving it aborts the process
+        raise MeshpassError(
+            "Paddle 3 cannot save the gradient of an `if` or a `while` on a tensor's value. "
+            "Use paddle.where, fix the sizes that the condition reads, or export with Paddle 2.6"
+        )
     with tempfile.TemporaryDirectory(prefix="meshpass-") as folder, failures("save the program"):
         core.serialize_pir_program(program, path := os.path.join(folder, "program.json"))
         return Path(path).read_bytes()

@@ -35,7 +35,7 @@ def export_layer(
     require_static_form(optimizer)
     require_replaceable(Path(folder), force)
     with paddle.base.dygraph.guard():  # whatever the script's mode, and with name counters of its own
-        state, keys = layer.state_dict(), state_dict_keys(layer)
+        keys = state_dict_keys(state := layer.state_dict())
         for key, tensor in state.items():
             if not isinstance(tensor, paddle.Tensor):
                 raise MeshpassError(f"{key} was made in static mode. Save a static program with `export`")

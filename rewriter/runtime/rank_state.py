@@ -33,7 +33,8 @@ class RankState:
         held = {key: [name for name in dict.fromkeys(names) if name in self._vars] for key, names in copies.items()}
         self._copies = {key: names for key, names in held.items() if names}
         self._serial = [declared[name] for name in state if name in declared]
-        self._derived = _derived(programs) - self._needed
+        in_state_dict = {var.name for var in self._serial if STATE_DICT_KEYS in var.attrs}
+        self._derived = _derived(programs) - self._needed - in_state_dict
 
     def inventory(self) -> dict[str, Any]:
         """What rank 0 needs to know about this rank, after startup."""

@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from typing import Any
 
 from ..errors import MeshpassError
 from .backend import framework, paddle
+from .trace_gaps import honouring_no_grad, require_whole_assignments, warning_of_in_place_calls
 
 
 @dataclass
@@ -23,14 +23,13 @@ class Traced:
     name_generator: Any  # under Paddle 2.6, further variables must be named by the trace's own
 
 
-def state_dict_keys(layer: Any) -> dict[str, list[str]]:
+def state_dict_keys(state: Mapping[str, Any]) -> dict[str, list[str]]:
     """For each tensor of the `state_dict`, its first key, which names its variable, and all its keys."""
     by_tensor: dict[int, list[str]] = {}
-    for key, tensor in (state := layer.state_dict()).items():
+    for key, tensor in state.items():
         if "," in key or "@" in key:
             raise MeshpassError(f"the state_dict key {key!r} cannot name a variable. Rename it without ',' or '@'")
         by_tensor.setdefault(id(tensor), []).append(key)
-    del state  # it kept the tensors alive, and so their ids apart
     return {keys[0]: keys for keys in by_tensor.values()}
 
 
@@ -41,16 +40,16 @@ def trace(layer: Any, inputs: Sequence[Any] | Mapping[str, Any]) -> Traced:
     if taken := [spec.name for spec in specs if spec.name in dict(named)]:
         raise MeshpassError(f"{taken[0]} names both an input and a tensor of the layer. Rename the InputSpec")
     with _restored(layer), _renamed(named):
+        caller = _Caller(layer, list(inputs) if isinstance(inputs, Mapping) else None)
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # they are about running a traced layer in dynamic mode
-                caller = _Caller(layer, list(inputs) if isinstance(inputs, Mapping) else None)
+            with warning_of_in_place_calls(), honouring_no_grad():
                 concrete = paddle.jit.to_static(caller, [specs], full_graph=True).forward.concrete_program
         except Exception as error:  # the layer's own code runs here, and may raise anything
             raise MeshpassError(f"paddle.jit.to_static could not trace the layer: {_cause(error)}") from error
         main = concrete.main_program
         if isinstance(main, framework.Program):
             pairs = [(tensor, main.global_block().var(tensor.name)) for tensor in concrete.parameters]
+            require_whole_assignments(main, {tensor.name: variable for tensor, variable in pairs})
         else:
             pairs = list(zip(*concrete.parameters))
         tensors = {tensor.name: tensor for tensor, _ in pairs}

@@ -79,7 +79,25 @@ class Tables(nn.Layer):
         return x + self.small.astype("float32") + self.precise.astype("float32")
 
 
+class Taught(nn.Layer):
+    """One buffer is a running mean, and one is overwritten unread."""
+
+    def __init__(self):
+        super().__init__()
+        self.teacher = nn.Linear(6, 6)
+        self.register_buffer("centre", paddle.zeros([6]))
+        self.register_buffer("last", paddle.zeros([6]))
+
+    def forward(self, x):
+        with paddle.no_grad():
+            target = self.teacher(x)
+            self.centre = 0.9 * self.centre + 0.1 * self.teacher.weight[0]
+            self.last = 2 * self.centre
+        return x - target + self.centre
+
+
 CASES = {
+    "no_grad and buffers that change": lambda: regression(sgd, Taught()),
     "decoder": layers.decoder,
     "groups of AdamW": lambda: regression(adamw_groups),
     "groups of Momentum": lambda: regression(momentum_groups),
@@ -222,6 +240,33 @@ def test_the_layer_the_optimizer_and_paddle_are_left_as_they_were(fails, tmp_pat
     assert snapshot(layer, update) == before
 
 
+class Unusual(nn.Layer):
+    def __init__(self, how):
+        super().__init__()
+        self.how = how
+        self.register_buffer("total", paddle.zeros([6]))
+
+    def forward(self, x):
+        if self.how == "in place":
+            self.total.add_(x.mean(0).detach())
+        elif self.how == "slice":
+            self.total[0] = self.total[0] + x.mean().detach()
+        elif x.mean() > 0:
+            x = x * 2
+        return x + self.total
+
+
+def test_an_in_place_call_is_warned_of(tmp_path, caplog):
+    export_layer(*regression(sgd, Unusual("in place")), tmp_path)
+    assert "the layer calls add_, which changes nothing in place" in caplog.text
+
+
+def test_what_this_paddle_would_get_wrong_is_refused(tmp_path):
+    how, message = ("branch", "gradient of an `if`") if is_paddle3() else ("slice", r"a slice of body\.total")
+    with pytest.raises(MeshpassError, match=message):
+        export_layer(*regression(sgd, Unusual(how)), tmp_path)
+
+
 def test_a_script_in_static_mode_stays_in_it(tmp_path):
     given = regression(sgd)
     with paddle.base.framework._dygraph_guard(None):
@@ -232,7 +277,8 @@ def test_a_script_in_static_mode_stays_in_it(tmp_path):
 
 def test_what_cannot_be_exported_is_refused_by_name(tmp_path):
     layer, inputs, update = regression(sgd)
-    half, loaded, frozen = Regression().astype("float16"), stepped(), Regression()
+    half, loaded, frozen = Regression(), stepped(), Regression()
+    half.register_buffer("scale", paddle.to_tensor(np.ones(1, "float16")))
     (waiting := optimizer.Adam(parameters=loaded[0].parameters())).set_state_dict(loaded[2].state_dict())
     for each in frozen.parameters():
         each.stop_gradient = True
@@ -247,7 +293,7 @@ def test_what_cannot_be_exported_is_refused_by_name(tmp_path):
         ((layer, inputs, optimizer.LBFGS(parameters=layer.parameters())), "is a LBFGS, whose step runs in Python"),
         ((loaded[0], inputs, waiting), "applies only at its next step"),
         ((frozen, inputs, sgd(frozen)), "depends on no parameter"),
-        ((half, inputs, sgd(half)), r"first\.weight is float16.*-p amp"),
+        ((half, inputs, sgd(half)), r"scale is float16.*-p amp"),
     ]:
         with pytest.raises(MeshpassError, match=message):
             export_layer(*given, tmp_path / "model")
