@@ -1,8 +1,9 @@
 """Paddle itself, with the differences between its versions evened out."""
 
+import os
 import re
 import zlib  # noqa: F401  Paddle 2.6.2 carries a zlib of its own, which crashes np.load if it is loaded first.
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -64,6 +65,14 @@ def failures(doing: str) -> Iterator[None]:
         yield
     except (*_ERRORS, TypeError, core.EnforceNotMet) as error:
         raise MeshpassError(f"Paddle could not {doing}: {_summary(error)}") from error
+
+
+def users_frame(stack: Iterable[str]) -> str | None:
+    """The innermost "File ..., line ..." of a call stack that is neither Paddle's nor this package's."""
+    folders = paddle.__path__[0], os.path.dirname(__file__)
+    frames = [line.strip() for line in stack if line.strip().startswith('File "')]
+    ours = tuple(f'File "{folder}{os.sep}' for folder in folders)
+    return next((frame for frame in reversed(frames) if not frame.startswith(ours)), None)
 
 
 def _summary(error: Exception) -> str:

@@ -12,7 +12,7 @@ from .. import ops as table
 from ..errors import MeshpassError
 from ..files.atomic import durable, staged
 from ..ir import Program
-from .backend import core, failures, framework, is_paddle3, paddle
+from .backend import core, failures, framework, is_paddle3, paddle, users_frame
 
 _FILES = ("main.pdmodel", "startup.pdmodel", "main.json", "startup.json")
 
@@ -67,10 +67,13 @@ def require_replaceable(folder: Path, force: bool) -> None:
 
 
 def _json(program: Any) -> bytes:
-    if any(op.name() == "cf.stack_create" for op in program.global_block().ops):  # saving it aborts the process
+    ops = program.global_block().ops
+    if any(op.name() == "cf.stack_create" for op in ops):  # saving it aborts the process
+        conditions = (op.operand_source(0).get_defining_op() for op in ops if op.num_regions() and op.num_operands())
+        places = dict.fromkeys(filter(None, (users_frame(op.callstack) for op in conditions)))
         raise MeshpassError(
             "Paddle 3 cannot save the gradient of an `if` or a `while` on a tensor's value. "
-            "Use paddle.where, fix the sizes that the condition reads, or export with Paddle 2.6"
+            f"Write it with paddle.where, or export with Paddle 2.6{''.join(f' ({place})' for place in places)}"
         )
     with tempfile.TemporaryDirectory(prefix="meshpass-") as folder, failures("save the program"):
         core.serialize_pir_program(program, path := os.path.join(folder, "program.json"))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import MeshpassError
-from .backend import framework, paddle
+from .backend import framework, paddle, users_frame
 from .trace_gaps import honouring_no_grad, require_whole_assignments, warning_of_in_place_calls
 
 
@@ -106,10 +106,8 @@ def _loss(outputs: Any) -> Any:
 
 def _cause(error: Exception) -> str:
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    places = [line for line in lines if line.startswith('File "') and __file__ not in line]
-    own = [line for line in places if not line.startswith(f'File "{paddle.__path__[0]}')]
     said = next((line for line in reversed(lines) if "Error: " in line), lines[-1] if lines else type(error).__name__)
-    return f"{said} ({own[-1]})" if own else said
+    return f"{said} ({place})" if (place := users_frame(lines)) else said
 
 
 @contextmanager

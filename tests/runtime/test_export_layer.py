@@ -262,7 +262,8 @@ def test_an_in_place_call_is_warned_of(tmp_path, caplog):
 
 
 def test_what_this_paddle_would_get_wrong_is_refused(tmp_path):
-    how, message = ("branch", "gradient of an `if`") if is_paddle3() else ("slice", r"a slice of body\.total")
+    how = "branch" if is_paddle3() else "slice"
+    message = {"branch": r"gradient of an `if`.*test_export_layer\.py", "slice": r"a slice of body\.total"}[how]
     with pytest.raises(MeshpassError, match=message):
         export_layer(*regression(sgd, Unusual(how)), tmp_path)
 
