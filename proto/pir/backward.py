@@ -50,16 +50,21 @@ def _mark_seed(node: PirOp, loss: Value) -> None:
 
 def _forward_op(node: PirOp) -> PirOp | None:
     """The op that made the value whose gradient the node reads."""
-    return next((value.gradient_of.maker for value in node.reads if value.gradient_of), None)
+    owners = [value.gradient_of for value in node.reads if value.gradient_of]
+    owners += [owner for value in reversed(node.reads) if (owner := _zeros_like(value))]
+    return owners[0].maker if owners else None
+
+
+def _zeros_like(value: Value) -> Value | None:
+    return value.maker.reads[0] if value.maker and _filled_like(value.maker, 0) else None
 
 
 def _claim_zeros(node: PirOp, forward: PirOp) -> None:
     """A result that nothing uses has zeros as its gradient."""
     for value in node.reads:
-        zeros = value.maker
-        is_input = value in forward.reads
-        if zeros is not None and not is_input and _filled_like(zeros, 0) and zeros.reads[0].maker is forward:
-            zeros.role, value.gradient_of = Role.BACKWARD, zeros.reads[0]
+        owner = _zeros_like(value)
+        if owner is not None and owner.maker is forward and value not in forward.reads:
+            value.gradient_of = owner
 
 
 def _link_gradient_op(node: PirOp) -> None:

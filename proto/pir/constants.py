@@ -63,6 +63,7 @@ _SINGLE: dict[str, tuple[AttrKind, Callable[[Number], Number]]] = {
     "int": (AttrKind.INT, int),
     "long": (AttrKind.LONG, int),
     "float": (AttrKind.FLOAT, _exact_float),
+    "double": (AttrKind.FLOAT64, float),
 }
 _LISTS: dict[str, tuple[AttrKind, Callable[[Number], Number]]] = {
     "ints": (AttrKind.INTS, int),

@@ -4,12 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 from meshpass.errors import MeshpassError
-from meshpass.ir import DType, Shape
+from meshpass.ir import FLOATS, DType, Shape
 
 from .constants import constant_of
 from .graph import Graph, PirOp, Value, Values
 from .row import GRADIENT
 from .table import TRANSLATIONS
+
+_OPEN = 2**31 - 1  # a bound that a slice leaves out
 
 
 class Decomposer:
@@ -23,7 +25,7 @@ class Decomposer:
         self._layer = node.layer
         try:
             DECOMPOSITIONS.get(node.type, Decomposer._keep)(self, node)
-        except (LookupError, ValueError):
+        except (LookupError, TypeError, ValueError):
             raise MeshpassError(f"a damaged Paddle 3 program: {node.type} has the wrong operands or results") from None
 
     def _keep(self, node: PirOp) -> None:
@@ -62,10 +64,35 @@ class Decomposer:
         node.operands[1:3] = [tuple(self._cast(size, DType.INT32) for size in sizes) for sizes in node.operands[1:3]]
         self._keep(node)
 
+    def _interpolate_grad(self, node: PirOp) -> None:
+        """It takes the converted sizes from its forward op."""
+        node.operands[1:3] = (), ()
+        self._keep(node)
+
     def _coalesce_tensor(self, node: PirOp) -> None:
         """A recurrent layer in static mode copies its weights into one buffer, and never uses it."""
         if not self._read.isdisjoint(node.writes):
             self._keep(node)
+
+    def _strided_slice(self, node: PirOp) -> None:
+        """No end says "to the beginning" to both Paddles, so x[::-1] and its gradient are flips."""
+        *_, tensor, starts, ends, strides = node.reads
+        count = len(node.attrs["axes"])
+        bounds = [constant_of(each) or () for each in (starts, ends, strides)]
+        if sum(start >= _OPEN and end <= -_OPEN and stride == -1 for start, end, stride in zip(*bounds)) == count:
+            self._emit("flip", [tensor], node.results, axis=node.attrs["axes"])
+        else:
+            self._keep(node)
+
+    def _expand_as(self, node: PirOp) -> None:
+        """The gradient op of Paddle 2.6 is wrong if a size is open. Adding zeros broadcasts as well."""
+        x, like = node.reads[0], node.reads[-1]
+        if x.dtype not in FLOATS or -1 not in node.attrs["target_shape"]:
+            self._keep(node)
+        elif node.type.endswith(GRADIENT):
+            self._emit("add" + GRADIENT, [like], node.results)
+        else:
+            self._emit("add", [x, self._full_like(node.reads[1], 0, x.dtype)], node.results)
 
     def _masked_fill(self, node: PirOp) -> None:
         """`where` does not broadcast, so its operands are given one shape first."""
@@ -95,13 +122,17 @@ class Decomposer:
             self._emit("add" + GRADIENT, [*to_x], [for_x, ()])
 
 
+_INTERPOLATIONS = [op_type for op_type in TRANSLATIONS if op_type.endswith("_interp")]
 DECOMPOSITIONS: dict[str, Callable[[Decomposer, PirOp], None]] = {
     "shape64": Decomposer._shape64,
     "arange": Decomposer._arange,
     "coalesce_tensor": Decomposer._coalesce_tensor,
+    **dict.fromkeys(("strided_slice", "strided_slice" + GRADIENT), Decomposer._strided_slice),
+    **dict.fromkeys(("expand_as", "expand_as" + GRADIENT), Decomposer._expand_as),
     "masked_fill": Decomposer._masked_fill,
     "masked_fill" + GRADIENT: Decomposer._masked_fill_grad,
-    **{op_type: Decomposer._interpolate for op_type in TRANSLATIONS if op_type.endswith("_interp")},
+    **{op_type: Decomposer._interpolate for op_type in _INTERPOLATIONS},
+    **{op_type + GRADIENT: Decomposer._interpolate_grad for op_type in _INTERPOLATIONS},
 }
 
 

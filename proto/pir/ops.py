@@ -93,7 +93,9 @@ def _completed(op: Op, node: PirOp) -> Op:
     elif op.type == "set_value":
         added = {"dtype": result.dtype}
     elif op.type in ("slice", "strided_slice"):
-        added = {"infer_flags": (1 if len(op.inputs) == 1 else -1,) * len(node.attrs.get("axes", ()))}
+        added = {"infer_flags": (1 if len(op.inputs) == 1 else -1,) * len(op.attr("axes", ()))}
+        if any(stride < 0 and end < 0 for stride, end in zip(op.attr("strides", ()), op.attr("ends", ()))):
+            raise MeshpassError("a negative step and an open or negative end, which Paddle's versions read differently")
     elif "keep_dim" in op.attrs:
         converts = source.dtype != result.dtype
         added = {"in_dtype": source.dtype if converts else -1, "out_dtype": result.dtype if converts else -1}

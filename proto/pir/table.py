@@ -114,10 +114,10 @@ _LAYOUT = {
     "unstack": row("X -> Y", "axis num", grad=""),
     "pad": row("X pad_value:float -> Out", "paddings", grad=""),
     "pad3d": row("X paddings:ints|Paddings -> Out", "mode pad_value=value data_format", grad="X Paddings"),
-    "slice": row(f"Input {_BOUNDS} -> Out", "axes infer_flags decrease_axis", grad=f"Input {_BOUND_SLOTS}"),
+    "slice": row(f"Input {_BOUNDS} -> Out", "axes:ints infer_flags decrease_axis", grad=f"Input {_BOUND_SLOTS}"),
     "strided_slice": row(
         f"Input {_BOUNDS} strides:indices|StridesTensor|StridesTensorList+ -> Out",
-        "axes",
+        "axes:ints",
         grad=f"Input {_BOUND_SLOTS} StridesTensor StridesTensorList",
         decrease_axis=(),
     ),
@@ -206,6 +206,27 @@ _LAYERS = {
     ),
 }
 
+_FUSED = {
+    "flash_attn": row(
+        "q k v fixed_seed_offset attn_mask -> out softmax softmax_lse seed_offset",
+        "dropout causal return_softmax is_test rng_name",
+        grad="q k v attn_mask out softmax_lse seed_offset",
+    ),
+    "fused_rotary_position_embedding": row(
+        "q k v sin cos position_ids -> out_q out_k out_v",
+        "use_neox_rotary_style time_major rotary_emb_base",
+        grad="sin cos position_ids",
+    ),
+    "rms_norm": row("x scale -> y invvar", "normalized_shape:longs epsilon:double", grad="x scale invvar"),
+    "fused_rms_norm_ext": row("x scale -> y invvar", "epsilon", grad="x scale invvar"),
+    "fused_rms_norm_quant": row(
+        "x bias residual norm_weight norm_bias -> out residual_out inv_var",
+        "epsilon begin_norm_axis quant_scale quant_round_type quant_max_bound quant_min_bound",
+        grad="x bias residual norm_weight norm_bias inv_var -> x norm_weight norm_bias",
+    ),
+    "swiglu": row("x y -> out", grad="x y"),
+}
+
 _LOSSES = {
     "cross_entropy_with_softmax=softmax_with_cross_entropy": row(
         "Logits Label -> Softmax Loss",
@@ -264,7 +285,7 @@ _OPTIMIZERS = {
     ),
 }
 
-TRANSLATIONS = by_pir_type(_ELEMENTWISE | _CREATION | _LAYOUT | _REDUCTIONS | _LAYERS | _LOSSES | _OPTIMIZERS)
+TRANSLATIONS = by_pir_type(_ELEMENTWISE | _CREATION | _LAYOUT | _REDUCTIONS | _LAYERS | _FUSED | _LOSSES | _OPTIMIZERS)
 OPTIMIZERS = frozenset(by_pir_type(_OPTIMIZERS))
 
 

@@ -1,0 +1,51 @@
+"""Paddle 3's JSON: the stored samples, and a translated program run by either Paddle or by numpy."""
+
+from pathlib import Path
+
+import numpy as np
+
+from meshpass.proto import read_program
+from meshpass.simulate.machine import Machine
+
+SAMPLES = Path(__file__).parents[1] / "proto" / "paddle3_samples"
+
+
+def translated(folder):
+    return [read_program((folder / f"{name}.json").read_bytes()) for name in ("main", "startup")]
+
+
+def in_paddle(folder, state, batches, fetches):
+    """Runs the translated startup, overwrites `state`, and trains. Gives the last fetches, and all the state."""
+    from meshpass.runtime.backend import core, loaded, paddle, static_mode
+
+    main, startup = translated(folder)
+    scope, place = core.Scope(), paddle.CPUPlace()
+    with static_mode():
+        executor, program = paddle.static.Executor(place), loaded(main)
+        executor.run(loaded(startup), scope=scope)
+        for name, value in state.items():
+            scope.find_var(name).get_tensor().set(value, place)
+        results = [executor.run(program, feed, fetches, scope=scope) for feed in batches][-1]
+    return dict(zip(fetches, results)) | {name: np.array(scope.find_var(name).get_tensor()) for name in state}
+
+
+def in_numpy(folder, state, batches, fetches):
+    main, _ = translated(folder)
+    machine = Machine(0, lambda machine, op, shape: np.full(shape, 0.5), rounds=False)
+    machine.values.update(state)
+    for feed in batches:
+        machine.forget_temporaries(main)
+        machine.values.update(feed)
+        assert not list(machine.play(main))
+    return {name: machine.values[name] for name in (*fetches, *state)}
+
+
+def assert_same(found, expected, start):
+    """State is compared by how far it moved."""
+    assert found.keys() == expected.keys()
+    for name, value in expected.items():
+        origin = start.get(name, 0.0)
+        wanted, got = (np.asarray(each, "float64") - origin for each in (value, found[name]))
+        assert got.shape == wanted.shape, name
+        tolerance = 2e-4 * np.abs(wanted).max(initial=0) + 3e-7
+        np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance, err_msg=name)
