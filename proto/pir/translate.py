@@ -17,6 +17,7 @@ from .table import OPTIMIZERS, translation_of
 _FEED = "feed"
 _CONTROL_FLOW = ("if", "while", "pylayer")
 _MOST_SHOWN = 30
+_NEVER_SAVED = "__non_persistable"  # ends the name of a parameter that Paddle leaves out of the weights file
 
 
 def translate_json(data: bytes) -> Program:
@@ -96,8 +97,10 @@ def _without_folded(ops: dict[PirOp, Op]) -> dict[PirOp, Op]:
 
 def _variables(graph: Graph, ops: dict[PirOp, Op]) -> dict[str, Var]:
     variables: dict[str, Var] = {}
+    read = {name for op in ops.values() for name in op.reads}
     for value in graph.inputs:
-        _declare(variables, value, is_feed=not value.persistable)
+        if value.name in read or not value.name.endswith(_NEVER_SAVED):
+            _declare(variables, value, is_feed=not value.persistable)
     for node, op in ops.items():
         for value in node.writes:
             _declare(variables, value)

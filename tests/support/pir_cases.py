@@ -149,7 +149,7 @@ LAYERS = {
     "masks": lambda x, y: [
         *(paddle.where(x > 0, x, x * 3), x.masked_select(x > 0), paddle.nonzero(y), x.masked_fill(x > 0, -2.0)),
         *(x.masked_fill((y > 1)[:, None, None], 0.5), F.softmax(x.masked_fill(paddle.eye(6) > 0, float("-inf")))),
-        *(paddle.where(x > 0, x, 0.0), weight(6).masked_fill(y > 1, 2.0), x.masked_fill(x > 0, weight(1).sum())),
+        *(paddle.where(x > 0, x, 0.0), weight(6).masked_fill(y > 1, 2.0), x.detach().masked_fill(x > 0, weight(1).sum())),
     ],
     "tensor_indices": lambda x, y: [weight(4, 3)[y], x[x > 0], x[:, y[0]], rows(x)[y > 0]],
     "constants": lambda x, y: [
