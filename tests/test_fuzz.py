@@ -6,14 +6,16 @@ import shutil
 
 import pytest
 
+from meshpass.errors import MeshpassError
 from meshpass.proto import read_program, write_text
 from meshpass.registry import BUILT_IN
 from support import descs
 from support.commands import contents, invoke, passes, refusal, rewrite, run
 from support.inference import saved
-from support.mutations import damaged_bytes, damaged_json, damaged_program, drawn_spec
+from support.mutations import damaged_bytes, damaged_json, damaged_pir, damaged_program, drawn_spec
+from support.pir import SAMPLES
 
-FIRST, COUNT = map(int, os.environ.get("FUZZ", "0,84").split(","))
+FIRST, COUNT = map(int, os.environ.get("FUZZ", "0,96").split(","))
 TRAINING = {
     "strip-callstacks": passes("strip-callstacks"),
     "dead-code": passes("dead-code"),
@@ -91,8 +93,17 @@ def pass_specs(rng, model, folder):
         yield "apply", path, "-p", spec, *(["--mesh", mesh] if mesh else [])
 
 
+def json_program(rng, model, folder):
+    intact = SAMPLES / rng.choice(["training", "training", "inference"])
+    path = rng.choice(sorted(shutil.copytree(intact, folder).glob("*.json")))
+    path.write_bytes(damaged_pir(rng, path.read_bytes()))
+    yield from looks(rng, intact, folder)
+    table = TRAINING if intact.name == "training" else INFERENCE
+    yield from (("apply", folder, *arguments) for arguments in rng.sample([*table.values()], 3))
+
+
 def commands(seed, model, folder):
-    kinds = training_program, inference_model, job, training_program, inference_model, job, pass_specs
+    kinds = training_program, inference_model, job, training_program, inference_model, job, pass_specs, json_program
     return kinds[seed % len(kinds)](random.Random(seed), model, folder / "in")
 
 
@@ -116,6 +127,18 @@ def demand_clean(command, folder):
 def test_damage_gives_success_or_a_clean_refusal(model, tmp_path, seed):
     for command in commands(seed, model, tmp_path):
         demand_clean(command, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["training/main.json", "training/startup.json", "inference/model.json"])
+def test_damaged_json_is_read_or_refused(name):
+    """Reading alone is quick, so it gets more tries."""
+    data, refused = (SAMPLES / name).read_bytes(), 0
+    for seed in range(FIRST, FIRST + COUNT):
+        try:
+            read_program(damaged_pir(random.Random(seed), data))
+        except MeshpassError:
+            refused += 1
+    assert 0 < refused < COUNT or COUNT < 20
 
 
 def without(entries, unwanted):

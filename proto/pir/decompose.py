@@ -131,7 +131,7 @@ DECOMPOSITIONS: dict[str, Callable[[Decomposer, PirOp], None]] = {
     **dict.fromkeys(("expand_as", "expand_as" + GRADIENT), Decomposer._expand_as),
     "masked_fill": Decomposer._masked_fill,
     "masked_fill" + GRADIENT: Decomposer._masked_fill_grad,
-    **{op_type: Decomposer._interpolate for op_type in _INTERPOLATIONS},
+    **dict.fromkeys(_INTERPOLATIONS, Decomposer._interpolate),
     **{op_type + GRADIENT: Decomposer._interpolate_grad for op_type in _INTERPOLATIONS},
 }
 

@@ -52,6 +52,7 @@ _ELEMENTWISE = {
     "less_equal less_than": row("X Y -> Out", axis=-1),
     "bitwise_and bitwise_or bitwise_xor logical_and logical_or logical_xor": row("X Y -> Out"),
     "bitwise_not logical_not isfinite=isfinite_v2 isinf=isinf_v2 isnan=isnan_v2": row("X -> Out"),
+    "lerp": row("X Y Weight -> Out", grad="X Y Weight Out"),
     "where": row("Condition X Y -> Out", grad="Condition X Y -> X Y"),
 }
 
@@ -101,6 +102,7 @@ _LAYOUT = {
     "tile": row(
         "X repeat_times:ints|RepeatTimes|repeat_times_tensor+ -> Out", grad="X RepeatTimes repeat_times_tensor"
     ),
+    "broadcast_tensors": _of_input(),
     "repeat_interleave": _of_input("repeats=Repeats axis=dim output_size:long"),
     "flip": row("X -> Out", "axis", adjoint="flip"),
     "roll": row("X shifts:longs|ShiftsTensor -> Out", "axis:longs", grad="X ShiftsTensor"),
@@ -131,6 +133,7 @@ _LAYOUT = {
     "index_select": row("X Index -> Out", "axis=dim", grad="X Index"),
     "take_along_axis": row("Input Index -> Result", "axis=Axis", grad="Input Index"),
     "scatter": row("X Ids Updates -> Out", "overwrite", grad="Ids Updates -> X Updates"),
+    "index_put": row("x indices value -> out", "accumulate", grad="x indices value -> x value"),
     "masked_select": row("X Mask -> Y", grad="X Mask"),
     "nonzero=where_index": row("Condition -> Out"),
     "argsort": row("X -> Out Indices", "axis descending stable", grad="X Indices"),
@@ -184,6 +187,8 @@ _LAYERS = {
         grad="X OutSize SizeTensor Scale",
     ),
     "pixel_shuffle": row("X -> Out", "upscale_factor data_format", grad=""),
+    "pixel_unshuffle": row("X -> Out", "downscale_factor data_format", grad=""),
+    "grid_sample=grid_sampler": row("X Grid -> Output", "mode padding_mode align_corners", grad="X Grid"),
     "channel_shuffle": row("X -> Out", "groups data_format", grad=""),
     "unfold": row("X -> Y", "kernel_sizes strides paddings dilations", grad="X"),
     "fold": row("X -> Y", "output_sizes kernel_sizes strides paddings dilations", grad="X"),

@@ -94,6 +94,23 @@ def damaged_json(rng, data):
     return json.dumps(root).encode()
 
 
+def damaged_pir(rng, data):
+    """Most of the damage is within one op, since that is where a program has its content."""
+    action, root = rng.random(), json.loads(data)
+    if action < 0.15:
+        return rng.choice([damaged_bytes, damaged_json])(rng, data)
+    ops = root["program"]["regions"][0]["blocks"][0]["ops"]
+    at = rng.randrange(len(ops))
+    if action < 0.6:
+        ops[at] = json.loads(damaged_json(rng, json.dumps(ops[at])))
+    elif action < 0.8 and ops[at].get("I"):
+        rng.choice(ops[at]["I"])["%"] = rng.randrange(at + 1)
+    else:
+        key = rng.choice(["#", "#", "A", "I"])
+        ops[at][key] = rng.choice(ops).get(key, [])
+    return json.dumps(root).encode()
+
+
 def drawn_spec(rng, names):
     """A pass with odd values for real options. `names` are those of the program's variables."""
     name = rng.choice(BUILT_IN)

@@ -130,7 +130,15 @@ LAYERS = {
         *(weight(9, 2)[: size(x)], paddle.arange(size(x)), (x + 1).flatten().reshape(paddle.shape(x))),
         *(paddle.full([2], size(x), "float32"), weight(19, 2)[1 : size(x) * 2 : 2]),
     ],
-    "slices": lambda x, y: [x[:, 1], x[:, 1:, :-2], x[..., ::2], x[:, None, 2], x[:, ::-1], x[:, 3:0:-2], x[0, 0, 0, 0]],
+    "slices": lambda x, y: [
+        x[:, 1],
+        x[:, 1:, :-2],
+        x[..., ::2],
+        x[:, None, 2],
+        x[:, ::-1],
+        x[:, 3:0:-2],
+        x[0, 0, 0, 0],
+    ],
     "joins": lambda x, y: [
         *(paddle.concat([x, x * 2], -1), paddle.stack([x, x * 2], 1), *paddle.split(x, 2, 1), *x.unbind(1)),
         *(*paddle.split(x, [1, -1, 2], 2), *x.unstack(2), paddle.concat([x, paddle.ones_like(x).detach()], 1)),
@@ -149,7 +157,11 @@ LAYERS = {
     "masks": lambda x, y: [
         *(paddle.where(x > 0, x, x * 3), x.masked_select(x > 0), paddle.nonzero(y), x.masked_fill(x > 0, -2.0)),
         *(x.masked_fill((y > 1)[:, None, None], 0.5), F.softmax(x.masked_fill(paddle.eye(6) > 0, float("-inf")))),
-        *(paddle.where(x > 0, x, 0.0), weight(6).masked_fill(y > 1, 2.0), x.detach().masked_fill(x > 0, weight(1).sum())),
+        *(
+            paddle.where(x > 0, x, 0.0),
+            weight(6).masked_fill(y > 1, 2.0),
+            x.detach().masked_fill(x > 0, weight(1).sum()),
+        ),
     ],
     "tensor_indices": lambda x, y: [weight(4, 3)[y], x[x > 0], x[:, y[0]], rows(x)[y > 0]],
     "constants": lambda x, y: [
@@ -201,6 +213,11 @@ LAYERS = {
     "gru": recurrent(nn.GRU, num_layers=2),
     "encoder": lambda x, y: nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0)(rows(x), paddle.ones([6, 6]).tril() > 0),
     "attention": attention,
+    "beyond_the_op_table": lambda x, y: [
+        *(paddle.lerp(x, x * x, 0.3), *paddle.broadcast_tensors([x, x[:, :1]]), F.pixel_unshuffle(x, 2)),
+        *(F.grid_sample(x, x[..., :2].tanh()), paddle.index_put(x, [paddle.to_tensor([1])], weight(1, 4, 6, 6))),
+        x[paddle.arange(size(x)), y[:, 0]],
+    ],
     "swiglu": lambda x, y: [F.swiglu(x), F.swiglu(x, x * 2)],
 }
 
@@ -208,17 +225,18 @@ LAYERS = {
 DRAWS = {
     "dropout": lambda x, y: [
         F.dropout(paddle.ones([4000]) + x.mean() * 0, 0.3),
-        F.dropout2d(x.tile([99, 1, 1, 1]) * 0 + 1),
+        F.dropout2d(paddle.ones([50, 80, 1, 1]), 0.2),
     ],
     "random": lambda x, y: [
-        *(paddle.uniform([4000], min=2, max=5), paddle.normal(3.0, 2.0, [4000]), paddle.randint(2, 9, [4000]), x),
+        *(paddle.uniform([4000], min=2, max=5), paddle.normal(3.0, 2.0, [4000]), paddle.randint(2, 9, [4000])),
         *(paddle.randperm(50), paddle.bernoulli(paddle.full([4000], 0.7)), paddle.poisson(paddle.full([4000], 3.0))),
         *(paddle.multinomial(paddle.arange(1.0, 5.0), 4000, True), paddle.ones([4000]).exponential_(0.5)),
         *(paddle.rand([size(x), 1000]), F.gumbel_softmax(paddle.ones([1000, 4]) + x.mean())),
     ],
     "initializers": lambda x, y: [
-        *(weight(60, 60, start=start) for start in (init.TruncatedNormal(1, 2), init.XavierNormal(), init.Normal(2))),
-        *(weight(60, 60, start=init.KaimingUniform()), weight(2, start=init.Assign(np.array([1, 2], "float32"))), x),
+        *(weight(60, 60, start=start) * 1 for start in (init.TruncatedNormal(1, 2, -1, 4), init.XavierNormal())),
+        *(weight(60, 60, start=start) * 1 for start in (init.KaimingUniform(), init.Normal(2))),
+        weight(2, start=init.Assign(np.array([1, 2], "float32"))) * 1,
     ],
 }
 

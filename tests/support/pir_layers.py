@@ -1,4 +1,4 @@
-"""Dynamic-mode models, written as their users write them. Each takes tokens and labels, and returns the loss."""
+"""Dynamic-mode models, written as their users write them. Most take tokens and labels, and return the loss."""
 
 import paddle
 import paddle.nn.functional as F
@@ -79,6 +79,33 @@ def masked(logits, labels):
 def weighted(logits, labels):
     weights = paddle.arange(1, VOCAB + 1).astype("float32")
     return F.cross_entropy(logits.reshape([-1, VOCAB]), labels.flatten(), weights, ignore_index=0)
+
+
+class Tagger(nn.Layer):
+    """The stored training sample."""
+
+    def __init__(self):
+        super().__init__()
+        self.words = nn.Embedding(VOCAB, 4, weight_attr="words")
+        self.body = nn.Sequential(nn.Linear(4, 8, "up", False), nn.GELU(), nn.Linear(8, 4, "down", False))
+
+    def forward(self, tokens, labels):
+        x = self.body(self.words(tokens)).reshape([paddle.shape(tokens)[0] * 5, 4])
+        logits = paddle.matmul(x, self.words.weight, transpose_y=True)
+        return F.cross_entropy(logits, labels.flatten(), ignore_index=0)
+
+
+class Reader(nn.Layer):
+    """The stored inference sample, which takes images."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm, self.rows = nn.Conv2D(4, 2, 3), nn.BatchNorm2D(2), nn.LSTM(16, 3)
+        self.head = nn.Linear(3, 2)
+
+    def forward(self, x):
+        rows = self.rows(self.norm(self.conv(x)).flatten(2))[0]
+        return self.head(rows[:, -1] * paddle.to_tensor([1.0, 2.0, 3.0]))
 
 
 MODELS = {
