@@ -15,7 +15,7 @@ from support.inference import saved
 from support.mutations import damaged_bytes, damaged_json, damaged_pir, damaged_program, drawn_spec
 from support.pir import SAMPLES
 
-FIRST, COUNT = map(int, os.environ.get("FUZZ", "0,96").split(","))
+FIRST, COUNT = map(int, os.environ.get("FUZZ", "0,84").split(","))
 TRAINING = {
     "strip-callstacks": passes("strip-callstacks"),
     "dead-code": passes("dead-code"),
@@ -93,7 +93,7 @@ def pass_specs(rng, model, folder):
         yield "apply", path, "-p", spec, *(["--mesh", mesh] if mesh else [])
 
 
-def json_program(rng, model, folder):
+def json_program(rng, folder):
     intact = SAMPLES / rng.choice(["training", "training", "inference"])
     path = rng.choice(sorted(shutil.copytree(intact, folder).glob("*.json")))
     path.write_bytes(damaged_pir(rng, path.read_bytes()))
@@ -103,7 +103,7 @@ def json_program(rng, model, folder):
 
 
 def commands(seed, model, folder):
-    kinds = training_program, inference_model, job, training_program, inference_model, job, pass_specs, json_program
+    kinds = training_program, inference_model, job, training_program, inference_model, job, pass_specs
     return kinds[seed % len(kinds)](random.Random(seed), model, folder / "in")
 
 
@@ -126,6 +126,12 @@ def demand_clean(command, folder):
 @pytest.mark.parametrize("seed", range(FIRST, FIRST + COUNT))
 def test_damage_gives_success_or_a_clean_refusal(model, tmp_path, seed):
     for command in commands(seed, model, tmp_path):
+        demand_clean(command, tmp_path)
+
+
+@pytest.mark.parametrize("seed", range(FIRST, FIRST + COUNT // 4))
+def test_damaged_json_gives_success_or_a_clean_refusal(tmp_path, seed):
+    for command in json_program(random.Random(seed), tmp_path / "in"):
         demand_clean(command, tmp_path)
 
 

@@ -15,7 +15,7 @@ _COMPUTED, _COMPUTED_EXPANSION = -1, -2
 
 
 def forward_op(node: PirOp, row: Translation) -> Op:
-    """An error's message says what the row cannot express, and is meant to follow "TYPE with "."""
+    """An error's message says what the row cannot express, and is meant to follow "TYPE with"."""
     if any(node.operands[len(row.operands) :]) or any(node.results[len(row.results) :]) or not node.writes:
         raise MeshpassError(f"{len(node.operands)} operands and {len(node.results)} results")
     if any(value.dtype is None for value in node.reads + node.writes):
@@ -50,7 +50,7 @@ def gradient_op(node: PirOp, forward: PirOp, row: Translation, op: Op) -> Op:
     for slot, values in zip(row.results, forward.results):
         if gradients := tuple(incoming[value] for value in values if value in incoming):
             if len(gradients) != len(values):
-                raise MeshpassError("gradients for only a part of a list")
+                raise MeshpassError(f"{node.type} has gradients for only some of the results in a list")
             inputs[slot + GRAD] = _names(gradients)
     written = zip(row.differentiated, node.results)
     outputs = {row.operands[i].slot + GRAD: _names(values) for i, values in written if values}

@@ -22,8 +22,8 @@ _NEVER_SAVED = "__non_persistable"  # ends the name of a parameter that Paddle l
 
 def translate_json(data: bytes) -> Program:
     graph = parse_graph(data)
-    decompose(graph)
     bind_state(graph)
+    decompose(graph)
     # Ops are tried before the step is recovered, so that one message can name all that a user would have to change.
     problems = [problem for node in graph.nodes if (problem := _problem(node))]
     if problems or version_problem(graph):

@@ -41,11 +41,11 @@ def locate(program: str) -> Located:
         for candidate in (path, Path(f"{program}.pdmodel")):
             if candidate.exists():
                 return Located(candidate)
-        if _is_pir(Path(f"{program}.json")):
+        if is_pir(Path(f"{program}.json")):
             return Located(Path(f"{program}.json"))
     except OSError as error:
         raise MeshpassError(f"cannot read {program}: {error.strerror}") from error
-    raise MeshpassError(f"{program}: there is no such file, folder or prefix of a .pdmodel file")
+    raise MeshpassError(f"{program}: there is no such file, folder or prefix of a .pdmodel or .json program")
 
 
 def read_bytes(path: Path, limit: int = LARGEST_FILE) -> bytes:
@@ -69,7 +69,7 @@ def name_of(path: Path) -> str:
     return "standard input" if str(path) == STDIN else str(path)
 
 
-def _is_pir(path: Path) -> bool:
+def is_pir(path: Path) -> bool:
     """Other JSON files, such as a model's configuration, often lie beside a program."""
     if not path.is_file():
         return False
@@ -92,7 +92,7 @@ def _in_folder(folder: Path) -> Located:
     main, startup, manifest = first(*_MAIN_NAMES), first(*_STARTUP_NAMES), first(MANIFEST)
     if main is None and manifest is None:
         models = sorted(path for path in folder.glob("*.pdmodel") if path != startup)
-        models = models or sorted(path for path in folder.glob("*.json") if path != startup and _is_pir(path))
+        models = models or sorted(path for path in folder.glob("*.json") if path != startup and is_pir(path))
         if len(models) != 1:
             found = f"several programs ({', '.join(path.name for path in models)})" if models else "no program"
             raise MeshpassError(f"{folder} holds {found}. Name the file")

@@ -11,7 +11,7 @@ from ..emit.lowered import Lowered
 from ..errors import MeshpassError
 from ..ir import Program
 from .atomic import durable, staged, staged_together
-from .locate import MANIFEST
+from .locate import MANIFEST, is_pir
 from .manifest import manifest_text, parse_manifest
 from .weights import SUFFIX
 
@@ -140,6 +140,8 @@ def _save_files(files: dict[Path, Content], out: Path, force: bool) -> None:
 
     def require() -> None:
         require_writable(out, force)
+        if (weights := out.with_suffix(SUFFIX)) in files and weights.exists() and is_pir(out.with_suffix(".json")):
+            raise MeshpassError(f"{weights} holds the weights of {out.with_suffix('.json')}. Choose another name")
         for path in files:
             require_replaceable(path, force)
 

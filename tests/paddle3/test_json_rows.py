@@ -101,7 +101,7 @@ def test_elements_that_are_overwritten_get_no_gradient(saved):
     folder, (main, startup, results) = saved("filled")
     feeds = pir_export.batches(1)
     start, _ = pir_export.reference(main, startup, results, feeds)
-    (name,) = start.keys() - {"learning_rate_0"}
+    (name,) = (name for name, value in start.items() if value.ndim)
     weight = paddle.to_tensor(start[name], stop_gradient=False)
     result = paddle.to_tensor(feeds[0]["x"]) * weight * 2
     result[:, 1:3] = 0.5

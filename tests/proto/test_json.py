@@ -13,7 +13,7 @@ from meshpass.ops.table import ROWS
 from meshpass.proto import read_program
 from meshpass.proto.pir.table import TRANSLATIONS
 from support import pir
-from support.commands import passes, refusal, run
+from support.commands import contents, passes, refusal, run
 from support.pir import FLOAT32, SAMPLES, document, feed, full, op
 
 TRAINING, INFERENCE = SAMPLES / "training", SAMPLES / "inference"
@@ -78,6 +78,14 @@ def test_an_inference_model_is_found_with_its_weights(name, tmp_path):
     (tmp_path / "in/config.json").write_text("{}")
     run("apply", tmp_path / "in" / name, "-p", "dead-code", "-o", tmp_path / "out.pdmodel")
     assert (tmp_path / "out.pdiparams").read_bytes() == (INFERENCE / "model.pdiparams").read_bytes()
+
+
+def test_the_weights_of_a_json_model_are_never_replaced(tmp_path):
+    folder = shutil.copytree(INFERENCE, tmp_path / "in")
+    assert "holds the weights of" in refusal(
+        "apply", folder, "-p", "amp:level=o2", "-o", folder / "model.pdmodel", "--force"
+    )
+    assert contents(folder) == contents(INFERENCE)
 
 
 def test_a_folder_must_hold_one_model(tmp_path):
