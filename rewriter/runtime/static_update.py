@@ -62,12 +62,8 @@ def append_update(traced: Traced, optimizer: Any, saved: Collection[int]) -> Sta
         paddle.static.program_guard(traced.main, traced.startup),
         paddle.utils.unique_name.guard(traced.name_generator),
     ):
-        pairs = (
-            twin.backward(traced.loss, traced.startup, [traced.variables[name] for name in sorted(names)])
-            if names
-            else []
-        )
-        if not pairs:
+        parameters = [traced.variables[name] for name in sorted(names)]  # none at all would mean every one
+        if not parameters or not (pairs := twin.backward(traced.loss, traced.startup, parameters)):
             raise MeshpassError("the loss depends on no parameter that the optimizer trains")
         for group in groups:  # each has settings and a clip of its own, as in `step`
             members = set(map(id, group["params"]))
