@@ -69,6 +69,21 @@ class Decomposer:
         node.operands[1:3] = (), ()
         self._keep(node)
 
+    def _batch_norm(self, node: PirOp) -> None:
+        """In ProgramDesc, its gradient op needs a scale and a bias."""
+        (mean,) = node.operands[1]
+        for position, neutral in ((3, 1.0), (4, 0.0)):
+            if not node.operands[position]:
+                node.operands[position] = (self._full_like(mean, neutral, mean.dtype),)
+        self._keep(node)
+
+    def _batch_norm_grad(self, node: PirOp) -> None:
+        """In ProgramDesc, it gives the gradients of both the scale and the bias, or of neither."""
+        _, scale, bias = node.results
+        if len(given := scale + bias) == 1:
+            node.results[1:] = [each or (Value(given[0].dtype, given[0].shape, node),) for each in (scale, bias)]
+        self._keep(node)
+
     def _coalesce_tensor(self, node: PirOp) -> None:
         """A recurrent layer in static mode copies its weights into one buffer, and never uses it."""
         if not self._read.isdisjoint(node.writes):
@@ -126,6 +141,8 @@ _INTERPOLATIONS = [op_type for op_type in TRANSLATIONS if op_type.endswith("_int
 DECOMPOSITIONS: dict[str, Callable[[Decomposer, PirOp], None]] = {
     "shape64": Decomposer._shape64,
     "arange": Decomposer._arange,
+    "batch_norm_": Decomposer._batch_norm,
+    "batch_norm" + GRADIENT: Decomposer._batch_norm_grad,
     "coalesce_tensor": Decomposer._coalesce_tensor,
     **dict.fromkeys(("strided_slice", "strided_slice" + GRADIENT), Decomposer._strided_slice),
     **dict.fromkeys(("expand_as", "expand_as" + GRADIENT), Decomposer._expand_as),

@@ -130,6 +130,7 @@ _LAYOUT = {
     "embedding=lookup_table_v2": row("Ids W -> Out", "padding_idx:long", grad="Ids W -> W", sparse=False),
     "gather": row("X Index axis:int|Axis -> Out", grad="X Index Axis"),
     "gather_nd": row("X Index -> Out", grad="X Index"),
+    "index_sample": row("X Index -> Out", grad="X Index"),
     "index_select": row("X Index -> Out", "axis=dim", grad="X Index"),
     "take_along_axis": row("Input Index -> Result", "axis=Axis", grad="Input Index"),
     "scatter": row("X Ids Updates -> Out", "overwrite", grad="Ids Updates -> X Updates"),
@@ -164,6 +165,7 @@ _POOL = "strides paddings ceil_mode exclusive data_format pooling_type global_po
 _convolution = partial(row, grad="Input Filter", use_cudnn=False)  # as a CPU build saves it. The runtime chooses anew
 _LAYERS = {
     "matmul=matmul_v2": row("X Y -> Out", "transpose_x=trans_x transpose_y=trans_y", grad="X Y"),
+    "mv=matmul_v2": row("X Y -> Out", grad="X Y", trans_x=False, trans_y=False),
     "bmm dot": row("X Y -> Out", grad="X Y"),
     "addmm": row("Input X Y -> Out", "beta=Beta alpha=Alpha", grad="Input X Y"),
     "bilinear=bilinear_tensor_product": row("X Y Weight Bias -> Out", grad="X Y Weight"),

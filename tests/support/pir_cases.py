@@ -116,7 +116,7 @@ LAYERS = {
     "products": lambda x, y: [
         *(x @ x, paddle.matmul(x, weight(6, 6), True, True), nn.Linear(6, 3)(x), paddle.bmm(x[:, 0], x[:, 1])),
         *(paddle.dot(x[:, 0, 0], x[:, 1, 1]), paddle.addmm(weight(1, 3), x[:, 0, 0], weight(6, 3), 0.5, 2.0)),
-        nn.Bilinear(6, 6, 3)(x[:, 0, 0], x[:, 1, 1]),
+        *(nn.Bilinear(6, 6, 3)(x[:, 0, 0], x[:, 1, 1]), paddle.mv(x[:, 0, 0], weight(6))),
     ],
     "einsum": lambda x, y: paddle.einsum("bhqd,bhkd->bhqk", x, x + 1),
     "reshapes": lambda x, y: [
@@ -196,6 +196,7 @@ LAYERS = {
         *(nn.BatchNorm2D(4)(x), nn.BatchNorm2D(4, use_global_stats=True)(x), nn.BatchNorm1D(4)(x[:, :, 0, 0])),
         *(nn.InstanceNorm2D(4)(x), nn.LocalResponseNorm(3)(x), nn.BatchNorm(4, act="relu")(x)),
     ],
+    "plain_batch_norm": lambda x, y: nn.BatchNorm2D(4, weight_attr=False, bias_attr=False)(x),
     "cross_entropies": lambda x, y: [
         *(F.cross_entropy(rows(x), y), F.cross_entropy(rows(x), y, ignore_index=1)),
         *(F.cross_entropy(rows(x), y, paddle.arange(1.0, 5.0)), F.cross_entropy(rows(x), y, label_smoothing=0.1)),
@@ -216,7 +217,7 @@ LAYERS = {
     "beyond_the_op_table": lambda x, y: [
         *(paddle.lerp(x, x * x, 0.3), *paddle.broadcast_tensors([x, x[:, :1]]), F.pixel_unshuffle(x, 2)),
         *(F.grid_sample(x, x[..., :2].tanh()), paddle.index_put(x, [paddle.to_tensor([1])], weight(1, 4, 6, 6))),
-        x[paddle.arange(size(x)), y[:, 0]],
+        *(x[paddle.arange(size(x)), y[:, 0]], paddle.index_sample(x[:, 0, 0], y)),
     ],
     "swiglu": lambda x, y: [F.swiglu(x), F.swiglu(x, x * 2)],
 }
