@@ -1,5 +1,6 @@
 """The shapes of a program's values, followed through its ops by the op table."""
 
+import math
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
@@ -138,6 +139,7 @@ class Shapes(Walk):
         self._open = {name for name, var in self.declared.items() if -1 in var.shape}
         self._symbolic: dict[str, SymbolicShape] = {}
         self._unknowns = count()
+        self._measured: dict[str, SymbolicShape] = {}  # the elements of tensors that hold sizes of other tensors
 
     def symbolic(self, name: str) -> SymbolicShape:
         """Equal for two variables only if they have one shape at every run."""
@@ -154,6 +156,43 @@ class Shapes(Walk):
     def _sizing_ops(self) -> set[Op]:
         return super()._sizing_ops if any(map(_lists_sizes, self.program.ops)) else set()
 
+    def _compute_numbers(self, op: Op) -> None:
+        super()._compute_numbers(op)
+        if len(op.reads) != 1 or not self.vars.keys() >= {*op.reads, *op.writes}:
+            return
+        (source,) = op.reads
+        if table.has(op, Trait.MEASURES):
+            sizes = self.symbolic(source)
+            found = {name: sizes for name in op.writes if self.vars[name].shape == (len(sizes),)}
+        elif op.type in table.MOVE_NUMBERS and (sizes := self._measured.get(source, ())):
+            positions = table.output_numbers(op, self.vars, {source: tuple(range(len(sizes)))})
+            found = {name: tuple(sizes[int(i)] for i in each if i is not None) for name, each in positions.items()}
+        else:
+            return
+        for name, sizes in found.items():
+            if self.vars[name].dtype in _INTEGERS and len(flow_of(self.program).writers(name)) == 1:
+                self._measured[name] = sizes
+
+    def _listed_sizes(self, op: Op) -> list[int | Unknown | None]:
+        """The entries of a reshape's list of tensors, or None for those that are not known."""
+        names = op.inputs.get(table.row(op.type).size_list or "", ()) if table.has(op, Trait.RESHAPES) else ()
+        numbers = [self.numbers.get(name, (None,))[0] for name in names]
+        return [self._measured.get(name, (None,))[0] if n is None else int(n) for name, n in zip(names, numbers)]
+
+    def _with_the_rest(self, op: Op) -> dict[str, Shape]:
+        """The -1 of x.reshape([x.shape[0], -1, 64]) is known, because the open size cancels."""
+        entries = self._listed_sizes(op)
+        if entries.count(-1) != 1 or None in entries or 0 in entries or op.inputs.get("Shape"):
+            return {}
+        source = self.symbolic(op.inputs["X"][0])
+        had, kept = ([size for size in sizes if isinstance(size, Unknown)] for sizes in (source, entries))
+        # Adding a mask joins its batch size to that of the model's input, which is what the list measured.
+        if len(had) != len(kept) or not all(new.names <= old.names for old, new in zip(had, kept)):
+            return {}
+        whole, given = (math.prod(size for size in sizes if isinstance(size, int)) for sizes in (source, entries))
+        shape = (whole // -given if size == -1 else size if isinstance(size, int) else -1 for size in entries)
+        return {} if whole % given else {op.outputs["Out"][0]: tuple(shape)}
+
     def _visit(self, op: Op) -> None:
         if self._open.isdisjoint(op.writes):
             return
@@ -164,12 +203,22 @@ class Shapes(Walk):
                     if name in self._open:
                         self._refine(name, shape)
         self._name_unknowns(op)
+        if not table.is_gradient(op.type) and (entries := self._listed_sizes(op)):
+            self._name_as_listed(op.outputs["Out"][0], entries)
+
+    def _name_as_listed(self, name: str, entries: list[int | Unknown | None]) -> None:
+        if len(own := self.symbolic(name)) == len(entries) and name in self._symbolic:
+            self._symbolic[name] = tuple(
+                entry if isinstance(entry, Unknown) and isinstance(size, Unknown) else size
+                for entry, size in zip(entries, own)
+            )
 
     def _results(self, op: Op) -> dict[str, Shape]:
         """By the op's rule, but a gradient has the shape of its value."""
         # Partitioning shards the sizes that this walk gives, and can change those in a list but not in other tensors.
         numbers = self.numbers if _lists_sizes(op) else None
         shapes = {} if table.is_gradient(op.type) else named(op, table.output_shapes(op, self.vars, numbers))
+        shapes |= {} if table.is_gradient(op.type) else self._with_the_rest(op)
         values = gradients_in(self.program)
         return shapes | {name: self.vars[values[name]].shape for name in op.writes if values.get(name) in self.refined}
 

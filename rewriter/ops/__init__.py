@@ -35,6 +35,7 @@ from .samples import BatchUse, average_of, batch_use, divisor_slot, keeps_sample
 from .sizes import shapes_agree
 from .table import (
     COMPUTE_NUMBERS,
+    MOVE_NUMBERS,
     TAKE_FLOATS_AS_SIZES,
     forward_type,
     has,

@@ -134,7 +134,8 @@ def _einsum_shapes(o: Operands) -> Shapes:
     sizes, (_, arrow, result) = _einsum_sizes(o), o.static("equation").partition("->")
     before, ellipsis, after = result.partition("...")
     unnamed = sorted(label for label in sizes if isinstance(label, int)) if ellipsis else []
-    return {"Out": [tuple(sizes[label] for label in (*before, *unnamed, *after))]} if arrow else {}
+    copies = {"XShape": list(o.shapes("Operands"))} if o.has("XShape") else {}
+    return {"Out": [tuple(sizes[label] for label in (*before, *unnamed, *after))], **copies} if arrow else {}
 
 
 def _einsum_flops(o: Operands, batch: int) -> int:

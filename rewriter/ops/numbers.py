@@ -140,6 +140,8 @@ RULES: dict[str, NumberRule] = {
     "reduce_max": _of_all(max),
     "reduce_min": _of_all(min),
 }
+# The op types that only pick or rearrange the elements of their operand.
+MOVING = frozenset(name for names, rule in RULES.items() if rule in (_in_order, _slice) for name in names.split())
 
 # The slots in which a larger number gives no smaller a result, or no smaller a shape. Only there does an upper bound
 # lead to another: n - k has none in k.

@@ -46,6 +46,7 @@ _TRAITS_ALONE = {
     "fake_channel_wise_dequantize_max_abs": Row(traits={Trait.DEQUANTIZES}),
 }
 COMPUTE_NUMBERS = frozenset(_NUMBERS)  # op types
+MOVE_NUMBERS = numbers.MOVING
 TAKE_FLOATS_AS_SIZES = frozenset({"range", *(name for name, found in ROWS.items() if Trait.RESIZES in found.traits)})
 _FORWARD = ROWS | _TRAITS_ALONE
 _WITH_GRADIENTS = _FORWARD | {op_type + _GRADIENT: forward for op_type, forward in _FORWARD.items()}

@@ -41,6 +41,7 @@ def ops_of(cluster, op_type):
         (variants.joined_branches, 5, 5),
         (variants.measured_heads, 6, 5),
         (variants.with_einsum, 6, 5),
+        (variants.inferred_heads, 6, 5),
         (variants.grouped_queries, 6, 5),
         (variants.interleaved_groups, 6, 5),
         (variants.one_key_head, 4, 7),

@@ -130,6 +130,19 @@ def with_einsum():
     return layer_with(attention)
 
 
+def inferred_heads():
+    """The batch's size comes from a tensor and the heads are a -1, so Paddle knows neither."""
+
+    def attention(x):
+        batch = paddle.shape(x)[0]
+        query, key, value = (linear(x, HIDDEN).reshape([batch, LENGTH, -1, HEAD_SIZE]) for _ in range(3))
+        mask = paddle.static.data("mask", [-1, 1, 1, LENGTH])
+        weights = functional.softmax(paddle.einsum("bqhd,bkhd->bhqk", query, key) + mask)
+        return linear_from(paddle.einsum("bhqk,bkhd->bqhd", weights, value).reshape([batch, LENGTH, -1]), HIDDEN)
+
+    return layer_with(attention)
+
+
 def heads_in_the_batch():
     def attention(x):
         query, key, value = (heads(linear(x, HIDDEN)).reshape([-1, LENGTH, HEAD_SIZE]) for _ in range(3))
