@@ -73,7 +73,9 @@ def _json(program: Any) -> bytes:
         places = dict.fromkeys(filter(None, (users_frame(op.callstack) for op in conditions)))
         raise MeshpassError(
             "Paddle 3 cannot save the gradient of an `if` or a `while` on a tensor's value. "
-            f"Write it with paddle.where, or export with Paddle 2.6{''.join(f' ({place})' for place in places)}"
+            "Write it with paddle.where, or export with Paddle 2.6. Where it guards a division by a count, "
+            "divide by count + (count == 0).astype(count.dtype), which keeps the gradient finite"
+            f"{''.join(f' ({place})' for place in places)}"
         )
     with tempfile.TemporaryDirectory(prefix="meshpass-") as folder, failures("save the program"):
         core.serialize_pir_program(program, path := os.path.join(folder, "program.json"))

@@ -14,6 +14,7 @@ from ..ir.attrs import STAND_IN, STATE_DICT_KEYS
 from .backend import framework, paddle
 from .exporting import read_pair, require_replaceable, serialized, write_folder
 from .layer_startup import Initialisers, dtype_of
+from .rebinding import with_old_values
 from .static_update import StaticUpdate, append_update, require_static_form
 from .tracing import Traced, state_dict_keys, trace
 
@@ -43,6 +44,7 @@ def export_layer(
         traced = trace(layer, inputs)
         update = append_update(traced, optimizer, set(map(id, state.values())))
         main, startup = read_pair(serialized(traced.main, traced.startup))
+        main = with_old_values(main, traced.rebound)
         main, startup = _with_state(main, startup, traced, update, {name: state[name] for name in keys}, keys)
     write_folder(Path(folder), {"main.pdmodel": write_program(main), "startup.pdmodel": write_program(startup)}, force)
 

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -13,6 +14,9 @@ from .backend import framework, is_paddle3, paddle
 
 _LOG = logging.getLogger("meshpass")
 _NOT_IN_PLACE = re.compile(r"(\w+_)\(\) is the same as \w+\(\) and does not perform inplace")
+# Paddle's functions that take -1 for a size. Its others expect it, and compare it in Python.
+_FUNCTIONAL = paddle.nn.functional
+_COMPUTE_WITH_SIZES = {each.__name__ for each in (_FUNCTIONAL.kl_div, _FUNCTIONAL.nll_loss, _FUNCTIONAL.npair_loss)}
 
 
 @contextmanager
@@ -45,6 +49,23 @@ def honouring_no_grad() -> Iterator[None]:
         enabled, start = mode, len(block.ops)
 
     with mock.patch.multiple(paddle.base.dygraph.base, is_grad_enabled=lambda: enabled, _set_grad_enabled=set_enabled):
+        yield
+
+
+@contextmanager
+def measuring_open_sizes() -> Iterator[None]:
+    """Code that `to_static` does not convert would compute with -1 for an open size. Here it gets a tensor too."""
+    kind = paddle.pir.Value if is_paddle3() and framework.use_pir_api() else framework.Variable
+    declared = vars(kind)["shape"]
+
+    def shape(value: Any) -> Any:
+        sizes, caller = declared.__get__(value), sys._getframe(1)
+        is_paddles = caller.f_globals.get("__name__", "").partition(".")[0] == "paddle"
+        if -1 not in sizes or (is_paddles and caller.f_code.co_name not in _COMPUTE_WITH_SIZES):
+            return sizes
+        return paddle.jit.dy2static.Shape(value)
+
+    with mock.patch.object(kind, "shape", property(shape, declared.fset)):
         yield
 
 

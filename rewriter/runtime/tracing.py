@@ -9,7 +9,8 @@ from typing import Any
 
 from ..errors import MeshpassError
 from .backend import framework, paddle, users_frame
-from .trace_gaps import honouring_no_grad, require_whole_assignments, warning_of_in_place_calls
+from .rebinding import Rebinding
+from .trace_gaps import honouring_no_grad, measuring_open_sizes, require_whole_assignments, warning_of_in_place_calls
 
 
 @dataclass
@@ -20,6 +21,7 @@ class Traced:
     feeds: list[str]
     tensors: dict[str, Any]  # by variable name, the dynamic-mode tensors that the program reads
     variables: dict[str, Any]  # by the same names, what stands for them in `main`
+    rebound: list[str]  # the buffers to which the layer assigns
     name_generator: Any  # under Paddle 2.6, further variables must be named by the trace's own
 
 
@@ -40,9 +42,10 @@ def trace(layer: Any, inputs: Sequence[Any] | Mapping[str, Any]) -> Traced:
     if taken := [spec.name for spec in specs if spec.name in dict(named)]:
         raise MeshpassError(f"{taken[0]} names both an input and a tensor of the layer. Rename the InputSpec")
     with _restored(layer), _renamed(named):
-        caller = _Caller(layer, list(inputs) if isinstance(inputs, Mapping) else None)
+        rebinding = Rebinding()
+        caller = _Caller(layer, list(inputs) if isinstance(inputs, Mapping) else None, rebinding)
         try:
-            with warning_of_in_place_calls(), honouring_no_grad():
+            with warning_of_in_place_calls(), honouring_no_grad(), measuring_open_sizes(), rebinding.deferred():
                 concrete = paddle.jit.to_static(caller, [specs], full_graph=True).forward.concrete_program
         except Exception as error:  # the layer's own code runs here, and may raise anything
             raise MeshpassError(f"paddle.jit.to_static could not trace the layer: {_cause(error)}") from error
@@ -54,21 +57,24 @@ def trace(layer: Any, inputs: Sequence[Any] | Mapping[str, Any]) -> Traced:
             pairs = list(zip(*concrete.parameters))
         tensors = {tensor.name: tensor for tensor, _ in pairs}
         variables = {tensor.name: variable for tensor, variable in pairs}
+        rebound = [tensor.name for tensor in rebinding.buffers]
     feeds, generator = [spec.name for spec in specs], getattr(concrete, "name_generator", None)
-    return Traced(main, concrete.startup_program, _loss(concrete.outputs), feeds, tensors, variables, generator)
+    return Traced(
+        main, concrete.startup_program, _loss(concrete.outputs), feeds, tensors, variables, rebound, generator
+    )
 
 
 class _Caller(paddle.nn.Layer):  # type: ignore[misc]
     """`to_static` skips the hooks of the layer that it is given, and passes no keywords."""
 
-    def __init__(self, layer: Any, keywords: list[str] | None) -> None:
+    def __init__(self, layer: Any, keywords: list[str] | None, rebinding: Rebinding) -> None:
         super().__init__()
-        self.layer, self.keywords = layer, keywords
+        self.layer, self.keywords, self.rebinding = layer, keywords, rebinding
 
     def forward(self, values: Any) -> Any:
-        if self.keywords is None:
-            return self.layer(*values)
-        return self.layer(**dict(zip(self.keywords, values)))
+        results = self.layer(*values) if self.keywords is None else self.layer(**dict(zip(self.keywords, values)))
+        self.rebinding.write()
+        return results
 
 
 def _named_specs(layer: Any, inputs: Sequence[Any] | Mapping[str, Any]) -> list[Any]:

@@ -96,7 +96,59 @@ class Taught(nn.Layer):
         return x - target + self.centre
 
 
+class Rescaled(nn.Layer):
+    """The backward pass needs each value that the buffer had."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("scale", paddle.ones([6]))
+
+    def forward(self, x):
+        x = x * self.scale
+        self.scale = 0.5 * self.scale + 0.2
+        x = x * self.scale
+        self.scale = self.scale + 0.1
+        return x
+
+
+def twice(normalised):
+    layer = normalised(nn.Linear(6, 6))
+    return nn.Sequential(layer, nn.Tanh(), layer)
+
+
+class Sized(Regression):
+    """`to_static` leaves these functions as they are, so that they would take -1 for the batch's size."""
+
+    @staticmethod
+    @paddle.jit.not_to_static
+    def mean(x):
+        return x.sum() / x.shape[0]
+
+    def forward(self, x, y):
+        scores = self.first(x)
+        target = nn.functional.softmax(scores * 2).detach()
+        divergence = nn.KLDivLoss("batchmean")(nn.functional.log_softmax(scores), target)
+        return divergence + self.mean((self.last(scores) - y) ** 2)
+
+
+class Counted(Regression):
+    """What the refusal of `if count == 0` advises."""
+
+    def forward(self, x, y):
+        mask = (y > 0.5).astype("float32")
+        count = mask.sum()
+        return (self.last(self.first(x)) ** 2 * mask).sum() / (count + (count == 0).astype(count.dtype))
+
+
+def with_sgd(layer):
+    return layer, ROWS, sgd(layer)
+
+
 CASES = {
+    "a buffer that is assigned after it is used": lambda: regression(sgd, Rescaled()),
+    "weight_norm": lambda: regression(sgd, twice(nn.utils.weight_norm)),
+    "open sizes in code that is not converted": lambda: with_sgd(Sized()),
+    "a count that may be zero": lambda: with_sgd(Counted()),
     "no_grad and buffers that change": lambda: regression(sgd, Taught()),
     "decoder": layers.decoder,
     "groups of AdamW": lambda: regression(adamw_groups),
@@ -115,6 +167,8 @@ CASES = {
     "stepped": stepped,
     "hook": hooked,
 }
+if is_paddle3():  # Paddle 2.6 saves an `mv`, which is outside the op table
+    CASES["spectral_norm"] = lambda: regression(sgd, twice(nn.utils.spectral_norm))
 
 
 def assert_equal_weights(found, expected, tolerance=2e-5):
@@ -133,6 +187,18 @@ def test_the_export_trains_as_the_layer_does(case, tmp_path):
     assert_equal_weights(trainer.state_dict(), layers.weights(layer))
     run("check", tmp_path)
     run("verify", tmp_path, rewrite(tmp_path, "--mesh", "dp=2", "-p", "sharding:stage=2"))
+
+
+@pytest.mark.skipif(not is_paddle3(), reason="Paddle 2.6 refuses to build its backward pass")
+@pytest.mark.parametrize("missing", ["weight_attr", "bias_attr"])
+def test_a_batch_norm_trains_its_only_parameter(missing, tmp_path):
+    """As it does beside one that never moves. On a CPU, Paddle 3.3 itself gives it no gradient."""
+    export_layer(*regression(sgd, nn.BatchNorm1D(6, **{missing: False})), tmp_path)
+    layer, inputs, update = regression(sgd, nn.BatchNorm1D(6, **{missing: paddle.ParamAttr(learning_rate=0.0)}))
+    trainer, batches, absent = Trainer(tmp_path), layers.batches(inputs), f"body.{missing.removesuffix('_attr')}"
+    trainer.set_state({key: value for key, value in layers.weights(layer).items() if key != absent})
+    assert list(map(trainer.update, batches)) == pytest.approx(layers.train(layer, update, batches), rel=1e-4)
+    run("verify", tmp_path, rewrite(tmp_path, "-p", "recompute"))
 
 
 @pytest.fixture(scope="module")
