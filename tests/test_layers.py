@@ -136,7 +136,7 @@ def test_that_ban_sees_each_way_round_it():
 
 
 def test_only_the_resharder_builds_collectives():
-    builders = {"all_reduce", "all_gather", "reduce", "broadcast"}
+    builders = {"all_reduce", "all_gather", "reduce_scatter", "reduce", "broadcast"}
     users = {m for m, node in nodes(ast.Attribute) if node.attr in builders and ast.unparse(node.value) == "build"}
     assert users == {("partition", "reshard"), ("runtime", "device", "probe")}
 

@@ -72,7 +72,11 @@ def partial_axes(slot: str, dims: Dims, factors: Factors | None, sharding: Facto
 
 
 def factors_for(op: Op, variables: dict[str, Var], mappings: dict[str, Mapping]) -> Factors | None:
-    """The op's usual factors, or those for a fused dimension if an operand is sharded in sections that fit them."""
+    """The op's usual factors, or others that suit an operand which is sharded in sections or along the classes."""
+    if (by_class := table.class_factors(op, variables)) is not None:
+        last = (mappings.get(name, ())[-1:] for name in (op.input("Logits"), op.input("Softmax")) if name)
+        if any(isinstance(split, str) for splits in last for split in splits):
+            return by_class
     if any(isinstance(split, Sectioned) for name in op.reads + op.writes for split in mappings.get(name, ())):
         fused = table.fused_factors(op, variables)
         if fused is not None and fused.fusion is not None:
@@ -84,9 +88,10 @@ def factors_for(op: Op, variables: dict[str, Var], mappings: dict[str, Mapping])
 
 
 def takes_sections(op: Op, factors: Factors, factor: int) -> bool:
-    """Whether the op can run on a shard that is not contiguous. A lookup counts rows from the shard's first."""
+    """Whether the op can run on a shard that is not contiguous. Ids and labels count from a shard's first."""
     row = table.row(op.type)
-    return row.row_sharded_as is None and (factor not in factors.uneven or Trait.REARRANGES in row.traits)
+    is_indexed = row.row_sharded_as is not None or Trait.CROSS_ENTROPY in row.traits
+    return not is_indexed and (factor not in factors.uneven or Trait.REARRANGES in row.traits)
 
 
 def agreed_sharding(

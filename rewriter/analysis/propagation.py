@@ -22,11 +22,13 @@ class Propagation:
     follows its column. A gradient has the mapping of its value, and optimizer state that of its parameter.
     """
 
-    def __init__(self, step: Step, mesh: Mesh, given: dict[str, Mapping]) -> None:
+    def __init__(self, step: Step, mesh: Mesh, given: dict[str, Mapping], *, update_alone: bool = False) -> None:
+        """In the update alone, a parameter may stay whole while its gradient and its master are sharded."""
+        self._update_alone = update_alone
         self.step, self.vars, self._sizes = step, step.vars, mesh.sizes()
         # A half parameter and its master are one tensor in a checkpoint, so they are split alike.
         masters = {var.attr(MASTER_OF): name for name, var in self.vars.items() if MASTER_OF in var.attrs}
-        self._twins = masters | {master: half for half, master in masters.items()}
+        self._twins = {} if update_alone else masters | {master: half for half, master in masters.items()}
         self.mappings: dict[str, Mapping] = {}
         for name, mapping in given.items():
             self._map(name, mapping)
@@ -34,7 +36,7 @@ class Propagation:
         self.factors: dict[Op, Factors | None] = {}
         self._waiting: dict[str, Op] = {}  # open values, by the op that makes each
         self._by_seed: dict[str, FactorSharding] = {}  # dropouts that share a seed must share their sharding
-        ops = [op for op in step.flow.ops if not table.has(op, Trait.ORDERING)]
+        ops = [op for op in (step.update if update_alone else step.flow.ops) if not table.has(op, Trait.ORDERING)]
         for op in ops:
             self._visit(op)
         for op in reversed(ops):
@@ -53,7 +55,7 @@ class Propagation:
             return
         for name in op.writes:
             value = self.step.gradient_of.get(name, "")
-            if value in self.mappings and self._alike(name, value):
+            if value in self.mappings and self._alike(name, value) and not self._update_alone:
                 self.mappings.setdefault(name, self.mappings[value])
         self.factors[op] = self._factors(op)
         if table.row(op.type).updates_parameter:
@@ -146,7 +148,7 @@ class Propagation:
         return (
             [operand for operand in inputs if operand[0] in table.NO_DATA]
             or [operand for operand in inputs if operand[2] and operand[1] in written and operand[1] in self.mappings]
-            or sorted(every, key=lambda operand: not self._is_state(operand[1]))
+            or sorted(every, key=lambda operand: (not self._is_state(operand[1]), operand[1] in self.step.from_batch))
         )
 
     def _is_state(self, name: str) -> bool:

@@ -10,7 +10,7 @@ from ..analysis.phases import Phase, phases
 from ..emit.annotations import mesh_of, with_mapping
 from ..errors import MeshpassError
 from ..ir import BATCH_AXIS, Mapping, Mesh, Op, Program, Var
-from ..ir.attrs import DIMS_MAPPING, MESH_AXES, MESH_SHAPE, OPERAND_MAPPINGS, PARTIAL_AXES, RECOMPUTED, SECTIONS
+from ..ir.attrs import DIMS_MAPPING, MESH_AXES, MESH_SHAPE, OPERAND_MAPPINGS, PARTIAL_AXES, RECOMPUTED, SECTIONS, SLICES
 from ..ir.layout import Reduction, axes_of, format_mapping
 from ..ops import Trait, exchange_of
 from .finding import Diagnostic
@@ -33,7 +33,7 @@ class LayoutCheck:
         replicated = set()  # annotations that are valid and shard nothing. Most variables repeat one
         for name, var in self.program.vars.items():
             annotation = (
-                *map(var.attr, (DIMS_MAPPING, MESH_AXES, MESH_SHAPE, SECTIONS)),
+                *map(var.attr, (DIMS_MAPPING, MESH_AXES, MESH_SHAPE, SECTIONS, SLICES)),
                 var.shape,
                 var.persistable,
                 var.kind,
@@ -43,6 +43,8 @@ class LayoutCheck:
             try:
                 mesh = mesh_of(var)
                 mapping = with_mapping(var, mesh).layout.dims
+                if SLICES in var.attrs:  # the shape is that of a slice
+                    mapping = tuple(None if split == BATCH_AXIS else split for split in mapping)
                 sizes = mesh.sizes() | {None: 1, BATCH_AXIS: 1}
                 if self.split and any(mapping):
                     var = var.replace(
@@ -151,6 +153,7 @@ def _follow_partial_sums(
     read = {name: partial.get(name, frozenset()) for name in op.reads}
     pending = frozenset[str]().union(*read.values())
     exchange, adds_up = exchange_of(op), table.row(op.type).adds_up
+    adds_up |= op.origin is not None and table.has(op, Trait.SPLICES)  # on the way to a reduce-scatter
     if exchange is not None and exchange.reduction is Reduction.SUM:
         axes = spanned_by(op) - {BATCH_AXIS}
         if axes - pending and not in_update:  # a norm's partial sums are constants on some ranks

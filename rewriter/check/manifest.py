@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from ..analysis.step import step_of
 from ..ir import BATCH_AXIS, Mesh, Program, VarKind
-from ..ir.attrs import DIMS_MAPPING, MASTER_OF, MICRO_STEPS, SECTIONS
+from ..ir.attrs import DIMS_MAPPING, MASTER_OF, MICRO_STEPS, SECTIONS, SLICES
 from ..ir.layout import format_sections
 from ..ir.manifest import Manifest
 from .finding import Diagnostic
@@ -49,6 +49,8 @@ def _state_problems(programs: dict[str, Program], rank: int, mesh: Mesh, manifes
             yield f"does not split {held.name} as {entry.dims_mapping}, which is its dims_mapping in the manifest"
         elif mesh.ranks > 1 and held.attr(SECTIONS, "") != format_sections(entry.sections):
             yield f"does not split {held.name} in the sections that the manifest gives it"
+        elif held.attr(SLICES) != entry.slices:
+            yield f"does not keep {held.name} in as many slices as the manifest says"
 
 
 def _splits(mesh: Mesh, mapping: Sequence[int]) -> dict[int, int]:

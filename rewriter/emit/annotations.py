@@ -17,12 +17,14 @@ from ..ir.attrs import (
     PARTIAL_AXES,
     PASS,
     SECTIONS,
+    SLICES,
     STANDS_FOR,
     make_attr,
 )
 from ..ir.job import Job
 from ..ir.layout import CONTIGUOUS, Sections, all_sections, axes_of, format_sections, parse_sections, split_along
-from ..ir.mesh import BATCH_AXIS
+from ..ir.mesh import BATCH_AXIS, SLICE_AXIS
+from ..ir.shards import Sharding, sharding_of
 from ..ir.variable import Identity
 
 
@@ -49,20 +51,32 @@ def write_annotations(job: Job) -> Job:
     return replace(job, main=_annotated(job.main, job, batch), startup=_annotated(job.startup, job, {}))
 
 
+def axis_numbers(mesh: Mesh) -> dict[str, int]:
+    numbers = {axis: index for index, axis in enumerate(mesh.axes)}
+    return numbers | ({SLICE_AXIS: numbers[BATCH_AXIS]} if BATCH_AXIS in numbers else {})
+
+
 def _annotated(program: Program, job: Job, batch: dict[str, int]) -> Program:
     mesh = job.mesh
-    number = {axis: index for index, axis in enumerate(mesh.axes)}
+    number = axis_numbers(mesh)
     shared = {MESH_SHAPE: make_attr(MESH_SHAPE, mesh.shape), MESH_AXES: make_attr(MESH_AXES, ",".join(mesh.axes))}
 
     @cache
     def numbered(mapping: Mapping, rank: int, batch_dim: int | None) -> tuple[dict[str, Attr], str]:
         axes = axes_of(mapping or [None] * rank)
-        if batch_dim is not None and batch_dim < len(axes) and BATCH_AXIS not in axes and axes[batch_dim] is None:
+        if (
+            batch_dim is not None
+            and batch_dim < len(axes)
+            and not {BATCH_AXIS, SLICE_AXIS} & {*axes}
+            and axes[batch_dim] is None
+        ):
             axes[batch_dim] = BATCH_AXIS
         numbers = tuple(-1 if axis is None else number[axis] for axis in axes)
         marks = {**shared, DIMS_MAPPING: make_attr(DIMS_MAPPING, numbers)}
         if sections := all_sections(mapping):
             marks[SECTIONS] = make_attr(SECTIONS, format_sections(sections))
+        if job.plan.zero is not None and SLICE_AXIS in mapping:
+            marks[SLICES] = make_attr(SLICES, job.plan.zero.degree)
         return marks, _formatted(numbers)
 
     blocks = []
@@ -74,7 +88,7 @@ def _annotated(program: Program, job: Job, batch: dict[str, int]) -> Program:
                 formatted[name] = numbered(var.layout.dims, len(var.shape), batch.get(name))[1]
         for name, var in block.vars.items():
             marks, formatted[name] = numbered(var.layout.dims, len(var.shape), batch.get(name))
-            if not ((inserted := PASS in var.attrs) or job.plan.annotated):
+            if not ((inserted := PASS in var.attrs) or job.plan.annotated or SLICES in marks):
                 continue
             if var.layout.partial:
                 axes = sorted({number[group.axis] for group in var.layout.partial})
@@ -158,6 +172,14 @@ def annotated_sections(var: Var) -> list[Sections]:
     if not len(sections) == len(entries) == len(var.shape):
         raise MeshpassError(f"{var.name} has the shape {list(var.shape)}, which its sections {entries} do not fit")
     return sections
+
+
+def annotated_sharding(mesh: Mesh, var: Var | None) -> Sharding:
+    """Where the ranks' values of a variable of a written job lie in the whole tensor."""
+    if var is None:
+        return ()
+    numbers = [number if 0 <= number < len(mesh.axes) else -1 for number in var.attr(DIMS_MAPPING, ())]
+    return sharding_of(mesh, numbers, annotated_sections(var), var.attr(SLICES))
 
 
 def _with_mappings(program: Program, mesh: Mesh) -> Program:

@@ -8,7 +8,8 @@ from ..ir.attrs import MASTER_OF, MICRO_STEPS
 from ..ir.job import Job
 from ..ir.layout import all_sections, axes_of
 from ..ir.manifest import Manifest, StateEntry, Target
-from ..ir.mesh import BATCH_AXIS
+from ..ir.mesh import BATCH_AXIS, SLICE_AXIS
+from .annotations import axis_numbers
 
 
 def manifest_of(job: Job, step: Step, mesh: Mesh, rings: dict[ProcessGroup, int], target: Target) -> Manifest:
@@ -34,7 +35,7 @@ def manifest_of(job: Job, step: Step, mesh: Mesh, rings: dict[ProcessGroup, int]
 def _state(job: Job, step: Step, mesh: Mesh) -> dict[str, StateEntry]:
     variables = job.startup.vars | job.main.vars
     masters = {var.attr(MASTER_OF): name for name, var in variables.items() if MASTER_OF in var.attrs}
-    axes: dict[str | None, int] = {axis: index for index, axis in enumerate(mesh.axes) if axis != BATCH_AXIS}
+    axes: dict[str | None, int] = {axis: index for axis, index in axis_numbers(mesh).items() if axis != BATCH_AXIS}
     statistics = step.statistics()
 
     @cache
@@ -48,6 +49,7 @@ def _state(job: Job, step: Step, mesh: Mesh) -> dict[str, StateEntry]:
         layout, mapping = precise.layout, [axes.get(axis, -1) for axis in axes_of(precise.mapping)]
         differs = BATCH_AXIS in mesh.axes and (layout.per_replica or name in statistics)
         holder = RankMask(mesh.replicas, 0) if differs else layout.owner
+        slices = job.plan.zero.degree if job.plan.zero and SLICE_AXIS in precise.mapping else None
         sections = all_sections(precise.mapping) if max(mapping, default=-1) >= 0 else ()
-        state[name] = StateEntry(precise.name, mapping, ranks(holder), layout.per_replica, sections)
+        state[name] = StateEntry(precise.name, mapping, ranks(holder), layout.per_replica, sections, slices)
     return state

@@ -14,7 +14,9 @@ def ring_ids(job: Job) -> dict[ProcessGroup, int]:
     taken = [op.attr("ring_id") for op in ops if "ring_id" in op.attrs]
     first = max([0, *(ring for ring in taken if isinstance(ring, int))]) + 1
     rings = {op.place.ring for op in ops if op.place.ring is not None}
-    return {ring: first + i for i, ring in enumerate(sorted(rings, key=lambda r: (-r.stride, -r.size, r.channel)))}
+    keys = {ring: (-ring.stride, -ring.size, ring.channel) for ring in rings}  # names may differ for the same ranks
+    ids = {key: first + index for index, key in enumerate(sorted(set(keys.values())))}
+    return {ring: ids[keys[ring]] for ring in sorted(rings, key=keys.__getitem__)}
 
 
 def bind_rings(rings: dict[ProcessGroup, int], target: Target, job: Job) -> Job:

@@ -12,6 +12,7 @@ from ..errors import MeshpassError
 from ..ir import Mesh
 from ..ir.manifest import NEWEST_FORMAT, Manifest, Source, StateEntry
 from ..ir.plan import LossScaling
+from ..ir.shards import shard_number, sharding_of
 from ..passes.amp import Amp
 from ..passes.gradient_merge import GradientMerge
 from ..registry import parse_pass
@@ -129,9 +130,12 @@ def _contradictions(manifest: dict[str, Any], mesh: Mesh) -> Iterator[str]:
             yield f"the dims_mapping of {name} must name axes of the mesh, and none twice"
         if len(entry.get("sections", entry["dims_mapping"])) != len(entry["dims_mapping"]):
             yield f"the sections of {name} must have an entry for each dimension"
-        sharding = list(filter(None, mesh.dim_groups(axes)))
-        shards = {tuple(group.position(rank) for group in sharding) for rank in entry["ranks"]} if sharding else {()}
-        if len(shards) < math.prod(group.size for group in sharding):
+        slices, is_sliced = entry.get("slices"), mesh.replicas in mesh.dim_groups(axes)
+        if is_sliced != (slices is not None) or (is_sliced and (slices < 1 or mesh.replicas.size % slices)):
+            yield f"{name} must have slices that divide dp if its dims_mapping names dp, and none otherwise"
+        sharding = list(filter(None, sharding_of(mesh, axes, slices=slices)))
+        shards = {shard_number(sharding, rank) for rank in entry["ranks"]} if sharding else {()}
+        if len(shards) < math.prod(dim.group.size for dim in sharding):
             yield f"the ranks listed for {name} do not hold all its shards"
 
 
@@ -145,7 +149,7 @@ def _has(value: object, kinds: dict[str, Any]) -> bool:
 
 def _is_state(entry: Any) -> bool:
     return (
-        _has(entry, {"variable": str, "per_replica": bool | None})
+        _has(entry, {"variable": str, "per_replica": bool | None, "slices": int | None})
         and all(_list_of(int, entry.get(key)) for key in ("dims_mapping", "ranks"))
         and _list_of(list, sections := entry.get("sections", []))
         and all(_list_of(int, sizes) and min(sizes, default=0) > 0 for sizes in sections)

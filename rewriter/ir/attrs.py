@@ -21,6 +21,7 @@ MESH_SHAPE = PREFIX + "mesh_shape"
 MESH_AXES = PREFIX + "mesh_axes"
 DIMS_MAPPING = PREFIX + "dims_mapping"
 SECTIONS = PREFIX + "sections"
+SLICES = PREFIX + "slices"
 PARTIAL_AXES = PREFIX + "partial_axes"
 OPERAND_MAPPINGS = PREFIX + "operand_mappings"
 

@@ -75,13 +75,36 @@ def _logical(op_type: str, left: str, right: str, target: str, role: int) -> Op:
     return make_op(op_type, {"X": left, "Y": right}, {"Out": target}, role)
 
 
+exp, log = partial(_unary, "exp"), partial(_unary, "log")
 assign, add_n, sqrt, squared_norm, is_finite, logical_not = (
     partial(_unary, op_type) for op_type in ("assign", "sum", "sqrt", "squared_l2_norm", "isfinite_v2", "logical_not")
 )
 add, subtract, multiply, divide, maximum, remainder = (
     partial(_binary, f"elementwise_{name}") for name in ("add", "sub", "mul", "div", "max", "mod")
 )
-equal, logical_or = partial(_binary, "equal"), partial(_logical, "logical_or")
+equal, not_equal = partial(_binary, "equal"), partial(_binary, "not_equal")
+logical_and, logical_or = partial(_logical, "logical_and"), partial(_logical, "logical_or")
+
+
+def _along_last(op_type: str, source: str, target: str, role: int) -> Op:
+    return make_op(op_type, {"X": source}, {"Out": target}, role, dim=(-1,), keep_dim=True, reduce_all=False)
+
+
+sum_along_last, max_along_last = partial(_along_last, "reduce_sum"), partial(_along_last, "reduce_max")
+
+
+def zeros_like(source: str, target: str, role: int) -> Op:
+    return make_op("fill_any_like", {"X": source}, {"Out": target}, role, value=0.0, dtype=-1)
+
+
+def count_up(start: str, end: str, step: str, target: str, role: int) -> Op:
+    return make_op("range", {"Start": start, "End": end, "Step": step}, {"Out": target}, role)
+
+
+def fill_by_position(var: Var, values: Sequence[int], group: ProcessGroup, role: int) -> Op:
+    """Each rank of the group fills in the value at its own position."""
+    ops = [fill(var, value, role, on_cpu=True) for value in values]
+    return ops[0].placed(varies=(group, tuple((op.attrs["value"], op.attrs["str_value"]) for op in ops)))
 
 
 def sum_elements(source: str, target: str, role: int) -> Op:
@@ -109,8 +132,8 @@ def increment(name: str, role: int) -> Op:
     return make_op("increment", {"X": name}, {"Out": name}, role, step=1.0, op_device="cpu")
 
 
-def split(source: str, targets: Sequence[str], role: int) -> Op:
-    return make_op("split", {"X": source}, {"Out": targets}, role, axis=0, num=len(targets), sections=())
+def split(source: str, targets: Sequence[str], role: int, dim: int = 0) -> Op:
+    return make_op("split", {"X": source}, {"Out": targets}, role, axis=dim, num=len(targets), sections=())
 
 
 def split_sections(source: str, targets: Sequence[Var], dim: int, role: int) -> Op:
@@ -200,6 +223,10 @@ def broadcast(name: str, owner: RankMask, role: int) -> Op:
 
 def all_gather(source: str, target: str, ring: ProcessGroup, role: int) -> Op:
     return _collective("all_gather", source, target, ring, role, nranks=ring.size)
+
+
+def reduce_scatter(source: str, target: str, ring: ProcessGroup, role: int) -> Op:
+    return _collective("reduce_scatter", source, target, ring, role, nranks=ring.size)
 
 
 def masked(ops: Sequence[Op], mask: RankMask | None) -> list[Op]:

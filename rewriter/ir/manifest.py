@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from .mesh import Mesh
 from .plan import LossScaling
+from .shards import Sharding, sharding_of
 
 NEWEST_FORMAT = 2
 
@@ -27,6 +28,10 @@ class StateEntry(NamedTuple):
     ranks: Sequence[int]
     per_replica: bool = False
     sections: Sequence[Sequence[int]] = ()  # of each dimension, unless all shards are contiguous
+    slices: int | None = None  # along dp, if ZeRO slices the tensor
+
+    def sharding(self, mesh: Mesh) -> Sharding:
+        return sharding_of(mesh, self.dims_mapping, self.sections, self.slices)
 
 
 @dataclass(frozen=True)
@@ -51,7 +56,7 @@ class Manifest:
     @property
     def format(self) -> int:
         """The oldest one whose readers would not misread the job."""
-        return 2 if any(entry.sections for entry in self.state.values()) else 1
+        return 2 if any(entry.sections or entry.slices for entry in self.state.values()) else 1
 
 
 def group_of(rings: Rings, ring: int, rank: int) -> Sequence[int] | None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 BATCH_AXIS = "dp"
+SLICE_AXIS = f"{BATCH_AXIS} (slices)"  # the replicas over which ZeRO slices a large tensor
 
 
 class ProcessGroup(NamedTuple):
@@ -66,6 +67,12 @@ class Mesh:
     def replicas(self) -> ProcessGroup:
         """The axis that splits the batch. Without one, all ranks are one replica."""
         return self.group(BATCH_AXIS) if BATCH_AXIS in self.axes else ProcessGroup(BATCH_AXIS, 1, 1)
+
+    def with_slices(self, degree: int) -> "Mesh":
+        """The same ranks, with an axis of their own for the `degree` replicas that share one copy of the state."""
+        at = self.axes.index(BATCH_AXIS)
+        axes, sizes = (f"{BATCH_AXIS} (outer)", SLICE_AXIS), (self.shape[at] // degree, degree)
+        return Mesh((*self.axes[:at], *axes, *self.axes[at + 1 :]), (*self.shape[:at], *sizes, *self.shape[at + 1 :]))
 
     def sizes(self) -> dict[str, int]:
         return dict(zip(self.axes, self.shape))

@@ -22,6 +22,7 @@ class ChosenLayouts(NamedTuple):
 
     pass_name: str
     mappings: dict[str, Mapping]
+    gathers_again: bool = False  # the backward pass makes its own copies, so that only shards are saved for it
 
 
 class GradientSync(NamedTuple):
@@ -40,6 +41,8 @@ class Zero(NamedTuple):
     stage: int
     degree: int
     bucket_bytes: int | None
+    owner_accumulates: bool = False  # each micro-step's gradients are reduced, and only the owner adds them up
+    sliced: frozenset[str] = frozenset()  # the parameters that have no owner, since every replica has a slice
 
 
 class Merge(NamedTuple):
@@ -75,3 +78,4 @@ class Plan:
     merge: Merge | None = None  # unless an earlier command has finished it
     average: bool | None = None  # gradient-merge's option avg, if it was given
     weighs_shares: bool = False  # the batch is split, and a plain average of the shares' gradients will not do
+    adds_shares: bool = False  # the loss is a sum, so the replicas' gradients are added and not averaged

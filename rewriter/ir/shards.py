@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .layout import CONTIGUOUS, Sections
-from .mesh import Mesh, ProcessGroup
+from .mesh import BATCH_AXIS, Mesh, ProcessGroup
 from .variable import Shape
 
 
@@ -27,9 +27,17 @@ class DimShards(NamedTuple):
 Sharding = Sequence[DimShards | None]  # by dimension. Those past its end are whole
 
 
-def sharding_of(mesh: Mesh, dims_mapping: Iterable[int], sections: Iterable[Sequence[int]] = ()) -> Sharding:
-    each = zip(mesh.dim_groups(dims_mapping), chain(sections, repeat(CONTIGUOUS)))
-    return tuple(DimShards(group, tuple(sizes)) if group else None for group, sizes in each)
+def sharding_of(
+    mesh: Mesh, dims_mapping: Iterable[int], sections: Iterable[Sequence[int]] = (), slices: int | None = None
+) -> Sharding:
+    """`dp` counts only where ZeRO has made `slices`. Otherwise it marks the batch, whose size is one replica's."""
+
+    def shards(group: ProcessGroup | None, sizes: Sequence[int]) -> DimShards | None:
+        if group is not None and group.name == BATCH_AXIS:
+            group = group._replace(size=slices) if slices else None
+        return None if group is None else DimShards(group, tuple(sizes))
+
+    return tuple(map(shards, mesh.dim_groups(dims_mapping), chain(sections, repeat(CONTIGUOUS))))
 
 
 def whole_shape(sharding: Sharding, shard: Shape) -> Shape:

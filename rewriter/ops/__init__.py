@@ -1,7 +1,7 @@
 """One table of what each op is. A row describes a forward op; its gradient op's row is derived."""
 
 from .collectives import Exchange, Pattern, current_form, exchange_of, legacy_form
-from .factoring import factors
+from .factoring import class_factors, factors
 from .fused import fused_factors, with_scaled_bounds
 from .fusion import ALIGNMENT, offsets, padded
 from .indexing import index_bound

@@ -18,5 +18,7 @@ def collective_results(exchange: Exchange, values: Sequence[Array]) -> list[Arra
         gathers = exchange.pattern is Pattern.ALL_GATHER
         return [np.concatenate(values) if gathers else values[exchange.root or 0]] * len(values)
     total = np.asarray(reduce(_COMBINE[exchange.reduction], values))
+    if exchange.pattern is Pattern.REDUCE_SCATTER:
+        return np.split(total, len(values))
     undefined = np.full_like(total, np.nan if total.dtype.kind == "f" else -1)
     return [total if exchange.root in (None, position) else undefined for position in range(len(values))]

@@ -13,6 +13,7 @@ class Pattern(Enum):
     REDUCE = "reduce"
     BROADCAST = "broadcast"
     ALL_GATHER = "all_gather"
+    REDUCE_SCATTER = "reduce_scatter"
 
 
 class Exchange(NamedTuple):
@@ -30,6 +31,7 @@ _LEGACY: dict[str, tuple[Pattern, Reduction | None]] = {
     **{f"c_reduce_{how.name.lower()}": (Pattern.REDUCE, how) for how in Reduction},
     "c_broadcast": (Pattern.BROADCAST, None),
     "c_allgather": (Pattern.ALL_GATHER, None),
+    "c_reducescatter": (Pattern.REDUCE_SCATTER, Reduction.SUM),
 }
 _LEGACY_TYPES = {form: op_type for op_type, form in _LEGACY.items()}
 _ROOT_ATTRS = {Pattern.REDUCE: "root_id", Pattern.BROADCAST: "root"}
@@ -41,7 +43,7 @@ def exchange_of(op: Op) -> Exchange | None:
         pattern, reduction = _LEGACY[op.type]
     elif op.type in _CURRENT:
         pattern, reduction = _CURRENT[op.type], None
-        if pattern in (Pattern.ALL_REDUCE, Pattern.REDUCE):
+        if pattern in (Pattern.ALL_REDUCE, Pattern.REDUCE, Pattern.REDUCE_SCATTER):
             if op.attr("reduce_type", 0) not in list(Reduction):
                 return None
             reduction = Reduction(op.attr("reduce_type", 0))

@@ -19,6 +19,12 @@ def _gathered(o: Operands) -> Shapes:
     return {slot: [(max(shape[0] * ranks, -1), *shape[1:]) for shape in shapes] for slot, shapes in each}
 
 
+def _scattered(o: Operands) -> Shapes:
+    ranks = o.static("nranks")
+    each = _same_as_input(o).items()
+    return {slot: [(shape[0] // ranks, *shape[1:]) for shape in shapes] for slot, shapes in each}
+
+
 def _either(o: Operands) -> Shapes:
     """The sizes on which the branches agree."""
     shapes = o.shapes("X")
@@ -65,9 +71,10 @@ ROWS = {
         shapes=_same_as_input
     ),
     "all_gather c_allgather": _collective(shapes=_gathered),
+    "c_reducescatter reduce_scatter": _collective(shapes=_scattered),
     "broadcast c_broadcast c_reduce_max c_reduce_min c_reduce_prod c_reduce_sum reduce": _collective(
         shapes=_same_as_input, effect=Effect.STATEFUL
     ),
     "alltoall c_identity": _acting(shapes=_same_as_input, collective=True),
-    "barrier c_concat c_reducescatter c_split recv_v2 reduce_scatter send_v2": _acting(collective=True),
+    "barrier c_concat c_split recv_v2 send_v2": _acting(collective=True),
 }

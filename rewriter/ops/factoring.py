@@ -5,9 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..ir import NO_VARIABLE, Op, Shape, Var, VarKind
+from .losses import with_split_classes
 from .row import GRAD, Dims, Factors, Operands
 from .rules import UNCOVERED, FactorRule
 from .table import is_gradient, row
+from .traits import Trait
 
 _DENSE = int(VarKind.DENSE)
 _MOST_FORMS = 50_000
@@ -41,6 +43,11 @@ def factors(op: Op, variables: Mapping[str, Var]) -> Factors | None:
         _by_form.clear()
     _by_form[_form(op, variables) or form] = found  # the rule may have read attributes that no op before it needed
     return found
+
+
+def class_factors(op: Op, variables: Mapping[str, Var]) -> Factors | None:
+    """For a cross entropy or its gradient op, the factors with one for the classes too."""
+    return derive(with_split_classes, op, variables) if Trait.CROSS_ENTROPY in row(op.type).traits else None
 
 
 def _form(op: Op, variables: Mapping[str, Var]) -> tuple[Any, ...] | None:

@@ -156,11 +156,6 @@ def _embedding(o: Operands, *, by_rows: bool = False) -> Factors | None:
     return relate(o, Ids=own_dims(o.shape("Ids")), W=table, Out=(*ids, columns), summed=["Out"])
 
 
-def _embedding_v2(o: Operands) -> Factors | None:
-    """A shard of the rows has to run as `c_embedding`, which knows no padding row."""
-    return _embedding(o, by_rows=o.static("padding_idx", -1) == -1)
-
-
 def _embedding_shapes(o: Operands) -> Shapes:
     return {"Out": [(*_ids(o), o.shape("W")[1])]}
 
@@ -197,7 +192,7 @@ ROWS = {
         flops=per_element(2, lambda o: o.shape("X")[:1] + o.shape("Weight")),
     ),
     "einsum": pure(_einsum, _einsum_shapes, HALF, flops=_einsum_flops),
-    "lookup_table_v2": _lookup(_embedding_v2, precision=FOLLOW, row_sharded_as="c_embedding"),
+    "lookup_table_v2": _lookup(partial(_embedding, by_rows=True), precision=FOLLOW, row_sharded_as="c_embedding"),
     "c_embedding": _lookup(_embedding, precision=FOLLOW),
     "lookup_table": _lookup(_embedding),
     "gru": pure(shapes=_gru_shapes, flops=_gru_flops),

@@ -3,6 +3,7 @@
 from .row import Factors, Operands
 from .rules import Shapes, alike, like, pure, relate
 from .sizes import own_dims, position, replaced, same_shape
+from .traits import Trait
 
 
 def _class_axis(o: Operands) -> int:
@@ -13,6 +14,15 @@ def _softmax_loss(o: Operands) -> Factors:
     dims = own_dims(o.shape("Logits"), whole=(_class_axis(o),))
     label = dims if len(o.shape("Label")) == len(dims) else tuple(factor for factor in dims if factor is not None)
     return relate(o, Logits=dims, Label=label, Softmax=dims, Loss=dims)
+
+
+def with_split_classes(o: Operands) -> Factors | None:
+    """The op itself cannot run on a shard of the classes. Partitioning puts ops in its place that can."""
+    dims = own_dims(o.shape("Logits"))
+    if _class_axis(o) != len(dims) - 1 or len(o.shape("Label")) != len(dims) or not o.static("use_softmax", True):
+        return None
+    each = (*dims[:-1], None)
+    return relate(o, Logits=dims, Label=dims if o.static("soft_label", False) else each, Softmax=dims, Loss=each)
 
 
 def _softmax_loss_shapes(o: Operands) -> Shapes:
@@ -54,7 +64,7 @@ def _unless_reduced(o: Operands, source: str, output: str) -> Shapes:
 
 
 ROWS = {
-    "softmax_with_cross_entropy": pure(_softmax_loss, _softmax_loss_shapes),
+    "softmax_with_cross_entropy": pure(_softmax_loss, _softmax_loss_shapes, traits={Trait.CROSS_ENTROPY}),
     "cross_entropy": pure(alike("X Label Y", _last), _cross_entropy_shapes),
     "cross_entropy2": pure(shapes=_cross_entropy_shapes),
     "sigmoid_cross_entropy_with_logits": pure(_logistic_loss, like("X")),

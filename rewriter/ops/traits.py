@@ -38,6 +38,7 @@ class Trait(IntEnum):
     DIVIDES = auto()
     CLAMPS = auto()  # its constants bound its result
     CLIPS_BY_NORM = auto()  # rescales by the norm of the whole tensor
+    CROSS_ENTROPY = auto()  # of the softmax of Logits
     MEASURES = auto()  # gives the sizes of its input, or their product
     RESIZES = auto()  # interpolates to a size or by a scale
 

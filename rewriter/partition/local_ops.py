@@ -5,11 +5,12 @@ from fractions import Fraction
 
 from .. import ops as table
 from ..analysis.step import Step
-from ..ir import AttrKind, Mesh, Op, Role, Var, build
+from ..ir import AttrKind, DType, Mesh, Op, Role, Var, build
 from ..ir.attrs import make_attr
 from ..ir.edit import ProgramEdit
 from ..ir.layout import axes_of
 from ..ops import Trait
+from .share_ops import Scalars
 
 _LOOKUP_ATTRS = ("padding_idx", "is_sparse", "is_distributed", "remote_prefetch")
 
@@ -17,7 +18,7 @@ _LOOKUP_ATTRS = ("padding_idx", "is_sparse", "is_distributed", "remote_prefetch"
 def localised(edit: ProgramEdit, mesh: Mesh, anchor: Op, op: Op) -> Op:
     """`op` is `anchor` with its operands renamed to the shards."""
     if (sharded_type := table.row_sharded_type(op.type)) is not None:
-        return _embedding(op, sharded_type, edit.vars[op.inputs["W"][0]], mesh)
+        return _embedding(edit, mesh, anchor, op, sharded_type)
     if op.inputs.get(slot := table.row(op.type).size_list or ""):
         return _sized_by_tensors(edit, anchor, op, slot)
     if source := op.input("Input"):
@@ -57,17 +58,31 @@ def _shard_counts(var: Var, mesh: Mesh) -> list[int]:
     return [mesh.group(axis).size if axis else 1 for axis in axes_of(var.mapping)]
 
 
-def _embedding(op: Op, sharded_type: str, shard: Var, mesh: Mesh) -> Op:
+def _embedding(edit: ProgramEdit, mesh: Mesh, anchor: Op, op: Op, sharded_type: str) -> Op:
     """A shard of the rows gives zeros for the ids that it lacks."""
+    shard = edit.vars[op.inputs["W"][0]]
     axis = axes_of(shard.mapping)[0]
     if axis is None:
         return op
     group, rows = mesh.group(axis), shard.shape[0]
+    words = rows * group.size
+    if (padding := op.attr("padding_idx", -1)) != -1:  # this op type has no padding row, so no shard may know that id
+        op = op.replace(inputs={**op.inputs, "Ids": (_with_id_replaced(edit, anchor, op, padding, words),)})
+        words += 1
     starts = tuple((make_attr("start_index", i * rows, AttrKind.LONG),) for i in range(group.size))
     attrs = {name: attr for name, attr in op.attrs.items() if name not in _LOOKUP_ATTRS}
-    attrs |= {"start_index": starts[0][0], "vocab_size": make_attr("vocab_size", rows * group.size, AttrKind.LONG)}
-    swapped = op.replace(type=sharded_type, attrs=attrs)
-    return swapped.placed(varies=(group, starts))
+    attrs |= {"start_index": starts[0][0], "vocab_size": make_attr("vocab_size", words, AttrKind.LONG)}
+    return op.replace(type=sharded_type, attrs=attrs).placed(varies=(group, starts))
+
+
+def _with_id_replaced(edit: ProgramEdit, anchor: Op, op: Op, old: int, new: int) -> str:
+    ids = edit.vars[op.inputs["Ids"][0]]
+    ops = Scalars(edit, Var("", ids.dtype, (1,)), anchor.role & ~Role.LOSS)
+    is_old = ops.binary(build.equal, f"{ids.name}.is_padding", ids, ops.constant(old), DType.BOOL)
+    shift = ops.binary(build.multiply, f"{ids.name}.shift", ops.cast(is_old, ids.dtype), ops.constant(new - old))
+    shifted = ops.binary(build.add, f"{ids.name}.unpadded", ids, shift)
+    edit.before(anchor, ops.take(), "the padding id lies in no shard")
+    return shifted.name
 
 
 def _sized_by_tensors(edit: ProgramEdit, anchor: Op, op: Op, slot: str) -> Op:

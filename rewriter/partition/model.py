@@ -1,39 +1,46 @@
 """What the stages that shard the model share: every variable's mapping, and every op's sharding."""
 
 from ..analysis.propagation import Propagation
-from ..analysis.shapes import with_known_sizes
-from ..analysis.step import step_of
 from ..errors import MeshpassError
-from ..ir import Layout, Var
+from ..ir import Layout, Mapping, Mesh, Var
 from ..ir.edit import Edit
 from ..ir.layout import axes_of
 from ..ir.mesh import BATCH_AXIS
-from ..ir.plan import ChosenLayouts
 from .reshard import shard_of
 
 
 class ModelPartition:
-    def __init__(self, edit: Edit, chosen: ChosenLayouts) -> None:
-        self.edit, self.mesh, self.step = edit, edit.job.mesh, step_of(with_known_sizes(edit.job.main))
-        self.groups = [
-            group for group in map(self.mesh.group, self.mesh.axes) if group.size > 1 and group.name != BATCH_AXIS
-        ]
-        self.propagation = Propagation(self.step, self.mesh, chosen.mappings)
+    """With `on_top`, the variables are shards already, and keep their mappings beside the new ones."""
+
+    def __init__(self, edit: Edit, mesh: Mesh, propagation: Propagation, *, on_top: bool = False) -> None:
+        self.edit, self.mesh, self.propagation, self.step = edit, mesh, propagation, propagation.step
+        self.groups = [group for group in map(mesh.group, mesh.axes) if group.size > 1 and group.name != BATCH_AXIS]
+        self.on_top = on_top
+        self.mappings = {name: self.combined(name, mapping) for name, mapping in propagation.mappings.items()}
+
+    def combined(self, name: str, mapping: Mapping) -> Mapping:
+        if not self.on_top:
+            return mapping
+        return tuple(new or old for new, old in zip(mapping, self.step.vars[name].mapping))
 
     def whole(self, name: str) -> Var:
         """The variable before it is sharded."""
-        return self.step.vars[name].replace(layout=Layout((None,) * len(self.step.vars[name].shape)))
+        var = self.step.vars[name]
+        return var.replace(layout=Layout(self.combined(name, (None,) * len(var.shape))))
 
 
-def shard_variables(partition: ModelPartition) -> None:
-    mappings = partition.propagation.mappings
+def require_split_axes(partition: ModelPartition) -> None:
     for group in partition.groups:
-        if not any(group.name in axes_of(mapping) for mapping in mappings.values()):
+        if not any(group.name in axes_of(mapping) for mapping in partition.mappings.values()):
             raise MeshpassError(
                 f"nothing is split along {group.name}. Use it in a --shard, or leave it out of the mesh"
             )
-    for name in partition.step.vars:
-        partition.edit.main.declare(shard_of(partition.whole(name), mappings[name], partition.mesh))
+
+
+def shard_variables(partition: ModelPartition) -> None:
+    for name, var in partition.step.vars.items():
+        if not partition.on_top or partition.mappings[name] != var.mapping:
+            partition.edit.main.declare(shard_of(partition.whole(name), partition.mappings[name], partition.mesh))
 
 
 def note_gathered_updates(partition: ModelPartition) -> None:

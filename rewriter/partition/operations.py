@@ -8,9 +8,9 @@ from ..analysis.phases import Phase
 from ..errors import MeshpassError
 from ..ir import Layout, Mapping, Op, Role, Var, build
 from ..ir.edit import Predicates
-from ..ir.layout import Groups, axis_of
+from ..ir.layout import Groups, axes_of, axis_of
 from ..ir.op import Slots
-from ..ops import Trait
+from ..ops import Dims, Trait
 from .local_ops import localised, measure_whole
 from .model import ModelPartition
 from .reshard import Resharder, shard_of
@@ -27,14 +27,20 @@ class _Sharder:
 
     def __init__(self, partition: ModelPartition) -> None:
         self.edit, self.mesh, self.step = partition.edit.main, partition.mesh, partition.step
-        self.propagation, self.mappings = partition.propagation, partition.propagation.mappings
+        self.propagation, self.mappings = partition.propagation, partition.mappings
+        self._combined = partition.combined
+        self._unscattered: set[str] = set()  # partial sums that are added up before one reduce-scatter
+        chosen = partition.edit.job.plan.chosen
+        self._gathers_again = chosen is not None and chosen.gathers_again
         # Copies of a variable's current value in other layouts. One that is made under a predicate exists only there.
         self.copies: defaultdict[str, dict[tuple[Mapping, Predicates], str]] = defaultdict(dict)
 
     def run(self) -> None:
         for op in self.step.flow.ops:
+            if self._gathers_again and op in self.step.seeds:
+                self.copies.clear()
             sharding = self.propagation.sharding.get(op)
-            if table.has(op, Trait.MEASURES):
+            if sharding is not None and table.has(op, Trait.MEASURES):
                 measure_whole(self.edit, self.mesh, self.step, op)
                 self._forget(op.writes)
             elif sharding or (sharding is not None and any(self._is_distributed(op, n) for n in op.reads + op.writes)):
@@ -50,7 +56,10 @@ class _Sharder:
         return _COMPLETE if self.step.phase[reader] is Phase.UPDATE else var.layout.partial
 
     def _is_distributed(self, op: Op, name: str) -> bool:
-        return any(self.mappings.get(name, ())) or bool(self._partial(op, name))
+        return any(self.propagation.mappings.get(name, ())) or bool(self._partial(op, name))
+
+    def _laid_out(self, name: str, dims: Dims, sharding: FactorSharding) -> Mapping:
+        return self._combined(name, laid_out(self.step.vars[name], dims, sharding))
 
     def _forget(self, names: tuple[str, ...]) -> None:
         for name in names:
@@ -61,7 +70,8 @@ class _Sharder:
         inputs = self._inputs(op, sharding, carried)
         read_as = {old: new for slot, names in op.inputs.items() for old, new in zip(names, inputs[slot])}
         if table.has(op, Trait.SUMS_INPUTS):
-            inputs["X"], carried = self._add_before_reducing(op, inputs["X"])
+            (_, result, dims), *_ = operands(op.outputs, self.propagation.factors[op])
+            inputs["X"], carried = self._add_before_reducing(op, inputs["X"], self._laid_out(result, dims, sharding))
         self._forget(op.writes)
         new = op.replace(inputs=inputs).renamed({}, self._outputs(op, sharding, carried, read_as))
         if sharding:
@@ -75,7 +85,7 @@ class _Sharder:
         inputs: Slots = {}
         for slot, names in op.inputs.items():
             inputs[slot] = tuple(
-                self._operand(op, slot, name, laid_out(self.step.vars[name], dims, sharding), carried)
+                self._operand(op, slot, name, self._laid_out(name, dims, sharding), carried)
                 if name in self.step.vars
                 else name
                 for name, dims in zip(names, slot_dims(slot, len(names), self.propagation.factors[op]))
@@ -89,11 +99,15 @@ class _Sharder:
             if name not in self.step.vars:
                 continue
             summed = frozenset(map(self.mesh.group, partial_axes(slot, dims, factors, sharding)))
-            layout = Layout(laid_out(self.step.vars[name], dims, sharding), carried or summed)
-            if layout.dims != self.mappings[name] or (layout.partial and not self._sum_can_wait(op, name)):
+            layout = Layout(self._laid_out(name, dims, sharding), carried or summed)
+            if self._scatter_can_wait(name, layout):
+                self._unscattered.add(name)
+                self.edit.declare(shard_of(self.edit.vars[name], layout.dims, self.mesh).laid_out(layout))
+            elif layout.dims != self.mappings[name] or (layout.partial and not self._sum_can_wait(op, name)):
                 written_as[name] = self._convert_result(op, name, layout, read_as.get(name, name))
             elif layout.partial:
-                self.edit.declare(self.edit.vars[name].laid_out(layout))
+                var = self.edit.vars[name]
+                self.edit.declare(var.laid_out(layout._replace(partial=layout.partial | var.layout.partial)))
         return written_as
 
     def _carried(self, op: Op, sharding: FactorSharding) -> Groups:
@@ -101,7 +115,7 @@ class _Sharder:
         if not table.has(op, Trait.CASTS) or not self._passes_through(op, partial := self._partial(op, op.reads[0])):
             return _COMPLETE
         (_, source, dims), *_ = operands(op.inputs, self.propagation.factors[op])
-        return partial if laid_out(self.step.vars[source], dims, sharding) == self.mappings[source] else _COMPLETE
+        return partial if self._laid_out(source, dims, sharding) == self.mappings[source] else _COMPLETE
 
     def _passes_through(self, op: Op, partial: Groups) -> bool:
         sharded = map(axis_of, self.propagation.sharding[op].values())
@@ -110,7 +124,7 @@ class _Sharder:
     def _operand(self, op: Op, slot: str, name: str, mapping: Mapping, carried: Groups) -> str:
         partial = self._partial(op, name)
         adds_it = table.has(op, Trait.SUMS_INPUTS) and self._passes_through(op, partial)
-        if mapping == self.mappings[name] and (not partial or carried or adds_it):
+        if name in self._unscattered or (mapping == self.mappings[name] and (not partial or carried or adds_it)):
             return name
         if slot in table.NO_DATA:
             raise MeshpassError(f"{op} cannot run in the layout of its forward op. Leave {op.writes[0]} whole")
@@ -121,24 +135,32 @@ class _Sharder:
             self.copies[name][key] = copy.name
         return self.copies[name][key]
 
-    def _add_before_reducing(self, op: Op, names: tuple[str, ...]) -> tuple[tuple[str, ...], Groups]:
+    def _add_before_reducing(self, op: Op, names: tuple[str, ...], wanted: Mapping) -> tuple[tuple[str, ...], Groups]:
         """Partial sums are added up before they are reduced. Returns the inputs, and what the result still lacks."""
-        alike: defaultdict[Groups, list[str]] = defaultdict(list)
+        alike: defaultdict[tuple[Groups, Mapping], list[str]] = defaultdict(list)
         for name in names:
-            alike[self._partial(op, name)].append(name)
-        if len(alike) == 1:
-            return names, next(iter(alike))
-        inputs = alike.pop(_COMPLETE, [])
-        for groups, addends in alike.items():
+            mapping = self.edit.vars[name].mapping if name in self._unscattered else wanted
+            alike[self._partial(op, name), mapping].append(name)
+        if len(alike) == 1 and self._unscattered.isdisjoint(names):
+            return names, self._partial(op, names[0])
+        inputs = alike.pop((_COMPLETE, wanted), [])
+        for (groups, _), addends in alike.items():
             total = self.edit.vars[addends[0]]
             if len(addends) > 1:
                 total = self.edit.temporary(f"{op.writes[0]}.partial", total)
                 add = build.add_n(addends, total.name, op.role & ~Role.LOSS)
                 self.edit.before(op, [add], "add the partial sums, to reduce once")
-            ops, reduced = self._resharder(op).copy(total, total.mapping, addends[0])
+            ops, reduced = self._resharder(op).copy(total, wanted, addends[0])
             self.edit.before(op, ops, _summing(groups))
             inputs.append(reduced.name)
         return tuple(inputs), _COMPLETE
+
+    def _scatter_can_wait(self, name: str, layout: Layout) -> bool:
+        """As for the gradients that query, key and value give to an input which is sharded along the sequence."""
+        flow, own = self.step.flow, axes_of(self.mappings[name])
+        if not any(group.name in own for group in layout.partial) or len(flow.writers(name)) != 1:
+            return False
+        return self._feeds_a_sum(name) and table.has(flow.readers(name)[0], Trait.SUMS_INPUTS)
 
     def _sum_can_wait(self, op: Op, name: str) -> bool:
         var = self.step.vars[name]

@@ -7,7 +7,7 @@ from ..analysis.phases import Phase
 from ..analysis.step import Step
 from ..ir import Op, ProcessGroup, RankMask, VarKind
 from ..ir.job import Job
-from ..ir.mesh import BATCH_AXIS
+from ..ir.mesh import BATCH_AXIS, SLICE_AXIS
 from .buckets import buffer_views
 
 
@@ -38,14 +38,28 @@ def choose_owners(job: Job, step: Step) -> Owners | None:
     zero = job.plan.zero
     if zero is None or zero.degree == 1:
         return None
-    local = job.plan.gradient_sync.local if job.plan.gradient_sync else frozenset()
     batch, degree = job.mesh.group(BATCH_AXIS), zero.degree
     group, outer = batch, None
     if degree < batch.size:
         group = ProcessGroup(f"{batch.name} (inner)", batch.stride, degree)
         outer = ProcessGroup(f"{batch.name} (outer)", batch.stride * degree, batch.size // degree)
 
-    views = buffer_views(job.startup)
+    kept = {parameter: names for parameter, names in kept_state(job, step).items() if parameter not in zero.sliced}
+    owner = {name: RankMask(group, position) for name, position in balance(state_bytes(step, kept), degree).items()}
+    holders = {name: owner[parameter] for parameter, names in kept.items() for name in names}
+    trained = [gradient for gradient in step.gradients if gradient.parameter in kept]
+    updates = holders | {name: owner[g.parameter] for g in trained for name in (g.parameter, g.name)}
+    shared = [g.parameter for g in trained if g.parameter not in holders]
+    on_demand = [name for name in kept if name in holders]
+    on_demand += [name for name in sorted(zero.sliced) if SLICE_AXIS in step.vars[name].mapping]
+    return Owners(zero.pass_name, zero.stage, group, outer, updates, holders, shared, on_demand)
+
+
+def kept_state(job: Job, step: Step) -> dict[str, list[str]]:
+    """By parameter, the state that only its owner would keep. At stage 3 that may hold the parameter itself."""
+    zero, views = job.plan.zero, buffer_views(job.startup)
+    assert zero is not None
+    local = job.plan.gradient_sync.local if job.plan.gradient_sync else frozenset()
     sendable = {
         name for name in step.vars if zero.stage == 3 and name not in views and _can_broadcast_on_demand(step, name)
     }
@@ -53,21 +67,20 @@ def choose_owners(job: Job, step: Step) -> Owners | None:
     sendable -= {
         name for name in sendable & job.startup.vars.keys() if job.startup.vars[name].shape != step.vars[name].shape
     }
-    trained = [gradient for gradient in step.gradients if gradient.parameter not in local]
-    kept = {g.parameter: [name for name in g.state if name != g.parameter] for g in trained}
+    kept = {}
+    for gradient in (gradient for gradient in step.gradients if gradient.parameter not in local):
+        accumulator = [gradient.name] if gradient.accumulated and zero.owner_accumulates else []
+        kept[gradient.parameter] = [name for name in gradient.state if name != gradient.parameter] + accumulator
     frozen = (n for n in sorted(sendable) if step.vars[n].is_parameter and not step.flow.writers(n))
     kept.update((name, []) for name in frozen)
     for name in sendable.intersection(kept):
         kept[name].append(name)
+    return kept
 
-    # A parameter with no state of its own, under SGD, is still work and traffic.
-    sizes = {p: sum(step.vars[n].nbytes() for n in names) or step.vars[p].nbytes() for p, names in kept.items()}
-    owner = {name: RankMask(group, position) for name, position in balance(sizes, degree).items()}
-    holders = {name: owner[parameter] for parameter, names in kept.items() for name in names}
-    updates = holders | {name: owner[g.parameter] for g in trained for name in (g.parameter, g.name)}
-    shared = [g.parameter for g in trained if g.parameter not in sendable]
-    on_demand = [name for name in kept if name in sendable]
-    return Owners(zero.pass_name, zero.stage, group, outer, updates, holders, shared, on_demand)
+
+def state_bytes(step: Step, kept: dict[str, list[str]]) -> dict[str, int]:
+    """A parameter with no state of its own, under SGD, is still work and traffic."""
+    return {p: sum(step.vars[n].nbytes() for n in names) or step.vars[p].nbytes() for p, names in kept.items()}
 
 
 def balance(sizes: dict[str, int], bins: int) -> dict[str, int]:

@@ -3,11 +3,12 @@
 from .. import ops as table
 from ..analysis.phases import Phase
 from ..ir import Layout, Op, Role, build
+from ..ir.mesh import SLICE_AXIS
 from ..ops import Trait
 from .buckets import buffer_views, fused, pack
 from .owners import Owners
 from .replicas import ReplicaPartition
-from .reshard import Resharder
+from .reshard import Resharder, shard_of
 
 _NEAR = 48  # ops. Readers this close share one copy; about one layer's replay and its gradients
 
@@ -41,6 +42,7 @@ def broadcast_on_demand(partition: ReplicaPartition) -> None:
 class _Broadcasts:
     def __init__(self, partition: ReplicaPartition, owned: set[str]) -> None:
         self.partition, self.edit, self.step, self.owned = partition, partition.edit.main, partition.step, owned
+        self.state = {name for name, var in self.edit.vars.items() if var.layout.owner}
         self.copies: dict[str, tuple[str, Op]] = {}  # the latest copy, and the last op that read its values
         self.casts: dict[str, Op] = {}  # a cast of such a parameter must not live until the backward pass either
         self.latest: list[str] = []  # the newest value of the batch. Paddle would make every copy at once but for it
@@ -58,7 +60,8 @@ class _Broadcasts:
                 if table.has(op, Trait.CASTS) and names[0] in self.owned and self._can_redo(op):
                     self.casts[op.writes[0]] = op
                     self.copies[op.writes[0]] = op.writes[0], op
-            self.latest = [name for name in table.values_written(op) if name in step.from_batch][:1] or self.latest
+            made = (name for name in table.values_written(op) if name in step.from_batch and name not in self.state)
+            self.latest = list(made)[:1] or self.latest
 
     def _can_redo(self, cast: Op) -> bool:
         """Whether the parameter is still the same wherever its cast is read."""
@@ -76,7 +79,10 @@ class _Broadcasts:
                 self.copies[name] = copy, reader
                 return copy
         role = reader.role & Role.BACKWARD
-        var = self.edit.temporary(f"{name}.lent", self.step.vars[name])
+        resharder, own = self.partition.resharder(role), self.step.vars[name]
+        if SLICE_AXIS in own.mapping:
+            own = shard_of(own, tuple(None if split == SLICE_AXIS else split for split in own.mapping), resharder.mesh)
+        var = self.edit.temporary(f"{name}.lent", own)
         wait = [build.hold_back([var.name], self.latest, role)] if self.latest else []
         if not needs_values:
             self.edit.before(reader, [*wait, build.empty(var, role)], "only the parameter's shape is read")
@@ -85,7 +91,8 @@ class _Broadcasts:
             source = self._copy(self.casts[name].reads[0], reader, needs_values=True)
             self.edit.before(reader, [build.cast(self.edit.vars[source], var, role)], "cast again, rather than keep it")
         else:
-            ops, _ = self.partition.resharder(role).copy(self.edit.vars[name], var.mapping, name, into=var)
+            ops, _ = resharder.copy(self.edit.vars[name], var.mapping, name, into=var)
+            wait = [op.renamed({}, {var.name: ops[0].writes[0]}) for op in wait]
             self.edit.before(reader, [*wait, *ops], "get the parameter from its owner, just in time")
         self.copies[name] = var.name, reader
         return var.name

@@ -1,15 +1,17 @@
 """What the stages after the last pass share: the process groups, and who owns what."""
 
+from functools import cached_property
+
 from .. import ops as table
 from ..analysis.step import step_of
 from ..errors import MeshpassError
 from ..ir.edit import Edit
 from ..ir.job import Job
 from ..ir.layout import Groups, Layout, axes_of
-from ..ir.mesh import BATCH_AXIS
+from ..ir.mesh import BATCH_AXIS, SLICE_AXIS
 from ..ops import Trait
 from .buckets import USUAL_BYTES
-from .owners import choose_owners
+from .owners import Owners, choose_owners
 from .reshard import Resharder
 
 
@@ -22,7 +24,13 @@ class ReplicaPartition:
         groups = {job.mesh.group(axis): name for axis, name in job.plan.split.items()}
         self.split_by = {group: name for group, name in groups.items() if group.size > 1}
         self.batch = next((group for group in self.split_by if group.name == BATCH_AXIS), None)
-        self.owners = choose_owners(job, self.step)
+        zero = job.plan.zero
+        self._mesh = job.mesh.with_slices(zero.degree) if zero and zero.sliced else job.mesh
+        self.slices = [self._mesh.group(SLICE_AXIS)] if SLICE_AXIS in self._mesh.axes else []
+
+    @cached_property
+    def owners(self) -> Owners | None:
+        return choose_owners(self.job, self.step)
 
     @property
     def bucket_bytes(self) -> int:
@@ -33,7 +41,7 @@ class ReplicaPartition:
         return USUAL_BYTES if sync is None else sync.bucket_bytes
 
     def resharder(self, role: int, channel: int = 0) -> Resharder:
-        return Resharder(self.edit.main, self.job.mesh, role, channel)
+        return Resharder(self.edit.main, self._mesh, role, channel)
 
     def sharded_over(self, layout: Layout) -> Groups:
         """The groups whose ranks hold different shards of a value."""
@@ -41,7 +49,7 @@ class ReplicaPartition:
             return frozenset()
         return frozenset(
             group
-            for group in self.split_by
+            for group in (*self.split_by, *self.slices)
             if (layout.per_replica if group == self.batch else group.name in axes_of(layout.dims))
         )
 

@@ -2,7 +2,7 @@
 
 from itertools import accumulate
 
-from ..ir import Layout, Mapping, Mesh, Op, ProcessGroup, RankMask, Var, build
+from ..ir import Layout, Mapping, Mesh, Op, ProcessGroup, RankMask, Shape, Var, build
 from ..ir.edit import ProgramEdit
 from ..ir.layout import CONTIGUOUS, REPLICATED, Reduction, axes_of, axis_of, sections_of
 
@@ -47,8 +47,7 @@ class Resharder:
 
         Returns the ops and their result, which is `into` if that is given. New variables are named after `hint`.
         """
-        owner, ops = value.layout.owner, []
-        moves = [(None, group) for group in sorted(value.layout.partial)] + self._moves(value.mapping, mapping)
+        owner, ops, moves = value.layout.owner, [], self._moves(value, mapping)
         if owner is not None:  # one broadcast, straight into the result
             assert not moves
             result = into or self.edit.temporary(f"{hint}.copy", value, layout=Layout(value.layout.dims))
@@ -58,32 +57,46 @@ class Resharder:
             dims, gathers = list(value.mapping), dim is not None and value.mapping[dim] is not None
             if dim is not None:
                 dims[dim] = None if gathers else mapping[dim]
-            like = shard_of(value, tuple(dims), self.mesh)
+            like, sums = shard_of(value, tuple(dims), self.mesh), group in value.layout.partial
             like.layout = like.layout._replace(partial=value.layout.partial - {group})
-            suffix = "summed" if dim is None else "gathered" if gathers else "sliced"
+            suffix = "summed" if sums else "gathered" if gathers else "sliced"
             result = into if into and index == len(moves) - 1 else self.edit.temporary(f"{hint}.{suffix}", like)
             if dim is None:
                 ops.append(build.all_reduce(value.name, result.name, group, self.role))
-            elif gathers:
-                ops += self._gather(value, result, dim, group, hint)
             else:
-                ops += self._slice(value, result, dim, group, hint)
+                move = self._gather if gathers else self._scatter if sums else self._slice
+                ops += move(value, result, dim, group, hint)
             value = result
         return ops, value
 
-    def _moves(self, source: Mapping, target: Mapping) -> list[tuple[int | None, ProcessGroup]]:
-        """The dimensions to gather, and then those to slice."""
+    def _moves(self, value: Var, target: Mapping) -> list[tuple[int | None, ProcessGroup]]:
+        """The sums, the dimensions to gather, and then those to slice. A sum and a slice may be one reduce-scatter."""
+        source = value.mapping
         differing = [dim for dim, (old, new) in enumerate(zip(source, target)) if old != new]
+        sliced = {target[dim]: dim for dim in differing if source[dim] is None}
+        sums = [(sliced.get(group.name), group) for group in sorted(value.layout.partial)]
         splits = ((dim, side[dim]) for side in (source, target) for dim in differing)
-        return [(dim, self.mesh.group(axis_of(split))) for dim, split in splits if split]
+        others = [(dim, self.mesh.group(axis_of(split))) for dim, split in splits if split]
+        return sums + [move for move in others if move not in sums]
+
+    def _scatter(self, partial: Var, shard: Var, dim: int, group: ProcessGroup, hint: str) -> list[Op]:
+        if dim == 0:
+            return [build.reduce_scatter(partial.name, shard.name, group, self.role)]
+        # Paddle scatters along the first dimension only.
+        parts = [self.edit.temporary(f"{hint}.part", partial, shape=shard.shape).name for _ in range(group.size)]
+        stacked = self.edit.temporary(f"{hint}.stacked", partial, shape=_stacked(shard, group)).name
+        return [
+            build.split(partial.name, parts, self.role, dim),
+            build.concat(parts, stacked, 0, self.role),
+            build.reduce_scatter(stacked, shard.name, group, self.role),
+        ]
 
     def _gather(self, shard: Var, result: Var, dim: int, group: ProcessGroup, hint: str) -> list[Op]:
         is_contiguous = sections_of(shard.mapping[dim]) == CONTIGUOUS
         if dim == 0 and is_contiguous:
             return [build.all_gather(shard.name, result.name, group, self.role)]
         # Paddle gathers along the first dimension only.
-        shape = (max(shard.shape[0] * group.size, -1), *shard.shape[1:])
-        stacked = self.edit.temporary(f"{hint}.stacked", result, shape=shape).name
+        stacked = self.edit.temporary(f"{hint}.stacked", result, shape=_stacked(shard, group)).name
         parts = [self.edit.temporary(f"{hint}.part", result, shape=shard.shape).name for _ in range(group.size)]
         ops = [build.all_gather(shard.name, stacked, group, self.role), build.split(stacked, parts, self.role)]
         if not is_contiguous:
@@ -109,6 +122,10 @@ class Resharder:
 
     def _ring(self, group: ProcessGroup) -> ProcessGroup:
         return group._replace(channel=self.channel)
+
+
+def _stacked(shard: Var, group: ProcessGroup) -> Shape:
+    return max(shard.shape[0] * group.size, -1), *shard.shape[1:]
 
 
 def _owns(layout: Layout, group: ProcessGroup) -> bool:

@@ -23,7 +23,7 @@ def shard_startup(partition: ModelPartition) -> None:
         whole = partition.whole(name)
         var = startup.vars.get(name, propagation.vars[name]).replace(shape=whole.shape, layout=whole.layout)
         writers = flow.writers(name)
-        shard = shard_of(var, mapping, mesh)
+        shard = shard_of(var, partition.mappings[name], mesh)
         if name in startup.vars:
             startup.declare(shard)
         if not writers:
@@ -38,7 +38,7 @@ def shard_startup(partition: ModelPartition) -> None:
             groups = [mesh.group(axis) for axis in axes_of(mapping) if axis is not None and name in drawn]
             shared = [op for group in groups for op in resharder.in_place(full.name, first_of(group))]
             startup.after(writers[-1], shared, "all shards come from one random tensor")
-            sliced, _ = resharder.copy(full, mapping, name, into=shard)
+            sliced, _ = resharder.copy(full, shard.mapping, name, into=shard)
             startup.after(writers[-1], sliced, "keep this rank's shard")
     for op in flow.ops:
         if not renames.keys().isdisjoint(op.reads + op.writes):

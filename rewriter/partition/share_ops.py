@@ -1,8 +1,8 @@
-"""Small computations on the counts and weights of a share of the batch."""
+"""Short computations that partitioning inserts, such as those on the counts and weights of a share of the batch."""
 
 from collections.abc import Callable
 
-from ..ir import DType, Op, Var, build
+from ..ir import DType, Layout, Op, Var, build
 from ..ir.edit import ProgramEdit
 
 
@@ -15,7 +15,8 @@ class Scalars:
 
     def new(self, hint: str, like: Var | None = None, dtype: int | None = None) -> Var:
         like = like or self.unit
-        return self.edit.temporary(hint, Var("", like.dtype if dtype is None else dtype, like.shape))
+        var = Var("", like.dtype if dtype is None else dtype, like.shape, layout=Layout(like.layout.dims))
+        return self.edit.temporary(hint, var)
 
     def constant(self, value: float, like: Var | None = None) -> Var:
         var = self.new("share.constant", like)

@@ -8,20 +8,26 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
+from ..analysis.propagation import Propagation
+from ..analysis.shapes import with_known_sizes
+from ..analysis.step import step_of
 from ..analysis.structure import check_structure
 from ..errors import MeshpassError
 from ..ir.edit import Edit
 from ..ir.job import Job
 from ..ir.tracing import OBSERVER, observed
+from .cross_entropy import split_cross_entropies
 from .gradients import reduce_gradients
-from .model import ModelPartition, note_gathered_updates, shard_variables
+from .model import ModelPartition, note_gathered_updates, require_split_axes, shard_variables
 from .operations import shard_ops
 from .parameters import broadcast_on_demand, broadcast_updated
 from .random_ops import agree_on_draws
 from .replicas import ReplicaPartition, assign_layouts, note_limits
 from .role_vars import mend_role_vars
 from .sharded_startup import shard_startup
+from .slices import scatter_gradients, slicing
 from .startup import start_equal
+from .startup_order import one_tensor_at_a_time
 from .unknown_ops import agree_across_replicas, agree_across_shards
 from .update import partition_update
 from .weighting import weigh_shares
@@ -29,11 +35,20 @@ from .weighting import weigh_shares
 T = TypeVar("T", ModelPartition, ReplicaPartition)
 
 # These run as soon as a pass has chosen layouts, so that later passes see the sizes of one rank.
-MODEL_STAGES = (shard_variables, shard_ops, shard_startup, agree_on_draws, agree_across_shards, note_gathered_updates)
-# These run after the last pass, when the computation is final.
+MODEL_STAGES = (
+    require_split_axes,
+    shard_variables,
+    shard_ops,
+    shard_startup,
+    agree_on_draws,
+    agree_across_shards,
+    note_gathered_updates,
+)
+# The other lists run after the last pass, when the computation is final.
+LOSS_STAGES = (weigh_shares, split_cross_entropies)
+SLICE_STAGES = (shard_variables, shard_ops, shard_startup, scatter_gradients, note_gathered_updates)
 REPLICA_STAGES = (
     assign_layouts,
-    weigh_shares,
     reduce_gradients,
     partition_update,
     agree_across_replicas,
@@ -53,17 +68,25 @@ def shard_model(job: Job) -> Job:
         )
     edit = Edit(job, job.plan.chosen.pass_name)
     edit.plan = replace(job.plan, chosen=None, partitioned_by=job.plan.chosen.pass_name)
-    return _run(MODEL_STAGES, ModelPartition(edit, job.plan.chosen))
+    propagation = Propagation(step_of(with_known_sizes(job.main)), job.mesh, job.plan.chosen.mappings)
+    return _run(MODEL_STAGES, ModelPartition(edit, job.mesh, propagation))
 
 
 def partition_replicas(job: Job) -> Job:
-    partition = ReplicaPartition(job)
-    try:
-        result = _run(REPLICA_STAGES, partition)
-    except MeshpassError as error:
-        raise MeshpassError(f"{partition.edit.main.pass_name}: {error}") from error
+    result = _signing_errors(LOSS_STAGES, ReplicaPartition(job))
+    if (sliced := slicing(result)) is not None:
+        result = _signing_errors(SLICE_STAGES, sliced)
+    result = _signing_errors(REPLICA_STAGES, ReplicaPartition(result))
+    result = observed("one_tensor_at_a_time", one_tensor_at_a_time(result))
     check_structure(job, result)
     return result
+
+
+def _signing_errors(stages: Sequence[Callable[[T], None]], partition: T) -> Job:
+    try:
+        return _run(stages, partition)
+    except MeshpassError as error:
+        raise MeshpassError(f"{partition.edit.main.pass_name}: {error}") from error
 
 
 def _run(stages: Sequence[Callable[[T], None]], partition: T) -> Job:

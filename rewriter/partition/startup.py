@@ -4,6 +4,7 @@ from ..analysis.dataflow import flow_of
 from ..analysis.randomness import drawn_values
 from ..ir import ProcessGroup, RankMask, Role, Var, VarKind, build
 from ..ir.layout import first_of
+from ..ir.mesh import SLICE_AXIS
 from .buckets import USUAL_BYTES, buffer_views, fused, pack
 from .owned_startup import broadcast_initial, mask_initialisers
 from .replicas import ReplicaPartition
@@ -23,9 +24,10 @@ def start_equal(partition: ReplicaPartition) -> None:
         edit.on_behalf_of(pass_name)
         state = [var for var in drawn if group not in partition.sharded_over(edit.main.vars.get(var.name, var).layout)]
         if owners is not None and group == partition.batch:
+            apart = {var.name for var in state if var.name in makers or SLICE_AXIS in var.mapping}
             if owners.outer is not None:
-                _equalise(resharder, [var for var in state if var.name in makers], owners.outer, makers)
-            state = [var for var in state if var.name not in makers]
+                _equalise(resharder, [var for var in state if var.name in apart], owners.outer, makers)
+            state = [var for var in state if var.name not in apart]
         _equalise(resharder, state, group, makers)
     if owners is not None:
         edit.on_behalf_of(owners.pass_name)

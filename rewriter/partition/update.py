@@ -40,7 +40,7 @@ class _Update:
         self.any_sharded, self.shared_at = any_sharded, -1
         if owners is not None:
             partition.edit.on_behalf_of(owners.pass_name)
-            self.blame |= dict.fromkeys(owners.groups, owners.pass_name)
+            self.blame |= dict.fromkeys(owners.groups + partition.slices, owners.pass_name)
             self.layouts = {name: self._layout(name).owned_by(owner) for name, owner in owners.updates.items()}
             self.everywhere, self.on_demand = set(owners.shared), set(owners.on_demand)
             if (last := owners.shared_after(self.step)) is not None:
@@ -51,7 +51,7 @@ class _Update:
         for op in self.step.flow.ops:
             if self.step.phase[op] is Phase.UPDATE:
                 self._place(op)
-            elif not self.layouts.keys().isdisjoint(self.step.flow.reads[op]):
+            elif not self.layouts.keys().isdisjoint(self.step.flow.reads[op]) and not self.edit.current(op).place.mask:
                 self._serve(op)
 
     def _layout(self, name: str) -> Layout:
@@ -98,7 +98,7 @@ class _Update:
         state = [name for name in flow.writes[op] if name in variables and variables[name].persistable]
         holders = {self._layout(name).owner if name in self.owned_state else None for name in state}
         if op in self.step.clears:
-            holders = {None}
+            holders = {self.vars[name].layout.owner for name in state}
         if len(holders) > 1:
             raise MeshpassError(f"{op} writes state that different ranks own. Give each parameter state of its own")
         mask = holders.pop() if holders else next(iter(owners)) if len(owners) == 1 else None

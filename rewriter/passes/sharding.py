@@ -19,6 +19,7 @@ class Sharding(Pass):
 
     It includes data parallelism. Stage 1 broadcasts the updated parameters. Stage 2 also reduces each gradient to
     its owner alone. Stage 3 keeps the parameter there too, and sends it to the others just before they read it.
+    A large tensor that would unbalance the owners is sliced across them.
     """
 
     name = "sharding"
@@ -26,6 +27,7 @@ class Sharding(Pass):
     stage: Literal[1, 2, 3] = option(1, "How much is kept by the owner alone")
     degree: int | None = option(None, "Replicas that share one copy; all of dp unless given", least=1)
     bucket_mb: float | None = option(None, "MiB in a bucket; that of data-parallel, or 32, unless given", least=0)
+    accumulate: Literal["owner", "replica"] = option("owner", "Who adds up the micro-steps' gradients, from stage 2 on")
 
     def run(self, job: Job) -> Edit:
         group = batch_group(job)
@@ -42,7 +44,7 @@ class Sharding(Pass):
 
         edit = Edit(job, self.name)
         bucket_bytes = None if self.bucket_mb is None else round(self.bucket_mb * MEGABYTE)
-        zero = Zero(self.name, self.stage, degree, bucket_bytes)
+        zero = Zero(self.name, self.stage, degree, bucket_bytes, self.stage > 1 and self.accumulate == "owner")
         edit.plan = replace(job.plan, zero=zero, split={group.name: self.name} | job.plan.split)
         if degree == 1:
             edit.note("with a degree of 1 every replica keeps everything")

@@ -29,4 +29,4 @@ def split_batch(edit: Edit, *, replicas: int = 1, micro_steps: int = 1) -> None:
             "the loss is no plain mean, and op_role does not mark one op as the start of the backward pass. "
             "Save the program after one optimizer.minimize"
         )
-    edit.plan = replace(edit.plan, weighs_shares=True)
+    edit.plan = replace(edit.plan, weighs_shares=True, adds_shares=loss.is_sum)

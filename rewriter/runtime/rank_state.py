@@ -8,10 +8,12 @@ import numpy as np
 
 from .. import ops as table
 from ..analysis.definitions import state_read_first
+from ..emit.annotations import annotated_sharding
 from ..errors import MeshpassError
-from ..ir import HALF, Op, Program, Var, VarKind, dtype_name
-from ..ir.attrs import DIMS_MAPPING, MASTER_OF, MICRO_STEPS, PASS, STAND_IN, STATE_DICT_KEYS
-from ..ir.manifest import StateEntry
+from ..ir import BATCH_AXIS, HALF, Op, Program, Var, VarKind, dtype_name
+from ..ir.attrs import DIMS_MAPPING, MASTER_OF, MICRO_STEPS, PASS, SLICES, STAND_IN, STATE_DICT_KEYS
+from ..ir.manifest import Manifest
+from ..ir.shards import shard_index
 from ..ops import Trait
 from .backend import Array, core, paddle, widened
 from .device import Device
@@ -20,8 +22,8 @@ SERIAL, ADDED = "state/", "added/"  # a key is one of these and a name: the seri
 
 
 class RankState:
-    def __init__(self, programs: Mapping[str, Program], state: Mapping[str, StateEntry], device: Device) -> None:
-        self.scope, self._device = core.Scope(), device
+    def __init__(self, programs: Mapping[str, Program], manifest: Manifest, device: Device) -> None:
+        self.scope, self._device, self._mesh, state = core.Scope(), device, manifest.mesh, manifest.state
         self._main = main = programs["main"]
         declared = programs["startup"].vars | main.vars
         self._vars = {name: var for name, var in declared.items() if var.persistable and var.kind == VarKind.DENSE}
@@ -52,6 +54,7 @@ class RankState:
                 "needed": not self._needed.isdisjoint(names),
                 "unset": not unset.isdisjoint(names),
                 "derived": var.name in self._derived,
+                "has_whole_copy": self._has_whole_copy(key),
             }
         optimizers = [op for op in self._main.all_ops() if table.row(op.type).updates_parameter]
         masters = (zip(op.inputs.get("Param", ()), op.inputs.get("MasterParam", ())) for op in optimizers)
@@ -69,7 +72,13 @@ class RankState:
         return {key: widened(np.array(self._tensor(name))) for key, name in names.items() if self._has_value(name)}
 
     def write(self, key: str, shard: Array) -> None:
-        self.set_variables(dict.fromkeys(self._copies.get(key, ()), shard))
+        values = dict.fromkeys(self._copies.get(key, ()), shard)
+        if self._has_whole_copy(key):
+            master = self._vars[self._copies[key][0]]
+            sharding = annotated_sharding(self._mesh, master)
+            slices = [dim if dim and dim.group.name == BATCH_AXIS else None for dim in sharding]
+            values[master.name] = shard[shard_index(slices, self._device.peers.process.rank, shard.shape)]
+        self.set_variables(values)
 
     def written_by(self, program: Program) -> dict[str, Array]:
         """By variable, the present values of the state that the program writes."""
@@ -95,6 +104,10 @@ class RankState:
     def micro_step(self) -> int:
         """How many micro-steps have run since the last update."""
         return 0 if self._counter is None else int(np.array(self._tensor(self._counter.name)).item())
+
+    def _has_whole_copy(self, key: str) -> bool:
+        """Whether ZeRO slices a master, but not the half parameter that is rounded from it."""
+        return [SLICES in self._vars[name].attrs for name in self._copies.get(key, ())] == [True, False]
 
     def _tensor(self, name: str) -> Any:
         return self.scope.var(name).get_tensor()

@@ -9,7 +9,7 @@ import numpy as np
 from ..errors import MeshpassError
 from ..ir import BATCH_AXIS, Mesh, ProcessGroup, Shape
 from ..ir.manifest import StateEntry
-from ..ir.shards import Sharding, shard_index, sharding_of, whole_shape
+from ..ir.shards import Sharding, shard_index, whole_shape
 from ..syntax import suggestion
 from .backend import Array, widened
 from .rank_state import SERIAL
@@ -25,6 +25,7 @@ class Tensor:
     holders: list[int]
     needed: bool  # main reads its old value
     derived: bool  # no state, though persistable
+    has_whole_copy: bool  # ZeRO slices it, but not the half parameter that is rounded from it
 
     @property
     def shape(self) -> Shape:
@@ -32,8 +33,17 @@ class Tensor:
         return stacked + whole_shape(self.sharding, self.shard)
 
     def index(self, rank: int) -> tuple[Any, ...]:
+        """Of the shard that a rank gives."""
+        return self._index(rank, self.sharding)
+
+    def needed_index(self, rank: int) -> tuple[Any, ...]:
+        """Of what a rank needs to set all its copies."""
+        unsliced = [dim if dim and dim.group.name != BATCH_AXIS else None for dim in self.sharding]
+        return self._index(rank, unsliced if self.has_whole_copy else self.sharding)
+
+    def _index(self, rank: int, sharding: Sharding) -> tuple[Any, ...]:
         replica = (self.replicas.position(rank),) if self.replicas else ()
-        return replica + shard_index(self.sharding, rank, whole_shape(self.sharding, self.shard))
+        return replica + shard_index(sharding, rank, whole_shape(self.sharding, self.shard))
 
 
 class StateLayout:
@@ -64,7 +74,7 @@ class StateLayout:
 
     def shards(self, wholes: Mapping[str, Array], rank: int) -> dict[str, Array]:
         held = (key for key in wholes if rank in self.tensors[key].holders)
-        return {key: np.asarray(wholes[key][self.tensors[key].index(rank)]) for key in held}
+        return {key: np.asarray(wholes[key][self.tensors[key].needed_index(rank)]) for key in held}
 
     def accepted(self, given: Mapping[str, Any]) -> dict[str, Array]:
         """All are checked before any is written."""
@@ -101,7 +111,7 @@ class StateLayout:
         if not ranks or not held.keys() >= set(ranks) or max(entry.dims_mapping, default=-1) >= len(mesh.axes):
             raise MeshpassError(f"the manifest and the programs disagree on {name_of(key)}. Write the job again")
         shard = tuple(held[ranks[0]]["shape"])
-        sharding = sharding_of(mesh, entry.dims_mapping[: len(shard)], entry.sections)
+        sharding = entry.sharding(mesh)[: len(shard)]
         groups = [*filter(None, [replicas]), *(dim.group for dim in sharding if dim)]
         sources = {tuple(group.position(rank) for group in groups): rank for rank in reversed(ranks)}
         if len(sources) != np.prod([group.size for group in groups]):
@@ -115,6 +125,7 @@ class StateLayout:
             holders=list(held),
             needed=any(found["needed"] for found in held.values()),
             derived=all(found["derived"] for found in held.values()),
+            has_whole_copy=any(found["has_whole_copy"] for found in held.values()),
         )
 
 

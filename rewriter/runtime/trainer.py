@@ -71,7 +71,7 @@ class Trainer:
                     f"meshpass: {dtype_name(dtype)} is emulated by casts on the CPU, and saves no time or memory"
                 )
 
-        self._held = RankState(programs, self._manifest.state, self._device)
+        self._held = RankState(programs, self._manifest, self._device)
         self._seeds = Seeds(programs["main"], self._mesh, self.rank)
         self._main = self._device.load(self._seeds.main)
         is_split = self._manifest.loss is not None and self.replicas * self.micro_steps > 1

@@ -63,4 +63,7 @@ def _results(op: Op, values: list[Array], rank: int) -> list[Array]:
         raise MeshpassError(f"there is no kernel for the collective {op.type}. Nothing was verified")
     if exchange.root is not None and not 0 <= exchange.root < len(values):
         raise RunError(f"its root {exchange.root} is outside its group of {len(values)}", rank, op)
-    return collective_results(exchange, values)
+    try:
+        return collective_results(exchange, values)
+    except (ValueError, IndexError) as error:
+        raise RunError(f"its operands do not fit it ({error})", rank, op) from error

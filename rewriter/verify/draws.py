@@ -7,12 +7,12 @@ from itertools import count
 import numpy as np
 
 from .. import ops as table
+from ..emit.annotations import annotated_sharding
 from ..ir import Mesh, Op, Shape
 from ..ir.numbers import Array
 from ..ir.shards import shard_index, shard_number, whole_shape
 from ..ops import Trait
 from ..simulate.machine import Machine
-from .shards import annotated_sharding
 
 
 def _uniform(key: Hashable, shape: Shape) -> Array:

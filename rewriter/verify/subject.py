@@ -9,15 +9,15 @@ import numpy as np
 from .. import ops as table
 from ..analysis.dataflow import flow_of
 from ..analysis.step import Step
+from ..emit.annotations import annotated_sharding
 from ..ir import Op, Program, Role, Var
 from ..ir.manifest import Manifest, StateEntry
 from ..ir.numbers import Array
-from ..ir.shards import Sharding, shard_index, sharding_of, whole_shape
+from ..ir.shards import Sharding, shard_index, whole_shape
 from ..simulate.machine import Hook, Machine, RunError
 from ..simulate.ranks import run_together
 from .draws import Draws
 from .feeds import Batch
-from .shards import annotated_sharding
 
 
 class LocalTensor(NamedTuple):
@@ -99,9 +99,7 @@ class Subject:
             if replica in (None, self.mesh.replicas.position(rank))
         ]
         ranks = dict.fromkeys(readers if replica else [*entry.ranks, *readers])
-        return [
-            self.local(rank, variable, sharding_of(self.mesh, entry.dims_mapping, entry.sections)) for rank in ranks
-        ]
+        return [self.local(rank, variable, entry.sharding(self.mesh)) for rank in ranks]
 
     def align_statistics(self, state: dict[str, Array]) -> None:
         """Every replica goes on from these, so that each update is compared alone."""
@@ -118,7 +116,7 @@ class Subject:
         for rank, programs in enumerate(self.ranks):
             var = programs["main"].vars.get(name)
             if var is not None and var.persistable:
-                yield self.local(rank, name, shards[0].sharding)
+                yield self.local(rank, name, annotated_sharding(self.mesh, var))
 
     def joined(self, shards: Sequence[LocalTensor]) -> Array:
         """The whole tensor. Where ranks hold the same shard, the first one's counts."""

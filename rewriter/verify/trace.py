@@ -3,6 +3,7 @@
 import numpy as np
 
 from .. import ops as table
+from ..emit.annotations import annotated_sharding
 from ..ir import Op, Role, Var
 from ..ir.attrs import PARTIAL_AXES, RECOMPUTED
 from ..ir.shards import shard_index
@@ -10,7 +11,6 @@ from ..ops import Trait
 from ..simulate.machine import Machine
 from .reference import Values
 from .result import Mismatch
-from .shards import annotated_sharding
 from .subject import Subject
 from .tolerance import describe, distance, norm
 

@@ -10,7 +10,7 @@ from functools import cache, partial
 import numpy as np
 
 from .. import ops as table
-from ..ir import Op, Role
+from ..ir import BATCH_AXIS, Op, Role
 from ..ir.identity import final_gradients
 from ..ir.numbers import Array
 from ..ir.shards import shard_index, shard_number
@@ -128,7 +128,7 @@ class Trial:
     def overflow(self, parameter: str) -> None:
         """An infinity in one replica's gradient, and where that is split, in one shard of it alone."""
         before, mesh = self.state, self.subject.mesh
-        sharding = self.subject.state(parameter)[0].sharding
+        sharding = [dim for dim in self.subject.state(parameter)[0].sharding if dim and dim.group.name != BATCH_AXIS]
         first_replica = [rank for rank in range(mesh.ranks) if mesh.replicas.position(rank) == 0]
         last = shard_number(sharding, first_replica[-1])
         ranks = [rank for rank in first_replica if shard_number(sharding, rank) == last]

@@ -81,13 +81,13 @@ class Cluster:
 
     def _assemble(self, name, entry):
         axes = [list(self.mesh)[axis] if axis >= 0 else None for axis in entry["dims_mapping"]]
-        pieces = {}
+        sizes, pieces = self.mesh | {"dp": entry.get("slices")}, {}
         for number in entry["ranks"]:
             piece = self.ranks[number][entry["variable"]]
-            first = pieces.setdefault(tuple(self.position(number, axis) for axis in axes), piece)
+            first = pieces.setdefault(tuple(self.position(number, axis) % sizes.get(axis, 1) for axis in axes), piece)
             if not np.array_equal(first, piece, equal_nan=True):
                 raise JobFault(f"the replicas of {name} differ: see rank {number}")
-        counts = [self.mesh.get(axis, 1) for axis in axes]
+        counts = [sizes.get(axis, 1) for axis in axes]
         if len(pieces) != math.prod(counts):
             raise JobFault(f"the ranks {entry['ranks']} do not hold every piece of {name}")
         if len(pieces) == 1:

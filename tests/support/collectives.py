@@ -13,6 +13,8 @@ KINDS = {
     "reduce": ("reduce", None),
     "broadcast": ("broadcast", None),
     "all_gather": ("all_gather", None),
+    "reduce_scatter": ("reduce_scatter", 0),
+    "c_reducescatter": ("reduce_scatter", 0),
     "c_allreduce_sum": ("all_reduce", 0),
     "c_allreduce_max": ("all_reduce", 1),
     "c_reduce_sum": ("reduce", 0),
@@ -59,7 +61,7 @@ def call_of(op, group, shape, dtype):
     root = descs.attribute(op, ROOT_ATTRIBUTES[kind], 0) if kind in ROOT_ATTRIBUTES else None
     if root is not None and not 0 <= root < len(group):
         raise JobFault(f"{descs.describe(op)}: the root {root} is no position in the group {group}")
-    if kind == "all_gather" and descs.attribute(op, "nranks") != len(group):
+    if kind in ("all_gather", "reduce_scatter") and descs.attribute(op, "nranks") != len(group):
         raise JobFault(f"{descs.describe(op)}: nranks is not the size of the group {group}")
     if kind in ("all_reduce", "reduce") and dtype == "bool":
         raise JobFault(f"{descs.describe(op)}: a bool cannot be reduced")
@@ -75,6 +77,8 @@ def results(call, sent):
         return [np.concatenate(sent) for _ in sent]
     with np.errstate(over="ignore", invalid="ignore"):
         total = half.rounded(REDUCTIONS[call.reduce_type](sent, axis=0), call.dtype)
+    if call.kind == "reduce_scatter":
+        return np.split(total, len(sent))
     # Off the root a reduce leaves anything at all, so make a later use of it show.
     undefined = np.full_like(total, np.nan if call.dtype in half.FLOATS else np.iinfo(call.dtype).max)
     return [(total if call.root in (None, position) else undefined).copy() for position in range(len(sent))]

@@ -11,6 +11,7 @@ from ...ir.job import Job
 from ...ir.plan import ChosenLayouts
 from ..base import Pass, option
 from .choice import first_mappings
+from .sequence import sequence_mappings
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class TensorParallel(Pass):
     takes_shards = True
 
     search: bool | None = option(None, "Search for pairs beside what --shard gives. By default, only without --shard")
+    vocab: bool = option(False, "Split the embedding, the output layer and the cross entropy along the vocabulary")
+    sequence: bool = option(False, "Split the norms, dropouts and residuals between the pairs along the sequence")
 
     def run(self, job: Job) -> Edit:
         named = [axis for axis in job.mesh.axes if axis != BATCH_AXIS]
@@ -35,9 +38,11 @@ class TensorParallel(Pass):
         edit, step = Edit(job, self.name), step_of(with_known_sizes(job.main))
         edit.plan = replace(job.plan, split=job.plan.split | dict.fromkeys(named, self.name), annotated=True)
         axes = [axis for axis in named if job.mesh.group(axis).size > 1]
-        chosen = ChosenLayouts(self.name, first_mappings(edit, step, axes, self.search))
+        mappings = first_mappings(edit, step, axes, search=self.search, vocab=self.vocab)
         if axes:
-            edit.plan = replace(edit.plan, chosen=chosen)
+            if self.sequence:
+                mappings |= sequence_mappings(job, step, mappings, job.mesh.group(axes[0]))
+            edit.plan = replace(edit.plan, chosen=ChosenLayouts(self.name, mappings, gathers_again=self.sequence))
         else:
             edit.note(f"{named[0]} has one rank, so there is nothing to split")
         return edit

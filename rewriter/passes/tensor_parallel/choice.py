@@ -6,7 +6,7 @@ from ... import ops as table
 from ...analysis.layouts import whole
 from ...analysis.step import Step
 from ...errors import MeshpassError
-from ...ir import BATCH_AXIS, Mapping, Shape, Var, VarKind
+from ...ir import BATCH_AXIS, Mapping, ProcessGroup, Shape, Var, VarKind
 from ...ir.edit import Edit
 from ...ir.job import Job
 from ...ir.layout import axes_of, axis_of
@@ -16,21 +16,27 @@ from ...syntax import matching
 from ..shards import given_mappings
 from .pairs import MissedPair, find_pairs, missed_pairs
 from .regions import Region, Regions
+from .vocabulary import vocabulary_mappings
 
 _MOST_NAMED = 6
 _MOST_ALIKE = 4
 
 
-def first_mappings(edit: Edit, step: Step, axes: list[str], search: bool | None) -> dict[str, Mapping]:
+def first_mappings(edit: Edit, step: Step, axes: list[str], *, search: bool | None, vocab: bool) -> dict[str, Mapping]:
     """`axes` are those to split along."""
     given, fixed = _given_along(edit.job, step, axes), _must_stay_whole(edit.job, step)
     if not edit.job.plan.shard_rules and not any(map(any, given.values())):
         given, search = {}, search is not False
-    if axes and search:
+    if axes and (search or vocab):
         # Annotations hold a mapping for every variable. Only those that the user gave, and splits, bind the search.
         typed = matching([rule.pattern for rule in edit.job.plan.shard_rules], given, "variable")
         given = {name: mapping for name, mapping in given.items() if any(mapping) or name in typed}
-        given |= _pair_up(edit, step, axes[0], given | {name: whole(step.vars[name]) for name in fixed})
+        group = edit.job.mesh.group(axes[0])
+        regions = Regions(step, group)
+        if vocab:
+            given = vocabulary_mappings(edit, step, regions, group) | given
+        if search:
+            given |= _pair_up(edit, step, regions, group, given | {name: whole(step.vars[name]) for name in fixed})
     for name, why in fixed.items():
         if any(given.get(name, ())):
             edit.note(f"{name} stays whole, because {why}")
@@ -68,8 +74,10 @@ def _must_stay_whole(job: Job, step: Step) -> dict[str, str]:
     return {name: why for name, why in found.items() if name in step.vars}
 
 
-def _pair_up(edit: Edit, step: Step, axis: str, given: dict[str, Mapping]) -> dict[str, Mapping]:
-    group = edit.job.mesh.group(axis)
+def _pair_up(
+    edit: Edit, step: Step, regions: Regions, group: ProcessGroup, given: dict[str, Mapping]
+) -> dict[str, Mapping]:
+    axis = group.name
 
     def mappings(region: Region) -> dict[str, Mapping]:
         """Of the weights, and of the values that hold sections. The others follow."""
@@ -79,7 +87,6 @@ def _pair_up(edit: Edit, step: Step, axis: str, given: dict[str, Mapping]) -> di
             if name in region.columns or name in region.rows or split != axis
         }
 
-    regions = Regions(step, group)
     pairs = find_pairs(regions, lambda region: all(given.get(n, m) == m for n, m in mappings(region).items()))
     chosen = {name: mapping for pair in pairs for name, mapping in mappings(pair).items()}
     split = {name for name, mapping in (given | chosen).items() if any(mapping)}
@@ -127,5 +134,5 @@ def _note_left_whole(edit: Edit, variables: dict[str, Var], split: set[str]) -> 
         others = f" and {len(left) - _MOST_NAMED} more" if len(left) > _MOST_NAMED else ""
         edit.note(
             f"{percent} of the weights' elements are in no pair and stay whole: {named}{others}. "
-            "To split them too, add --shard and the option search=true"
+            "To split them too, use vocab=true, or add --shard and search=true"
         )
