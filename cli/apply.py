@@ -199,7 +199,9 @@ class _Apply:
         from .render.report import Report
 
         rank, added = self.rank or 0, lowered.job.pipeline[len(before.pipeline) :]
-        difference = compare(before.programs, lowered.programs(rank), lowered.explain_removed, derived=True)
+        difference = compare(
+            before.programs, lowered.programs(rank), partial(lowered.explain_removed, rank=rank), derived=True
+        )
         after = "its rewrite" if self.out is None else str(self.out)
         return Report(self.program, after, difference, rank, lowered.manifest, added, costs, tuple(notes), self.full)
 

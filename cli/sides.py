@@ -64,5 +64,6 @@ def _pairs(old: Side, new: Side, given: tuple[int, ...]) -> list[Pair]:
 def settings_that_differ(old: Side, new: Side) -> list[str]:
     """What decides how two jobs run, beside their programs."""
     was, now = old.manifest, new.manifest
-    keys = [key for key in ("mesh", "rings", "micro_steps", "loss", "state") if getattr(was, key) != getattr(now, key)]
+    settings = "mesh", "rings", "micro_steps", "loss", "state", "stages"
+    keys = [key for key in settings if getattr(was, key) != getattr(now, key)]
     return [f"the manifests differ in {', '.join(keys)}"] if was.exists and now.exists and keys else []

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -46,4 +47,4 @@ def diff(before: Job, after: Job, *, rank: int = 0) -> dict[str, Any]:
     old, new = Lowered(before), Lowered(after)
     require_rank(max(old.ranks, new.ranks), rank)
     first, second = (side.programs(rank if side.ranks > 1 else 0) for side in (old, new))
-    return compare(first, second, new.explain_removed).to_json()
+    return compare(first, second, partial(new.explain_removed, rank=rank)).to_json()

@@ -10,6 +10,7 @@ from .emit.lowered import Lowered
 from .errors import MeshpassError
 from .ir.edit import Edit
 from .ir.job import Job
+from .ir.schedule import in_flight
 from .passes.base import Pass
 from .passes.recompute import Recompute
 from .passes.recompute.replay import Replay
@@ -62,8 +63,11 @@ def fit_budget(recompute: Recompute, budget: int, later: Sequence[Pass], job: Jo
 
 def _peak_bytes(job: Job, batch: int) -> int:
     """On the fullest rank."""
-    lowered = Lowered(job)
-    spmd = lowered.spmd()
-    timeline = Timeline(spmd.program, batch)
-    require_known(timeline.unknown_sizes(), "a budget")
-    return max(timeline.peak(masks, spmd.absent(masks)) for masks in {*map(spmd.masks, range(lowered.ranks))})
+    lowered, peaks = Lowered(job), []
+    stages = lowered.manifest.stages if job.plan.pipelining else None
+    for stage, held in enumerate(map(in_flight, stages.schedule) if stages else [1]):
+        spmd = lowered.spmd("main", stage)
+        timeline = Timeline(spmd.program, batch, in_flight=held)
+        require_known(timeline.unknown_sizes(), "a budget")
+        peaks += [timeline.peak(masks, spmd.absent(masks)) for masks in {*map(spmd.masks, range(lowered.ranks))}]
+    return max(peaks)

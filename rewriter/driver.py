@@ -41,7 +41,8 @@ def rewrite(
     plan, mesh = job.plan, mesh or job.mesh
     if mesh != job.mesh and (plan.split or (plan.annotated and set(job.mesh.axes) - set(mesh.axes))):
         raise MeshpassError(f"the program is already laid out for the mesh {job.mesh}, not {mesh}")
-    job = replace(job, plan=replace(plan, mesh=mesh, shard_rules=(*plan.shard_rules, *shards)))
+    reserved = next((instance.takes_axis for instance in passes if instance.takes_axis), plan.reserved_axis)
+    job = replace(job, plan=replace(plan, mesh=mesh, reserved_axis=reserved, shard_rules=(*plan.shard_rules, *shards)))
     try:
         return _run(job, passes, announce)
     except MeshpassError as error:

@@ -11,7 +11,7 @@ from .passes.options import build
 from .syntax import as_in_files, suggestion
 
 # The modules of `passes` that hold no pass, and that any pass may import.
-SHARED_BY_PASSES = frozenset({"base", "options", "pruning", "shards", "splitting"})
+SHARED_BY_PASSES = frozenset({"base", "merging", "options", "pruning", "shards", "splitting"})
 # An order that always works. A pass that can stand anywhere need not be listed.
 _ORDER = (
     "strip-callstacks",
@@ -26,6 +26,7 @@ _ORDER = (
     "data-parallel",
     "sharding",
     "gradient-merge",
+    "pipeline",
 )
 # Every other module holds the pass of its name, and is imported only when needed.
 _FOUND = [found.name for found in iter_modules(passes.__path__) if found.name not in SHARED_BY_PASSES]

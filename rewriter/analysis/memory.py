@@ -8,6 +8,7 @@ from operator import sub
 from .. import ops as table
 from ..ir import Program, RankMask, VarKind
 from ..ir.mesh import RankMasks
+from ..ir.schedule import BACKWARD, FORWARD, RECEIVE
 from ..ops import Trait
 from .shapes import ops_in_order
 from .sizes import Sizes, UnknownSize
@@ -22,9 +23,10 @@ class Timeline:
 
     The program may be one for all ranks. What they share is worked out once, and each rank's masks adjust it.
     A size that cannot be known counts as 1. In a startup program, state too is allocated when it is written.
+    A pipeline stage holds what a forward pass saves until its backward pass has ended, for each micro-batch in flight.
     """
 
-    def __init__(self, program: Program, batch: int, *, is_startup: bool = False) -> None:
+    def __init__(self, program: Program, batch: int, *, is_startup: bool = False, in_flight: int = 1) -> None:
         self.sizes = Sizes(program, batch).follow(program.ops)
         self.variables = self.sizes.largest()
         kind = VarKind.DENSE
@@ -48,6 +50,17 @@ class Timeline:
         for moments in self._moments.values():
             for name in made.keys() & moments.keys():
                 moments[name][1] = 2 * len(self.ops)
+        if in_flight > 1:
+            self._hold_saved(in_flight)
+
+    def _hold_saved(self, in_flight: int) -> None:
+        later = [op for op in self.ops if op.place.op_range == BACKWARD]
+        end = 2 * (self.ops.index(later[-1]) + 1) if later else 0
+        earlier = (op for op in self.ops if op.place.op_range in (RECEIVE, FORWARD))
+        made = {name for op in earlier for name in table.values_written(op)}
+        for name in made.intersection(self._moments[None], [name for op in later for name in table.values_read(op)]):
+            self.temporaries[name] *= in_flight
+            self._moments[None][name] = [1, max(end, self._moments[None][name][1])]
 
     def unknown_sizes(self) -> list[UnknownSize]:
         return self.sizes.unknown(chain(*self._moments.values(), self.state))

@@ -70,11 +70,11 @@ class Propagation:
     def _factors(self, op: Op) -> Factors | None:
         if op.role & Role.LOSS:
             return None
-        if (
-            table.has(op, Trait.CLIPS_BY_NORM) and self.step.phase[op] is Phase.UPDATE
-        ):  # the update stage takes the norm
+        is_clip = table.has(op, Trait.CLIPS_BY_NORM) and self.step.phase[op] is Phase.UPDATE
+        # A later stage takes the whole tensor's norm for a clip. A sum over other ranks goes element by element.
+        if is_clip or (op.place.ring is not None and table.has(op, Trait.LINEAR)):
             dims = (tuple(range(len(self.vars[op.reads[0]].shape))),)
-            return Factors({"X": dims, "Out": dims})
+            return Factors(dict.fromkeys([*op.inputs, *op.outputs], dims))
         # Draws for shards are not the shards of the whole draw, which matters where the file fixes the seed.
         random = table.effect(op) is table.Effect.RANDOM and not table.is_gradient(op.type)
         drops = table.has(op, Trait.TAKES_SEED) or table.has(op, Trait.DROPS_INSIDE)

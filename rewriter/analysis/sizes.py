@@ -9,6 +9,7 @@ from typing import NamedTuple
 from .. import ops as table
 from ..errors import MeshpassError
 from ..ir import Op, Program, Shape, Var, VarKind
+from ..ir.attrs import EXPECTED_SHAPES
 from ..ops import Numbers, Trait
 from .shapes import Walk, covering, is_open, named
 
@@ -58,7 +59,9 @@ class Sizes(Walk):
     def __init__(self, program: Program, batch: int) -> None:
         super().__init__(program)
         self._open = {name for name, var in self.declared.items() if is_open(var.shape)}
+        self._batch = batch
         self.feeds = batched_feeds(program)
+        self.takes_batch = bool(self.feeds) or any(EXPECTED_SHAPES in op.attrs for op in program.ops)
         self._written = set(self.feeds)
         for var in map(self.declared.__getitem__, self._written):
             self.vars[var.name] = var.replace(shape=(batch, *var.shape[1:]))
@@ -117,6 +120,11 @@ class Sizes(Walk):
         self, op: Op, names: list[str], variables: Mapping[str, Var], numbers: Mapping[str, Numbers]
     ) -> dict[str, Shape]:
         """By the op's rule. Failing that, a gradient or a copy of a value has its sizes, whichever op writes it."""
+        if EXPECTED_SHAPES in op.attrs and len(shapes := op.attr(EXPECTED_SHAPES)) == 2 * len(
+            self.vars[names[0]].shape
+        ):
+            pairs = zip(shapes, shapes[len(shapes) // 2 :])  # at a batch of 1 and of 2
+            return {names[0]: tuple(-1 if one < 0 else one + (two - one) * (self._batch - 1) for one, two in pairs)}
         is_gradient = table.is_gradient(op.type)
         alike = {name: self._like_its_value(name, variables) for name in names} if is_gradient else {}
         if alike and not any(-1 in shape for shape in alike.values()):

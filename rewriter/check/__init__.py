@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from .. import ops as table
 from ..emit.blocks import unfold
 from ..ir import BATCH_AXIS, Mesh, Op, Program
 from ..ir.manifest import Manifest, group_of
+from ..ir.schedule import PIPELINE_AXIS
 from ..ops import exchange_of
 from .collectives import CollectiveCall, calls_of, first_divergence
 from .finding import Diagnostic, Finding
@@ -14,6 +16,7 @@ from .gradients import Sum, gradient_diagnostics
 from .layouts import LayoutCheck
 from .manifest import manifest_diagnostics
 from .operands import operand_diagnostics
+from .schedule import schedule_diagnostics, scheduled_calls
 from .structure import state_diagnostics, structure_diagnostics
 
 Programs = dict[str, Program]
@@ -40,10 +43,13 @@ def check(programs_of: Callable[[int], Programs], mesh: Mesh, manifest: Manifest
     """One rank is held at a time."""
     report = CheckResult()
     calls: dict[str, list[list[CollectiveCall]]] = {"startup": [], "main": []}
+    scheduled: list[list[CollectiveCall]] = []
     for rank in ranks:
         programs = programs_of(rank)
-        for title, diagnostic in _Rank(rank, mesh, manifest).diagnostics(programs):
+        checker = _Rank(rank, mesh, manifest)
+        for title, diagnostic in checker.diagnostics(programs):
             report.add(rank, title, diagnostic)
+        scheduled.append(checker.calls_across_stages(programs["main"]))
         for title, listed in calls.items():
             listed.append(list(calls_of(programs[title])) if title in programs else [])
         for op in (op for program in programs.values() for op in program.all_ops()):
@@ -53,7 +59,8 @@ def check(programs_of: Callable[[int], Programs], mesh: Mesh, manifest: Manifest
         if rank == ranks[0] and not ("startup" in programs and manifest.has_startup):
             report.notes.append("the model's startup is not here, so its initialisers were not checked")
     if len(ranks) == mesh.ranks > 1:
-        for title, listed in calls.items():
+        # The ranks of a stage share their schedule, so only what crosses stages can go wrong with it.
+        for title, listed in (*calls.items(), ("main", scheduled)):
             if divergence := first_divergence(listed, manifest.rings):
                 rank, op, message = divergence
                 report.add(rank, title, Diagnostic("collective", op, message))
@@ -75,16 +82,42 @@ class _Rank:
         flat = unfold(main)
         listed = manifest_diagnostics(programs | {"main": flat}, self.rank, self.mesh, self.manifest)
         yield from (("main", diagnostic) for diagnostic in (*state, *self._distribution(flat), *listed))
+        if (stages := self.manifest.stages) is not None:
+            turns = stages.schedule[self.manifest.stage_of(self.rank)]
+            yield from (("main", each) for each in schedule_diagnostics(main, turns, self.manifest.micro_steps))
+
+    def calls_across_stages(self, main: Program) -> list[CollectiveCall]:
+        manifest = self.manifest
+        if manifest.stages is None:
+            return []
+        rings = {
+            ring
+            for ring, groups in manifest.rings.items()
+            if any(len({*map(manifest.stage_of, g)}) > 1 for g in groups)
+        }
+        return scheduled_calls(
+            main, manifest.stages.schedule[manifest.stage_of(self.rank)], manifest.micro_steps, rings
+        )
 
     def _distribution(self, main: Program) -> Iterator[Diagnostic]:
         is_job = self.mesh.ranks > 1
         split = is_job or any(op.origin is not None and "ring_id" in op.attrs for op in main.all_ops())
         yield from LayoutCheck(main, split).diagnostics(self._axes if is_job else None)
         local = {name for name, entry in self.manifest.state.items() if entry.per_replica}
-        if is_job:
-            yield from gradient_diagnostics(main, self._sum, self.mesh.sizes().get(BATCH_AXIS, 1), local)
-        else:  # the groups are not known, but one ring is the same as itself
-            yield from gradient_diagnostics(main, lambda op: Sum(op.attr("ring_id"), 1, True), None, local)
+        if not is_job:  # the groups are not known, but one ring is the same as itself
+            yield from gradient_diagnostics(main, lambda op: Sum(op.attr("ring_id"), 1, True), BATCH_AXIS, None, local)
+            return
+        replicas = self.mesh.replicas.size
+        yield from gradient_diagnostics(main, partial(self._sum, BATCH_AXIS), BATCH_AXIS, lambda _: replicas, local)
+        if self.manifest.stages is not None:
+            yield from gradient_diagnostics(
+                main, partial(self._sum, PIPELINE_AXIS), PIPELINE_AXIS, self._keepers, local
+            )
+
+    def _keepers(self, parameter: str) -> int:
+        """The number of stages that keep it."""
+        entry = self.manifest.state.get(parameter)
+        return 1 if entry is None else len({*map(self.manifest.stage_of, entry.ranks)})
 
     def _group(self, op: Op) -> Sequence[int]:
         return group_of(self.manifest.rings, op.attr("ring_id"), self.rank) or [self.rank]
@@ -95,9 +128,9 @@ class _Rank:
     def _axes(self, op: Op) -> frozenset[str]:
         return frozenset(axis for axis in self.mesh.axes if len(self._positions(op, axis)) > 1)
 
-    def _sum(self, op: Op) -> Sum | None:
-        if BATCH_AXIS not in self._axes(op):
+    def _sum(self, axis: str, op: Op) -> Sum | None:
+        if axis not in self._axes(op):
             return None
-        exchange, among = exchange_of(op), self._positions(op, BATCH_AXIS)
+        exchange, among = exchange_of(op), self._positions(op, axis)
         received = exchange is None or exchange.root in (None, self._group(op).index(self.rank))
         return Sum(among, len(among), received)

@@ -20,6 +20,7 @@ class CollectiveCall(NamedTuple):
     shape: list[int]
     tensors: tuple[str, ...]
     conditions: tuple[str, ...]
+    micro_batch: int | None  # in a pipeline's schedule
     op: Op
 
 
@@ -40,7 +41,7 @@ def calls_of(program: Program, block: int = 0, conditions: tuple[str, ...] = ())
             root, tensors = exchange and exchange.root, views.get(name, (name,))
             alone = Op(op.type, op.inputs, op.outputs, op.attrs)  # the op's bytes would keep its whole file in memory
             yield CollectiveCall(
-                op.attr("ring_id"), operation, root, dtype_name(dtype), list(shape), tensors, conditions, alone
+                op.attr("ring_id"), operation, root, dtype_name(dtype), list(shape), tensors, conditions, None, alone
             )
         for inner in op.blocks:
             yield from calls_of(program, inner, (*conditions, op.input("Cond") or op.input("Condition") or op.type))

@@ -4,7 +4,9 @@ from typing import Literal, NamedTuple
 
 from ..ir import Op
 
-Rule = Literal["structure", "dtype", "kernel", "shape", "layout", "collective", "gradient", "state", "manifest"]
+Rule = Literal[
+    "structure", "dtype", "kernel", "shape", "layout", "collective", "gradient", "state", "manifest", "schedule"
+]
 
 
 class Diagnostic(NamedTuple):

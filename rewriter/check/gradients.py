@@ -1,4 +1,4 @@
-"""Each gradient is summed over the replicas exactly once before the update uses it."""
+"""Each gradient is summed exactly once before the update uses it: over the replicas, and over stages that share it."""
 
 import math
 from collections.abc import Callable, Container, Hashable, Iterator
@@ -7,7 +7,7 @@ from typing import NamedTuple
 from .. import ops as table
 from ..analysis.dataflow import flow_of
 from ..analysis.phases import Phase, phases
-from ..ir import Op, Program
+from ..ir import BATCH_AXIS, Op, Program
 from ..ir.identity import gradients_in
 from ..ir.layout import Reduction
 from ..ops import Trait, exchange_of
@@ -23,12 +23,13 @@ class Sum(NamedTuple):
 
 
 History = tuple[Sum, ...]
+Expected = Callable[[str], int] | None  # by parameter, how many ranks have a summand. None where no manifest says
 
 
 def gradient_diagnostics(
-    program: Program, sum_of: Callable[[Op], Sum | None], replicas: int | None, local: Container[str]
+    program: Program, sum_of: Callable[[Op], Sum | None], axis: str, expected: Expected, local: Container[str]
 ) -> Iterator[Diagnostic]:
-    """`program` is unfolded. `replicas` is None where no manifest gives it. `local` is not to be summed."""
+    """`program` is unfolded. `local` is not to be summed."""
     flow, values = flow_of(program), gradients_in(program)
     phase, _ = phases(program, flow)
     carried: dict[str, set[History]] = {}
@@ -48,7 +49,7 @@ def gradient_diagnostics(
             for name in targets:
                 if added is not None and name in carried:
                     if any(added.among == earlier.among for history in carried[name] for earlier in history):
-                        yield Diagnostic("gradient", op, f"sums {name} over the replicas a second time")
+                        yield Diagnostic("gradient", op, f"sums {name} over the {_members(axis)} a second time")
                     else:
                         carried[name] = {(*history, added) for history in carried[name]}
         elif not table.has(op, Trait.ORDERING):
@@ -64,7 +65,7 @@ def gradient_diagnostics(
                 carried.pop(name, None)
                 if carries and histories:
                     carried[name] = histories
-    yield from _unsummed({name: use for name, use in uses.items() if name not in local}, replicas)
+    yield from _unsummed({name: use for name, use in uses.items() if name not in local}, axis, expected)
     for name in carried:
         var = program.vars.get(name)
         if var is not None and var.persistable and var.inserted and (writers := flow.writers(name)):
@@ -86,15 +87,23 @@ def _pass_on(carried: dict[str, set[History]], sources: tuple[str, ...], targets
             carried.pop(target, None)
 
 
-def _unsummed(uses: dict[str, tuple[Op, History]], replicas: int | None) -> Iterator[Diagnostic]:
+def _members(axis: str) -> str:
+    return "replicas" if axis == BATCH_AXIS else "stages"
+
+
+def _unsummed(uses: dict[str, tuple[Op, History]], axis: str, expected: Expected) -> Iterator[Diagnostic]:
     some_are_summed = any(history for _, history in uses.values())
     for name, (op, history) in uses.items():
         count, uses_it = math.prod(each.replicas for each in history), f"uses the gradient of {name}"
         if not all(each.received for each in history):
             yield Diagnostic("gradient", op, f"{uses_it}, which was reduced to another rank")
-        elif replicas is None:
+        elif expected is None:
             if some_are_summed and not history:
                 yield Diagnostic("gradient", op, f"{uses_it}, which unlike others is never reduced", "warning")
-        elif count != replicas:
-            how = f"is summed over {count} replicas, not {replicas}" if history else "is never summed over dp"
+        elif count != expected(name):
+            how = (
+                f"is summed over {count} {_members(axis)}, not {expected(name)}"
+                if history
+                else f"is never summed over {axis}"
+            )
             yield Diagnostic("gradient", op, f"{uses_it}, which {how}")

@@ -14,14 +14,19 @@ def manifest_diagnostics(
     programs: dict[str, Program], rank: int, mesh: Mesh, manifest: Manifest
 ) -> Iterator[Diagnostic]:
     if manifest.exists:
-        for problem in (*_step_problems(programs["main"], manifest), *_state_problems(programs, rank, mesh, manifest)):
+        for problem in (
+            *_step_problems(programs["main"], manifest, rank),
+            *_state_problems(programs, rank, mesh, manifest),
+        ):
             yield Diagnostic("manifest", None, problem)
 
 
-def _step_problems(main: Program, manifest: Manifest) -> Iterator[str]:
+def _step_problems(main: Program, manifest: Manifest, rank: int) -> Iterator[str]:
     period = max((var.attr(MICRO_STEPS, 1) for var in main.vars.values()), default=1)
     if period != manifest.micro_steps:
         yield f"has micro_steps={period}, but the manifest says {manifest.micro_steps}"
+    if manifest.stages is not None and manifest.stage_of(rank) < len(manifest.stages.cuts):
+        return  # only the last stage has the loss
     listed = manifest.loss
     if listed is not None and listed not in main.vars:
         yield f"lacks {listed}, which the manifest names as the loss"

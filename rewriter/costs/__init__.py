@@ -11,6 +11,8 @@ from ..emit.lowered import Lowered
 from ..emit.spmd import SpmdProgram
 from ..files.load import Ranks
 from ..ir import Mesh, Program, Role
+from ..ir.manifest import Manifest
+from ..ir.schedule import bubble, with_ranges
 from .rank import Meter, RankCosts
 
 
@@ -25,6 +27,7 @@ class Costs:
     by_role: Counter[str]
     ranks: list[RankCosts]
     uncosted: Counter[str]  # op types
+    bubble: float | None = None  # the share of an update in which a pipeline's stage waits
 
     @property
     def fullest(self) -> RankCosts:
@@ -42,6 +45,7 @@ class Costs:
             "batch": self.batch if self.takes_batch else None,
             "mesh": self.mesh.sizes(),
             "micro_steps": self.micro_steps,
+            **({} if self.bubble is None else {"bubble": self.bubble}),
             "ops": self.by_type.total(),
             "ops_by_type": counts(self.by_type),
             "ops_by_role": counts(self.by_role),
@@ -61,19 +65,34 @@ def costs_of(job: Ranks, batch: int, only: int | None = None, *, with_startup: b
     programs, manifest = job.programs(first), job.manifest
     main = programs["main"]
 
-    def meter_of(own: dict[str, Program]) -> Meter:
+    def meter_of(rank: int) -> Meter:
+        stage, own = manifest.stage_of(rank), programs if rank == first else job.programs(rank)
         own = {title: each for title, each in own.items() if title == "main" or (with_startup and each.ops)}
-        spmd = {t: job.spmd(t) if isinstance(job, Lowered) else SpmdProgram(unfold(each)) for t, each in own.items()}
-        return Meter(spmd["main"], spmd.get("startup"), manifest, batch)
+        spmd = {
+            title: job.spmd(title, stage) if isinstance(job, Lowered) else _as_spmd(each, manifest)
+            for title, each in own.items()
+        }
+        return Meter(spmd["main"], spmd.get("startup"), manifest, batch, stage)
 
-    meter = meter_of(programs)
-    measured, uncosted = [meter.measure(first)], meter.uncosted
-    takes_batch, unknown = bool(meter.timeline.sizes.feeds), meter.timeline.unknown_sizes()
-    for rank in others:
-        meter = meter if isinstance(job, Lowered) else meter_of(job.programs(rank))
-        measured.append(meter.measure(rank))
+    meters: dict[int, Meter] = {}  # by pipeline stage
+    measured = []
+    for rank in (first, *others):
+        if manifest.stage_of(rank) not in meters or not isinstance(job, Lowered):
+            meters[manifest.stage_of(rank)] = meter_of(rank)
+        measured.append(meters[manifest.stage_of(rank)].measure(rank))
+    uncosted = sum((meter.uncosted for meter in meters.values()), Counter[str]())
+    takes_batch = any(meter.timeline.sizes.takes_batch for meter in meters.values())
+    unknown = [size for meter in meters.values() for size in meter.timeline.unknown_sizes()]
     by_role: Counter[str] = Counter()
     for role, count in Counter([op.role for op in main.all_ops()]).items():
         by_role[role_name(role & ~Role.LOSS)] += count
     by_type = Counter([op.type for op in main.all_ops()])
-    return Costs(batch, takes_batch, unknown, job.mesh, manifest.micro_steps, by_type, by_role, measured, uncosted)
+    idle = bubble(len(manifest.stages.schedule), manifest.micro_steps) if manifest.stages else None
+    return Costs(
+        batch, takes_batch, unknown, job.mesh, manifest.micro_steps, by_type, by_role, measured, uncosted, idle
+    )
+
+
+def _as_spmd(program: Program, manifest: Manifest) -> SpmdProgram:
+    flat = unfold(program)
+    return SpmdProgram(with_ranges(flat) if manifest.stages else flat)

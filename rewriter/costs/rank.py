@@ -14,6 +14,7 @@ from ..analysis.shapes import ops_in_order
 from ..emit.spmd import SpmdProgram
 from ..ir import Op, RankMask, Role
 from ..ir.manifest import Manifest, group_of
+from ..ir.schedule import in_flight
 from ..ops import Pattern, Trait, exchange_of
 
 CURVE_POINTS = 400
@@ -44,9 +45,12 @@ class RankCosts:
     rings: dict[str, Traffic]
     curve: Sequence[float]  # the most bytes in each of up to CURVE_POINTS equal stretches of the step's ops
     backward: tuple[float, float] | None  # where in the curve the backward pass begins and ends, from 0 to 1
+    stage: int | None  # of a pipeline
+    in_flight: int  # the most micro-batches whose activations it holds
 
     def to_json(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if name not in ("curve", "backward")}
+        unlisted = ("curve", "backward", *(("stage", "in_flight") if self.stage is None else ()))
+        return {name: value for name, value in asdict(self).items() if name not in unlisted}
 
 
 class _Held:
@@ -63,10 +67,13 @@ class _Held:
 class Meter:
     """Measures the ranks of one program. What they share is worked out once."""
 
-    def __init__(self, spmd: SpmdProgram, startup: SpmdProgram | None, manifest: Manifest, batch: int) -> None:
-        self.spmd, self.manifest = spmd, manifest
+    def __init__(
+        self, spmd: SpmdProgram, startup: SpmdProgram | None, manifest: Manifest, batch: int, stage: int
+    ) -> None:
+        self.spmd, self.manifest, self.stage = spmd, manifest, stage
+        self.in_flight = in_flight(manifest.stages.schedule[stage]) if manifest.stages else 1
         self.startup = None if startup is None else (startup, Timeline(startup.program, batch, is_startup=True))
-        self.timeline = line = Timeline(spmd.program, batch)
+        self.timeline = line = Timeline(spmd.program, batch, in_flight=self.in_flight)
         self.flops: defaultdict[RankMask | None, int] = defaultdict(int)
         self.collectives: list[tuple[Op, RankMask | None, int]] = []  # and how often each runs in an update
         self.uncosted: Counter[str] = Counter()
@@ -120,6 +127,8 @@ class Meter:
             dict(rings),
             array("d", [state + max(total[at : at + stretch]) for at in range(0, len(total), stretch)]),
             _extent(list(compress(self.is_backward, line.runs(masks)))),
+            self.stage if self.manifest.stages else None,
+            self.in_flight,
         )
 
     def _startup_peak(self, rank: int) -> int | None:

@@ -3,17 +3,21 @@
 from functools import cache
 
 from ..analysis.step import Step
+from ..errors import MeshpassError
 from ..ir import Mesh, ProcessGroup, RankMask, VarKind
 from ..ir.attrs import MASTER_OF, MICRO_STEPS
 from ..ir.job import Job
 from ..ir.layout import all_sections, axes_of
 from ..ir.manifest import Manifest, StateEntry, Target
 from ..ir.mesh import BATCH_AXIS, SLICE_AXIS
+from ..ir.schedule import PIPELINE_AXIS, Stages, one_forward_one_backward
 from .annotations import axis_numbers
 
 
-def manifest_of(job: Job, step: Step, mesh: Mesh, rings: dict[ProcessGroup, int], target: Target) -> Manifest:
-    """`job` is partitioned, and `step` is that of its program before."""
+def manifest_of(stages: list[Job], step: Step, mesh: Mesh, rings: dict[ProcessGroup, int], target: Target) -> Manifest:
+    """`stages` has a partitioned job for each pipeline stage, or one. `step` is that of the program before."""
+    job, pipelining = stages[0], stages[0].plan.pipelining
+    schedule = one_forward_one_backward(len(stages), pipelining.micro_batches) if pipelining and stages[1:] else None
     return Manifest(
         exists=True,
         source=job.source,
@@ -27,12 +31,26 @@ def manifest_of(job: Job, step: Step, mesh: Mesh, rings: dict[ProcessGroup, int]
         average=job.plan.average,
         loss=step.loss,
         loss_scaling=job.plan.loss_scaling,
-        state=_state(job, step, mesh),
+        state=_state_of_all(stages, step, mesh),
         warnings=job.warnings,
+        stages=Stages(pipelining.cuts, schedule) if pipelining and schedule else None,
     )
 
 
-def _state(job: Job, step: Step, mesh: Mesh) -> dict[str, StateEntry]:
+def _state_of_all(stages: list[Job], step: Step, mesh: Mesh) -> dict[str, StateEntry]:
+    if len(stages) == 1:
+        return _state(stages[0], step, mesh, None)
+    state: dict[str, StateEntry] = {}
+    for position, job in enumerate(stages):
+        for name, entry in _state(job, step, mesh, RankMask(mesh.group(PIPELINE_AXIS), position)).items():
+            earlier = state.get(name, entry._replace(ranks=[]))
+            if earlier._replace(ranks=entry.ranks) != entry:
+                raise MeshpassError(f"two stages would keep {name} in different layouts. Use a lower sharding stage")
+            state[name] = entry._replace(ranks=sorted([*earlier.ranks, *entry.ranks]))
+    return dict(sorted(state.items()))
+
+
+def _state(job: Job, step: Step, mesh: Mesh, stage: RankMask | None) -> dict[str, StateEntry]:
     variables = job.startup.vars | job.main.vars
     masters = {var.attr(MASTER_OF): name for name, var in variables.items() if MASTER_OF in var.attrs}
     axes: dict[str | None, int] = {axis: index for axis, index in axis_numbers(mesh).items() if axis != BATCH_AXIS}
@@ -40,7 +58,7 @@ def _state(job: Job, step: Step, mesh: Mesh) -> dict[str, StateEntry]:
 
     @cache
     def ranks(holder: RankMask | None) -> list[int]:
-        return [rank for rank in range(mesh.ranks) if holder is None or holder.admits(rank)]
+        return [rank for rank in range(mesh.ranks) if all(mask.admits(rank) for mask in (holder, stage) if mask)]
 
     state = {}
     own = [var for var in variables.values() if var.persistable and not var.inserted]

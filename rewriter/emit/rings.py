@@ -8,13 +8,15 @@ from ..ir.job import Job
 from ..ir.manifest import Target
 
 
-def ring_ids(job: Job) -> dict[ProcessGroup, int]:
+def ring_ids(stages: list[Job]) -> dict[ProcessGroup, int]:
     """In mesh order, above 0 (Paddle's ring of all ranks) and above any that the file came with."""
-    ops = [op for program in (job.main, job.startup) for op in program.all_ops()]
+    ops = [op for job in stages for program in (job.main, job.startup) for op in program.all_ops()]
     taken = [op.attr("ring_id") for op in ops if "ring_id" in op.attrs]
     first = max([0, *(ring for ring in taken if isinstance(ring, int))]) + 1
     rings = {op.place.ring for op in ops if op.place.ring is not None}
-    keys = {ring: (-ring.stride, -ring.size, ring.channel) for ring in rings}  # names may differ for the same ranks
+    keys = {
+        ring: (-ring.stride, -ring.size, ring.channel, ring.among) for ring in rings
+    }  # names may differ for the same ranks
     ids = {key: first + index for index, key in enumerate(sorted(set(keys.values())))}
     return {ring: ids[keys[ring]] for ring in sorted(rings, key=keys.__getitem__)}
 

@@ -7,6 +7,7 @@ from functools import cached_property
 from itertools import chain, filterfalse
 
 from ..ir import Op, Program, RankMask, Var
+from ..ir.attrs import STARTS
 from ..ir.mesh import RankMasks
 from .blocks import BlockFolder
 
@@ -44,7 +45,7 @@ class SpmdProgram:
     def of(self, rank: int) -> Program:
         """The rank's plain program: its own ops, with predicates as blocks, and its own values of attributes."""
         masks = self.masks(rank)
-        return self._with_attrs_of(rank, self._folder.fold(self._admitted_by(masks), masks))
+        return _with_range_marks(self._with_attrs_of(rank, self._folder.fold(self._admitted_by(masks), masks)))
 
     def _admitted_by(self, masks: RankMasks) -> Program:
         if not self._used_by:
@@ -88,6 +89,15 @@ class SpmdProgram:
         if key not in self._bound:
             self._bound[key] = op.with_attrs({attr.name: attr for attr in choices[key[1]]})
         return self._bound[key]
+
+
+def _with_range_marks(program: Program) -> Program:
+    """In a pipeline stage, the first op of each range names it."""
+    if not program.ops or program.ops[0].place.op_range is None:
+        return program
+    firsts = {op.place.op_range: op for op in reversed(program.ops) if op.place.op_range}
+    marked = {op: op.with_attrs({STARTS: name}) for name, op in firsts.items()}
+    return program.with_ops(map(marked.get, program.ops, program.ops))
 
 
 def _optional(program: Program, masked: set[str], holders: Mapping[str, RankMask]) -> dict[str, None]:

@@ -12,6 +12,7 @@ from ..errors import MeshpassError
 from ..ir import Mesh
 from ..ir.manifest import NEWEST_FORMAT, Manifest, Source, StateEntry
 from ..ir.plan import LossScaling
+from ..ir.schedule import PIPELINE_AXIS, RANGES, Stages, Turn
 from ..ir.shards import shard_number, sharding_of
 from ..passes.amp import Amp
 from ..passes.gradient_merge import GradientMerge
@@ -57,6 +58,9 @@ def manifest_text(manifest: Manifest) -> str:
     encode = json.JSONEncoder(check_circular=False).encode
 
     def formatted(key: str, value: Any) -> str:
+        if key == "stages":
+            turns = ",\n".join(f"    {encode(each)}" for each in value["schedule"])
+            return f'{{"cuts": {encode(value["cuts"])}, "schedule": [\n{turns}\n  ]}}'
         if key not in ("rings", "state") or not value:
             return encode(value)
         return "{\n" + ",\n".join([f"    {encode(name)}: {encode(entry)}" for name, entry in value.items()]) + "\n  }"
@@ -69,7 +73,7 @@ def _plain(manifest: Manifest) -> dict[str, Any]:
     return {
         "format": manifest.format,
         "meshpass": VERSION,
-        **{key: getattr(manifest, key) for key in _KEYS},
+        **{key: getattr(manifest, key) for key in _KEYS if key != "stages"},
         "source": manifest.source and manifest.source._asdict(),
         "mesh": manifest.mesh.sizes(),
         "rings": {str(ring): groups for ring, groups in manifest.rings.items()},
@@ -78,6 +82,7 @@ def _plain(manifest: Manifest) -> dict[str, Any]:
             name: {k: v for k, v in zip(entry._fields, entry) if k not in entry._field_defaults or v}
             for name, entry in manifest.state.items()
         },
+        **({"stages": manifest.stages._asdict()} if manifest.stages else {}),
     }
 
 
@@ -94,6 +99,8 @@ def _typed(given: dict[str, Any], mesh: Mesh) -> Manifest:
         name: StateEntry(**{key: entry[key] for key in StateEntry._fields if key in entry})
         for name, entry in given["state"].items()
     }
+    if stages := given.get("stages"):
+        fields["stages"] = Stages(stages["cuts"], [[Turn(*turn) for turn in turns] for turns in stages["schedule"]])
     return Manifest(exists=True, **fields)
 
 
@@ -122,6 +129,11 @@ def _contradictions(manifest: dict[str, Any], mesh: Mesh) -> Iterator[str]:
             yield f"{ring!r} is not a ring's number"
         if not all(groups) or not are_ranks([rank for group in groups for rank in group]):
             yield f"the groups of ring {ring} {wanted}"
+    if stages := manifest.get("stages"):
+        if not len(stages["schedule"]) == len(stages["cuts"]) + 1 == mesh.sizes().get(PIPELINE_AXIS):
+            yield f"it must have a schedule for each position on {PIPELINE_AXIS}, and a cut between every two"
+        if not all(0 <= index < manifest["micro_steps"] for turns in stages["schedule"] for _, index in turns):
+            yield "its schedule names a micro-batch that the job does not have"
     for name, entry in manifest["state"].items():
         if not are_ranks(entry["ranks"]):
             yield f"the state entry for {name} {wanted}"
@@ -156,6 +168,18 @@ def _is_state(entry: Any) -> bool:
     )
 
 
+def _is_turn(turn: Any) -> bool:
+    return isinstance(turn, list) and len(turn) == 2 and turn[0] in RANGES and type(turn[1]) is int
+
+
+def _are_stages(value: Any) -> bool:
+    return (
+        _has(value, {"cuts": list, "schedule": list})
+        and _list_of(str, value["cuts"])
+        and all(isinstance(turns, list) and all(map(_is_turn, turns)) for turns in value["schedule"])
+    )
+
+
 _SCALING = {key: kind | int for key, kind in get_type_hints(LossScaling).items()}
 # In the order in which they are written.
 _KEYS: dict[str, Any] = {
@@ -175,4 +199,5 @@ _KEYS: dict[str, Any] = {
     "loss": lambda value: isinstance(value, str | None),
     "loss_scaling": lambda value: value is None or _has(value, _SCALING),
     "state": lambda value: isinstance(value, dict) and all(map(_is_state, value.values())),
+    "stages": _are_stages,
 }

@@ -22,6 +22,8 @@ MESH_AXES = PREFIX + "mesh_axes"
 DIMS_MAPPING = PREFIX + "dims_mapping"
 SECTIONS = PREFIX + "sections"
 SLICES = PREFIX + "slices"
+STARTS = PREFIX + "starts"
+EXPECTED_SHAPES = PREFIX + "expected_shapes"
 PARTIAL_AXES = PREFIX + "partial_axes"
 OPERAND_MAPPINGS = PREFIX + "operand_mappings"
 

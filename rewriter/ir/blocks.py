@@ -1,6 +1,6 @@
 """Keep the numbers of blocks whole when some come or go."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from .attrs import AttrKind
@@ -31,6 +31,11 @@ def renumbered(blocks: list[Block]) -> tuple[Block, ...]:
             number[index] = len(number)
     if all(old == new for old, new in number.items()):
         return tuple(blocks)
+    return with_numbers([by_index[index] for index in number], number)
+
+
+def with_numbers(blocks: Iterable[Block], number: Mapping[int, int]) -> tuple[Block, ...]:
+    """The blocks under other numbers, which their ops use too."""
 
     def follow(op: Op) -> Op:
         if not op.blocks:
@@ -52,5 +57,5 @@ def renumbered(blocks: list[Block]) -> tuple[Block, ...]:
             forward=None if block.forward is None else number.get(block.forward, block.forward),
             ops=tuple(map(follow, block.ops)),
         )
-        for block in map(by_index.__getitem__, number)
+        for block in blocks
     )

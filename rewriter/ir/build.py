@@ -53,6 +53,14 @@ def empty(var: Var, role: int) -> Op:
     return make_op("empty", {}, {"Out": var.name}, role, dtype=var.dtype, shape=shape)
 
 
+def empty_of_shape(var: Var, sizes: str, role: int) -> Op:
+    return empty(var.replace(shape=()), role).replace(inputs={"ShapeTensor": (sizes,)})
+
+
+def shape(source: str, target: str, role: int) -> Op:
+    return make_op("shape", {"Input": source}, {"Out": target}, role)
+
+
 def cast(source: Var, target: Var, role: int) -> Op:
     return make_op(
         "cast", {"X": source.name}, {"Out": target.name}, role, in_dtype=source.dtype, out_dtype=target.dtype

@@ -12,7 +12,7 @@ from .attrs import CHANGES, PASS, REASON, Attr, make_attr
 from .blocks import in_use, renumbered
 from .build import fill
 from .job import Job
-from .op import Op, Origin, Role, placement
+from .op import EVERYWHERE, Op, Origin, Placement, Role, placement
 from .program import Block, Program
 from .variable import Identity, Var
 
@@ -71,19 +71,17 @@ class ProgramEdit:
         return self._vars[0]
 
     def before(self, anchor: Op, ops: Iterable[Op], reason: str, predicates: Predicates | None = None) -> None:
-        self._before[anchor] += self._signed(ops, reason, anchor.place.predicates if predicates is None else predicates)
+        self._before[anchor] += self.signed(ops, reason, anchor.place, predicates)
 
     def after(
         self, anchor: Op, ops: Iterable[Op], reason: str, predicates: Predicates | None = None, *, first: bool = False
     ) -> None:
         """With `first`, ahead of what this batch has already put after the anchor."""
         at = 0 if first else len(self._after[anchor])
-        self._after[anchor][at:at] = self._signed(
-            ops, reason, anchor.place.predicates if predicates is None else predicates
-        )
+        self._after[anchor][at:at] = self.signed(ops, reason, anchor.place, predicates)
 
     def append(self, ops: Iterable[Op], reason: str) -> None:
-        self._appended += self._signed(ops, reason, ())
+        self._appended += self.signed(ops, reason, EVERYWHERE)
 
     def remove(self, op: Op, reason: str) -> None:
         self.removed[op] = Origin(self.pass_name, reason)
@@ -126,15 +124,18 @@ class ProgramEdit:
         self.declare(var, block)
         return var
 
-    def _signed(self, ops: Iterable[Op], reason: str, predicates: Predicates) -> list[Op]:
-        marks = _marks(self.pass_name, reason)
+    def signed(
+        self, ops: Iterable[Op], reason: str, beside: Placement, predicates: Predicates | None = None
+    ) -> list[Op]:
+        """New ops as they stand beside an op with this placement."""
+        marks, predicates = _marks(self.pass_name, reason), beside.predicates if predicates is None else predicates
         signed = []
         for op in ops:
             new = op.marked(marks)
             new.attrs.pop(CHANGES, None)
             new.source = None
-            if op.place.predicates != predicates:
-                new.place = placement(op.place, predicates=predicates)
+            if op.place.predicates != predicates or op.place.op_range != beside.op_range:
+                new.place = placement(op.place, predicates=predicates, op_range=beside.op_range)
             signed.append(new)
         return signed
 

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from .mesh import Mesh
 from .plan import LossScaling
+from .schedule import PIPELINE_AXIS, Stages
 from .shards import Sharding, sharding_of
 
 NEWEST_FORMAT = 2
@@ -52,11 +53,15 @@ class Manifest:
     loss_scaling: LossScaling | None = None
     state: Mapping[str, StateEntry] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
+    stages: Stages | None = None
 
     @property
     def format(self) -> int:
         """The oldest one whose readers would not misread the job."""
-        return 2 if any(entry.sections or entry.slices for entry in self.state.values()) else 1
+        return 2 if self.stages or any(entry.sections or entry.slices for entry in self.state.values()) else 1
+
+    def stage_of(self, rank: int) -> int:
+        return self.mesh.group(PIPELINE_AXIS).position(rank) if self.stages else 0
 
 
 def group_of(rings: Rings, ring: int, rank: int) -> Sequence[int] | None:

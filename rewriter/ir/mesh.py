@@ -16,6 +16,7 @@ class ProcessGroup(NamedTuple):
     stride: int
     size: int
     channel: int = 0  # tells apart several rings over the same groups
+    among: tuple[int, ...] = ()  # the positions that take part, unless all do
 
     @property
     def axis(self) -> str:
@@ -25,9 +26,14 @@ class ProcessGroup(NamedTuple):
     def position(self, rank: int) -> int:
         return rank // self.stride % self.size
 
+    def of_positions(self, positions: Iterable[int]) -> "ProcessGroup":
+        """The group of these positions alone. A collective's root counts among them."""
+        among = tuple(sorted(positions))
+        return self._replace(name=f"{self.name} (some)", among=among if len(among) < self.size else ())
+
     def members(self, ranks: int) -> list[list[int]]:
         firsts = (rank for rank in range(ranks) if self.position(rank) == 0)
-        return [[first + i * self.stride for i in range(self.size)] for first in firsts]
+        return [[first + i * self.stride for i in self.among or range(self.size)] for first in firsts]
 
 
 class RankMask(NamedTuple):

@@ -37,6 +37,7 @@ class Placement(NamedTuple):
     mask: RankMask | None = None  # the ranks that run it
     ring: ProcessGroup | None = None  # a collective's groups
     varies: tuple[ProcessGroup, tuple[tuple[Attr, ...], ...]] | None = None  # attributes for each position in a group
+    op_range: str | None = None  # the range of a pipeline stage's program in which it lies
 
 
 EVERYWHERE = Placement()

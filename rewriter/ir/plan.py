@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from .layout import Mapping, format_mapping
-from .mesh import Mesh
+from .mesh import BATCH_AXIS, Mesh
 
 
 class ShardRule(NamedTuple):
@@ -52,6 +52,15 @@ class Merge(NamedTuple):
     steps: int
 
 
+class Pipelining(NamedTuple):
+    """The step is cut into stages along `pp`."""
+
+    pass_name: str
+    micro_batches: int
+    cuts: tuple[str, ...]  # the tensors at which the stages end. Partitioning chooses them unless they are given
+    tied: tuple[str, ...] = ()  # the state that several stages keep, once the step has been cut
+
+
 class LossScaling(NamedTuple):
     """The fields are options of amp."""
 
@@ -74,8 +83,14 @@ class Plan:
     partitioned_by: str | None = None  # the pass whose layouts the model has been sharded by
     gradient_sync: GradientSync | None = None
     zero: Zero | None = None
+    pipelining: Pipelining | None = None
+    reserved_axis: str | None = None  # some pass of this command takes it, so it splits no tensor
     loss_scaling: LossScaling | None = None
     merge: Merge | None = None  # unless an earlier command has finished it
     average: bool | None = None  # gradient-merge's option avg, if it was given
     weighs_shares: bool = False  # the batch is split, and a plain average of the shares' gradients will not do
     adds_shares: bool = False  # the loss is a sum, so the replicas' gradients are added and not averaged
+
+    @property
+    def tensor_axes(self) -> list[str]:
+        return [axis for axis in self.mesh.axes if axis not in (BATCH_AXIS, self.reserved_axis)]

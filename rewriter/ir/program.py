@@ -1,6 +1,6 @@
 """Blocks and programs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, TypeVar, cast
@@ -44,6 +44,10 @@ class Program:
 
     def all_ops(self) -> Iterator[Op]:
         return chain.from_iterable([block.ops for block in self.blocks])
+
+    def with_ops(self, ops: Iterable[Op]) -> "Program":
+        """With these ops in its top block."""
+        return Program((replace(self.blocks[0], ops=tuple(ops)), *self.blocks[1:]), self.extra)
 
     def map_ops(self, rewrite: Callable[[Op], Op]) -> "Program":
         """With each op of every block replaced by what `rewrite` gives for it."""

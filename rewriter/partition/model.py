@@ -5,7 +5,6 @@ from ..errors import MeshpassError
 from ..ir import Layout, Mapping, Mesh, Var
 from ..ir.edit import Edit
 from ..ir.layout import axes_of
-from ..ir.mesh import BATCH_AXIS
 from .reshard import shard_of
 
 
@@ -14,7 +13,7 @@ class ModelPartition:
 
     def __init__(self, edit: Edit, mesh: Mesh, propagation: Propagation, *, on_top: bool = False) -> None:
         self.edit, self.mesh, self.propagation, self.step = edit, mesh, propagation, propagation.step
-        self.groups = [group for group in map(mesh.group, mesh.axes) if group.size > 1 and group.name != BATCH_AXIS]
+        self.groups = [group for group in map(mesh.group, edit.plan.tensor_axes) if group.size > 1]
         self.on_top = on_top
         self.mappings = {name: self.combined(name, mapping) for name, mapping in propagation.mappings.items()}
 

@@ -1,6 +1,7 @@
 """ZeRO: who owns each parameter, and what goes with it."""
 
 import heapq
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..analysis.phases import Phase
@@ -45,7 +46,8 @@ def choose_owners(job: Job, step: Step) -> Owners | None:
         outer = ProcessGroup(f"{batch.name} (outer)", batch.stride * degree, batch.size // degree)
 
     kept = {parameter: names for parameter, names in kept_state(job, step).items() if parameter not in zero.sliced}
-    owner = {name: RankMask(group, position) for name, position in balance(state_bytes(step, kept), degree).items()}
+    sizes = state_bytes(step, kept)
+    owner = {name: RankMask(group, position) for name, position in balance(sizes, degree, tied_state(job)).items()}
     holders = {name: owner[parameter] for parameter, names in kept.items() for name in names}
     trained = [gradient for gradient in step.gradients if gradient.parameter in kept]
     updates = holders | {name: owner[g.parameter] for g in trained for name in (g.parameter, g.name)}
@@ -83,11 +85,16 @@ def state_bytes(step: Step, kept: dict[str, list[str]]) -> dict[str, int]:
     return {p: sum(step.vars[n].nbytes() for n in names) or step.vars[p].nbytes() for p, names in kept.items()}
 
 
-def balance(sizes: dict[str, int], bins: int) -> dict[str, int]:
-    """Largest first, each to the emptiest bin."""
-    loads = [(0, position) for position in range(bins)]
-    found = {}
-    for name in sorted(sizes, key=lambda name: (-sizes[name], name)):
+def tied_state(job: Job) -> tuple[str, ...]:
+    """What several pipeline stages keep. It must lie alike on each, since their ranks pair up by position."""
+    return job.plan.pipelining.tied if job.plan.pipelining else ()
+
+
+def balance(sizes: dict[str, int], bins: int, tied: Sequence[str] = ()) -> dict[str, int]:
+    """The tied ones in turn, and then the largest first, each to the emptiest bin."""
+    found = {name: index % bins for index, name in enumerate(tied) if name in sizes}
+    loads = sorted((sum(sizes[name] for name in found if found[name] == at), at) for at in range(bins))
+    for name in sorted(sizes.keys() - found, key=lambda name: (-sizes[name], name)):
         load, found[name] = loads[0]
         heapq.heapreplace(loads, (load + sizes[name], found[name]))
     return found

@@ -9,6 +9,7 @@ from ..ir.edit import Edit
 from ..ir.job import Job
 from ..ir.layout import Groups, Layout, axes_of
 from ..ir.mesh import BATCH_AXIS, SLICE_AXIS
+from ..ir.schedule import PIPELINE_AXIS
 from ..ops import Trait
 from .buckets import USUAL_BYTES
 from .owners import Owners, choose_owners
@@ -21,7 +22,7 @@ class ReplicaPartition:
     def __init__(self, job: Job) -> None:
         _require_used_mesh(job)
         self.job, self.step, self.edit = job, step_of(job.main), Edit(job, "lowering")
-        groups = {job.mesh.group(axis): name for axis, name in job.plan.split.items()}
+        groups = {job.mesh.group(axis): name for axis, name in job.plan.split.items() if axis != job.plan.reserved_axis}
         self.split_by = {group: name for group, name in groups.items() if group.size > 1}
         self.batch = next((group for group in self.split_by if group.name == BATCH_AXIS), None)
         zero = job.plan.zero
@@ -75,7 +76,7 @@ def note_limits(partition: ReplicaPartition) -> None:
     edit.on_behalf_of("startup")
     if not job.has_startup and (job.startup.ops or partition.split_by):
         missing = "none was given, so the one written holds only the new state. Run it after your own."
-        if partition.split_by:
+        if partition.split_by or (job.plan.pipelining and job.plan.pipelining.tied):
             edit.warn(f"{missing} It cannot make the replicas equal: load the same weights on each.")
         else:
             edit.note(missing)
@@ -93,5 +94,5 @@ def _require_used_mesh(job: Job) -> None:
         return
     for axis, size in job.mesh.sizes().items():
         if size > 1 and axis not in job.plan.split:
-            wanted = "data-parallel" if axis == BATCH_AXIS else "tensor-parallel"
+            wanted = {BATCH_AXIS: "data-parallel", PIPELINE_AXIS: "pipeline"}.get(axis, "tensor-parallel")
             raise MeshpassError(f"no pass uses the mesh axis {axis}. Add -p {wanted}, or leave the axis out")

@@ -2,9 +2,12 @@
 
 from itertools import accumulate
 
-from ..ir import Layout, Mapping, Mesh, Op, ProcessGroup, RankMask, Shape, Var, build
+from ..analysis.shapes import is_open
+from ..ir import FLOATS, Attr, DType, Layout, Mapping, Mesh, Op, ProcessGroup, RankMask, Shape, Var, build
 from ..ir.edit import ProgramEdit
 from ..ir.layout import CONTIGUOUS, REPLICATED, Reduction, axes_of, axis_of, sections_of
+
+SENT_DTYPES = FLOATS | {DType.INT32, DType.INT64}  # every target can broadcast these
 
 
 def shard_of(var: Var, mapping: Mapping, mesh: Mesh) -> Var:
@@ -68,6 +71,25 @@ class Resharder:
                 ops += move(value, result, dim, group, hint)
             value = result
         return ops, value
+
+    def hand_over(self, var: Var, owner: RankMask, marks: dict[str, Attr]) -> tuple[list[Op], list[Op]]:
+        """The ops of the rank that has a value, and of those that get it under the same name. Open sizes go first.
+
+        `marks` are for the op that makes room for it.
+        """
+        carrier = var if var.dtype in SENT_DTYPES else self.edit.temporary(f"{var.name}.int32", var, dtype=DType.INT32)
+        send = [] if carrier is var else [build.cast(var, carrier, self.role)]
+        receive, room = [], build.empty(carrier, self.role)
+        if is_open(var.shape):
+            measured = self.edit.temporary(f"{var.name}.shape", Var("", DType.INT32, (len(var.shape),)))
+            sizes = self.edit.temporary(
+                f"{var.name}.sizes", measured, dtype=DType.INT64
+            )  # the cast puts them on the device
+            tell = build.broadcast(sizes.name, owner, self.role)
+            send += [build.shape(var.name, measured.name, self.role), build.cast(measured, sizes, self.role), tell]
+            receive, room = [build.empty(sizes, self.role), tell], build.empty_of_shape(carrier, sizes.name, self.role)
+        transfer, back = build.broadcast(carrier.name, owner, self.role), build.cast(carrier, var, self.role)
+        return [*send, transfer], [*receive, room.marked(marks), transfer, *([] if carrier is var else [back])]
 
     def _moves(self, value: Var, target: Mapping) -> list[tuple[int | None, ProcessGroup]]:
         """The sums, the dimensions to gather, and then those to slice. A sum and a slice may be one reduce-scatter."""

@@ -3,6 +3,7 @@
 That is a choice of layouts, so the stages that shard a model do the work, on the update alone.
 """
 
+import math
 from collections import Counter
 from dataclasses import replace
 
@@ -18,7 +19,7 @@ from ..ir.plan import Zero
 from .buckets import buffer_views
 from .gradients import in_accumulators_dtype
 from .model import ModelPartition
-from .owners import balance, kept_state, state_bytes
+from .owners import balance, kept_state, state_bytes, tied_state
 from .reshard import Resharder
 from .ties import Ties
 
@@ -71,10 +72,11 @@ def _choose(job: Job, step: Step, zero: Zero, kept: dict[str, list[str]]) -> dic
         if free and is_large and is_plain and views.isdisjoint([name, *kept[name]]):
             dims[name] = free[0]
     mean = sum(sizes.values()) / zero.degree
-    for least in (None, *dict.fromkeys(map(sizes.__getitem__, dims))):  # tensors of one size go together
-        chosen = {name: dim for name, dim in dims.items() if least is not None and sizes[name] >= least}
-        loads = Counter[int]()
-        for name, position in balance({n: size for n, size in sizes.items() if n not in chosen}, zero.degree).items():
+    tied = tied_state(job)
+    for least in (math.inf, *dict.fromkeys(map(sizes.__getitem__, dims))):  # tensors of one size go together
+        chosen = {name: dim for name, dim in dims.items() if sizes[name] >= least or name in tied}
+        loads, rest = Counter[int](), {name: size for name, size in sizes.items() if name not in chosen}
+        for name, position in balance(rest, zero.degree, tied).items():
             loads[position] += sizes[name]
         slices = sum(map(sizes.__getitem__, chosen)) / zero.degree
         if slices + max(loads.values(), default=0) <= _MOST_IMBALANCE * mean:

@@ -15,12 +15,14 @@ from ..analysis.structure import check_structure
 from ..errors import MeshpassError
 from ..ir.edit import Edit
 from ..ir.job import Job
+from ..ir.schedule import PIPELINE_AXIS
 from ..ir.tracing import OBSERVER, observed
 from .cross_entropy import split_cross_entropies
 from .gradients import reduce_gradients
 from .model import ModelPartition, note_gathered_updates, require_split_axes, shard_variables
 from .operations import shard_ops
 from .parameters import broadcast_on_demand, broadcast_updated
+from .pipeline import cut_into_stages
 from .random_ops import agree_on_draws
 from .replicas import ReplicaPartition, assign_layouts, note_limits
 from .role_vars import mend_role_vars
@@ -72,14 +74,23 @@ def shard_model(job: Job) -> Job:
     return _run(MODEL_STAGES, ModelPartition(edit, job.mesh, propagation))
 
 
-def partition_replicas(job: Job) -> Job:
-    result = _signing_errors(LOSS_STAGES, ReplicaPartition(job))
-    if (sliced := slicing(result)) is not None:
-        result = _signing_errors(SLICE_STAGES, sliced)
-    result = _signing_errors(REPLICA_STAGES, ReplicaPartition(result))
-    result = observed("one_tensor_at_a_time", one_tensor_at_a_time(result))
-    check_structure(job, result)
-    return result
+def partition_replicas(job: Job) -> list[Job]:
+    """A job for each stage of the pipeline, or one."""
+    whole = _signing_errors(LOSS_STAGES, ReplicaPartition(job))
+    try:
+        stages = cut_into_stages(whole)
+    except MeshpassError as error:
+        raise MeshpassError(f"{job.plan.split[PIPELINE_AXIS]}: {error}") from error
+    return [_partition_stage(job, stage) for stage in stages]
+
+
+def _partition_stage(before: Job, job: Job) -> Job:
+    if (sliced := slicing(job)) is not None:
+        job = _signing_errors(SLICE_STAGES, sliced)
+    job = _signing_errors(REPLICA_STAGES, ReplicaPartition(job))
+    job = observed("one_tensor_at_a_time", one_tensor_at_a_time(job))
+    check_structure(before, job)
+    return job
 
 
 def _signing_errors(stages: Sequence[Callable[[T], None]], partition: T) -> Job:

@@ -7,15 +7,13 @@ from ..analysis.liveness import live_ops, with_inner_ops
 from ..analysis.phases import Phase
 from ..analysis.randomness import may_draw
 from ..analysis.step import Step
-from ..ir import FLOATS, DType, Op, ProcessGroup, Program, Role, VarKind, build
+from ..ir import Op, ProcessGroup, Program, Role, VarKind, build
 from ..ir.edit import Edit
 from ..ir.layout import first_of
 from ..ops import Trait
 from .model import ModelPartition
 from .replicas import ReplicaPartition
-from .reshard import Resharder
-
-_SENT_DTYPES = FLOATS | {DType.INT32, DType.INT64}  # every target can broadcast these
+from .reshard import SENT_DTYPES, Resharder
 
 
 def agree_across_shards(partition: ModelPartition) -> None:
@@ -107,7 +105,7 @@ class _Agreement:
     def _can_send(self, op: Op, name: str) -> bool:
         """A broadcast fails on an empty tensor. An op may leave empty what only its own gradient op reads."""
         var = self._step.vars[name]
-        if op.blocks or var.kind != VarKind.DENSE or var.dtype not in _SENT_DTYPES:
+        if op.blocks or var.kind != VarKind.DENSE or var.dtype not in SENT_DTYPES:
             return False
         if var.persistable or table.is_gradient(op.type):
             return True

@@ -15,6 +15,7 @@ from ..ir.layout import REPLICATED, Groups, Reduction
 from ..ir.variable import Identity
 from ..ops import Trait
 from .replicas import ReplicaPartition
+from .update_ops import adds_up, restricted, with_addends
 
 ROLE = Role.OPTIMIZE
 _NONE: Groups = frozenset()
@@ -69,7 +70,11 @@ class _Update:
             self._share_flag(op)
         elif table.has(op, Trait.MOVES_LOSS_SCALE) and (group := self._owners_in_place(op)) is not None:
             self._zero_own_gradients(op, group)
-        elif (len(owners) > 1 or any_partial) and self._adds_up(op):
+        elif op.place.ring is not None and op.place.ring.name == self.partition.job.plan.reserved_axis:
+            # The stages' owners differ, so what crosses all stages must first be whole on every rank.
+            self._complete(op, reads)
+            self._follow(op, self._choose_ranks(op, owners, everywhere=True))
+        elif (len(owners) > 1 or any_partial) and adds_up(self.step, op):
             self._add_up(op)
         else:
             if any_partial:
@@ -92,7 +97,7 @@ class _Update:
         self.edit.pass_name = self.blame[group]
         self.edit.before(anchor, ops, reason)
 
-    def _choose_ranks(self, op: Op, owners: set[RankMask]) -> RankMask | None:
+    def _choose_ranks(self, op: Op, owners: set[RankMask], *, everywhere: bool = False) -> RankMask | None:
         """Choose the ranks that run the op, and send them what they lack."""
         flow, variables = self.step.flow, self.step.vars
         state = [name for name in flow.writes[op] if name in variables and variables[name].persistable]
@@ -101,7 +106,7 @@ class _Update:
             holders = {self.vars[name].layout.owner for name in state}
         if len(holders) > 1:
             raise MeshpassError(f"{op} writes state that different ranks own. Give each parameter state of its own")
-        mask = holders.pop() if holders else next(iter(owners)) if len(owners) == 1 else None
+        mask = holders.pop() if holders else next(iter(owners)) if len(owners) == 1 and not everywhere else None
         if owners - {mask}:
             for name in dict.fromkeys(flow.reads[op]):
                 if self._layout(name).owner not in (None, mask):
@@ -163,7 +168,8 @@ class _Update:
 
     def _complete(self, reader: Op, names: Iterable[str]) -> None:
         """Reduce those of the values that are partial sums."""
-        if reader.place.ring is not None:  # an earlier stage's collective completes what it reads
+        ring = reader.place.ring
+        if ring is not None and ring.axis != self.partition.job.plan.reserved_axis:  # it completes what it reads
             return
         for name in names:
             for group in sorted(self._layout(name).partial):
@@ -172,28 +178,16 @@ class _Update:
                 ops = self.resharder.in_place(name, layout, self.layouts[name])
                 self._insert(reader, ops, group, f"add up the partial sums over {group.name}")
 
-    def _adds_up(self, op: Op) -> bool:
-        """Whether only the sum of the op's inputs matters. Paddle's versions spell that in three ways."""
-        if any(self.step.vars[name].elements() != 1 for name in op.reads) or op.reads != op.inputs.get("X"):
-            return False
-        if table.has(op, Trait.JOINS) and min(self.step.vars[op.writes[0]].shape, default=-1) > 0:
-            readers = self.step.flow.readers(op.writes[0])
-            return all(
-                table.has(r, Trait.SUMS_ELEMENTS) and self.step.vars[r.writes[0]].elements() == 1 for r in readers
-            )
-        return table.has(op, Trait.SUMS_INPUTS)
-
     def _add_up(self, op: Op) -> None:
         alike: defaultdict[tuple[Groups, ProcessGroup | None], list[str]] = defaultdict(list)
         for name, layout in zip(op.reads, map(self._layout, op.reads)):
             alike[layout.partial, layout.owner.group if layout.owner else None].append(name)
         whole = alike.pop((_NONE, None), [])
         totals = [self._total(op, names, partial, owners) for (partial, owners), names in alike.items()]
-        self.edit.change(op, op.replace(inputs={**op.inputs, "X": (*totals, *whole)}), "adds the totals of all ranks")
+        adding, result = with_addends(op, self.step.vars[op.writes[0]], [*totals, *whole])
+        self.edit.change(op, adding, "adds the totals of all ranks")
         if table.has(op, Trait.JOINS):
-            result = self.step.vars[op.writes[0]]
-            shape = tuple(len(totals + whole) if size == len(op.reads) else size for size in result.shape)
-            self.edit.declare(result.replace(shape=shape))
+            self.edit.declare(result)
         self.layouts |= dict.fromkeys(op.writes, REPLICATED)
 
     def _total(self, anchor: Op, names: list[str], partial: Groups, owners: ProcessGroup | None) -> str:
@@ -235,7 +229,7 @@ class _Update:
             if not own:  # the op insists on a tensor
                 spare = self.edit.temporary(f"{op.outputs['LossScaling'][0]}.spare", Var("", DType.FLOAT32, (1,)))
                 ops, own = [build.fill(spare, 0.0, ROLE)], [spare.name]
-            ops.append(_restricted(op, own))
+            ops.append(restricted(op, own))
             self.edit.before(op, build.masked(ops, mask), "move the loss scale, and zero this rank's gradients")
 
     def _share_flag(self, op: Op) -> None:
@@ -251,7 +245,7 @@ class _Update:
         if owners is not None:
             self.edit.remove(op, "each rank checks the gradients that it owns")
             for mask, own in self._by_owner(names, owners).items():
-                ops = build.masked([_restricted(op, own) if own else build.fill(found, 0, ROLE)], mask)
+                ops = build.masked([restricted(op, own) if own else build.fill(found, 0, ROLE)], mask)
                 self.edit.before(
                     op, ops, "check this rank's gradients" if own else "this rank has no gradient to check"
                 )
@@ -260,8 +254,3 @@ class _Update:
         for group in crossed:
             ops += self.resharder.in_place(number.name, Layout(partial=frozenset([group])), how=Reduction.MAX)
         self.edit.after(op, [*ops, build.cast(number, found, ROLE)], "every rank skips the update if one overflows")
-
-
-def _restricted(op: Op, names: list[str]) -> Op:
-    """An op that changes a list of tensors in place, for these alone."""
-    return op.replace(inputs={**op.inputs, "X": tuple(names)}, outputs={**op.outputs, "Out": tuple(names)})

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from ..analysis.propagation import Propagation
 from ..analysis.shapes import with_known_sizes
 from ..analysis.step import step_of
-from ..ir import BATCH_AXIS, Layout
+from ..ir import Layout
 from ..ir.edit import Edit
 from ..ir.job import Job
 from .base import Pass
@@ -25,7 +25,7 @@ class Annotate(Pass):
     def run(self, job: Job) -> Edit:
         edit = Edit(job, self.name)
         edit.plan = replace(job.plan, annotated=True)
-        if job.plan.split.keys() - {BATCH_AXIS}:
+        if job.plan.split.keys() & job.plan.tensor_axes:
             edit.note("the program is partitioned, and so has its mappings already")
             return edit
         step = step_of(with_known_sizes(job.main))

@@ -19,6 +19,7 @@ class Pass(ABC):
 
     name: ClassVar[str]
     takes_shards: ClassVar[bool] = False  # private: whether it reads `--shard`
+    takes_axis: ClassVar[str | None] = None  # private: a mesh axis that no other pass may use beside it
 
     @abstractmethod
     def run(self, job: Job) -> Edit:

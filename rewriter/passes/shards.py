@@ -5,7 +5,7 @@ from ..analysis.layouts import mapping_problem
 from ..errors import MeshpassError
 from ..ir import BATCH_AXIS, Mapping, Var
 from ..ir.job import Job
-from ..ir.layout import format_mapping
+from ..ir.layout import axes_of, format_mapping
 from ..syntax import matching
 
 
@@ -19,7 +19,10 @@ def given_mappings(job: Job, variables: dict[str, Var]) -> dict[str, Mapping]:
     }
     stored = {name: var.mapping for name, var in variables.items() if var.layout.dims and job.plan.annotated}
     for name, mapping in (stored | typed).items():
-        if problem := mapping_problem(variables[name], mapping, job.mesh):
+        problem = mapping_problem(variables[name], mapping, job.mesh)
+        if job.plan.reserved_axis is not None and job.plan.reserved_axis in axes_of(mapping):
+            problem = f"{job.plan.reserved_axis} is the axis of the pipeline's stages"
+        if problem:
             raise MeshpassError(f"{name} cannot have the mapping {format_mapping(mapping)}: {problem}")
 
     batch = batch_dimensions(job.main) if any(BATCH_AXIS in m for m in (stored | typed).values()) else {}

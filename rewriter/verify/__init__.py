@@ -67,7 +67,7 @@ def _verify_on(
     feeds: Feeds, serial: Programs, ranks: list[Programs], job: Ranks, settings: Settings, progress: ShowProgress
 ) -> Verdict:
     mesh, manifest, main = job.mesh, job.manifest, serial["main"]
-    split, precision = split_of(main, manifest), precision_of(ranks[0]["main"])
+    split, precision = split_of(main, manifest), precision_of(*(programs["main"] for programs in ranks))
     verdict = Verdict(mesh.ranks, dtype_name(precision), warnings=manifest.warnings)
     for programs in (serial, *ranks):
         _require_kernels(programs, verdict)
@@ -158,8 +158,8 @@ def _mismatch(error: RunError) -> Mismatch:
     return Mismatch(str(error), next(iter(error.op.writes), None) if error.op else None, error.rank, error.op)
 
 
-def precision_of(program: Program) -> DType:
-    halves = {var.dtype for var in program.all_vars()} & HALF
+def precision_of(*programs: Program) -> DType:
+    halves = {var.dtype for program in programs for var in program.all_vars()} & HALF
     return next((dtype for dtype in (DType.BFLOAT16, DType.FLOAT16) if dtype in halves), DType.FLOAT32)
 
 

@@ -13,8 +13,9 @@ from ..emit.annotations import annotated_sharding
 from ..ir import Op, Program, Role, Var
 from ..ir.manifest import Manifest, StateEntry
 from ..ir.numbers import Array
+from ..ir.schedule import FORWARD, Schedule, ops_by_range, with_ranges
 from ..ir.shards import Sharding, shard_index, whole_shape
-from ..simulate.machine import Hook, Machine, RunError
+from ..simulate.machine import Hook, Machine, Run, RunError
 from ..simulate.ranks import run_together
 from .draws import Draws
 from .feeds import Batch
@@ -62,6 +63,12 @@ class Subject:
             loss = self.manifest.loss
         self.gradients.clear()
         self.losses, self._also = {}, also
+        if self.manifest.stages is not None:
+            schedule = self.manifest.stages.schedule
+            run_together(
+                [self._follow(schedule, machine, batch, step, loss) for machine in self.machines], self.manifest.rings
+            )
+            return
         for micro in range(self.micro_steps):
             for machine, programs in zip(self.machines, self.ranks):
                 index = self.mesh.replicas.position(machine.rank) * self.micro_steps + micro
@@ -72,6 +79,23 @@ class Subject:
             self._run("main")
             for rank, (_, index) in self.draws.moments.items():
                 self.losses.setdefault(index, []).append(self.local(rank, loss))
+
+    def _follow(self, schedule: Schedule, machine: Machine, batch: list[Batch], step: int, loss: str) -> Run:
+        """One rank of a pipeline. Each micro-batch has temporaries of its own."""
+        rank, stage = machine.rank, self.manifest.stage_of(machine.rank)
+        main, first = self.ranks[rank]["main"], self.mesh.replicas.position(rank) * self.micro_steps
+        ranges, temporaries = ops_by_range(with_ranges(main)), list(batch[first : first + self.micro_steps])
+        machine.before, machine.after = self._before, self._after
+        machine.forget_temporaries(main)
+        for op_range, index in schedule[stage]:
+            machine.values |= temporaries[index]
+            self.draws.moments[rank] = step, first + index
+            yield from machine.play(main, ranges[op_range])
+            if op_range == FORWARD and stage == len(schedule) - 1:
+                self.losses.setdefault(first + index, []).append(self.local(rank, loss))
+            values = machine.values
+            machine.forget_temporaries(main)
+            temporaries[index] = {name: value for name, value in values.items() if name not in machine.values}
 
     def parameter_of(self, var: Var) -> str | None:
         """The parameter whose gradient the variable holds, or a summand or a copy of that."""

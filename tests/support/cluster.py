@@ -65,7 +65,7 @@ class Cluster:
                     raise JobFault(f"the feed {name} is {values.dtype}, but is declared {rank.dtype(name)}")
                 rank[name] = values
         self.log += self._run("main")
-        return float(np.mean([rank[self.loss].item() for rank in self.ranks]))
+        return float(np.mean([rank[self.loss].item() for rank in self.ranks if self.loss in rank.variables]))
 
     def state(self):
         """Every persistable tensor of the serial program, whole. Its replicas must be equal."""

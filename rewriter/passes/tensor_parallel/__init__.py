@@ -30,9 +30,10 @@ class TensorParallel(Pass):
     sequence: bool = option(False, "Split the norms, dropouts and residuals between the pairs along the sequence")
 
     def run(self, job: Job) -> Edit:
-        named = [axis for axis in job.mesh.axes if axis != BATCH_AXIS]
+        named = job.plan.tensor_axes
         if not named:
-            raise MeshpassError(f"the mesh has no axis other than {BATCH_AXIS}. Give one, as in --mesh mp=2")
+            taken = " and ".join(filter(None, [BATCH_AXIS, job.plan.reserved_axis]))
+            raise MeshpassError(f"the mesh has no axis other than {taken}. Give one, as in --mesh mp=2")
         if job.plan.split.keys() & named:
             raise MeshpassError("the program is partitioned already. Give the pass once")
         edit, step = Edit(job, self.name), step_of(with_known_sizes(job.main))

@@ -1,0 +1,157 @@
+"""The pipeline pass. The oracle runs each rank's file straight through, and `verify` follows the schedule."""
+
+import itertools
+
+import paddle
+import pytest
+from paddle import nn
+
+from meshpass.ir import schedule
+from support import models
+from support.commands import manifest_of, passes, refusal, report, rewrite, run
+from support.compare import assert_trains_alike
+from support.models import losses
+from support.models.parts import WIDTH, classify, cross_entropy, features, linear, momentum
+
+TWO = "--mesh", "pp=2", "-p", "pipeline:micro_batches=2"
+AMP = "amp:level=o2,init_loss_scaling=64"
+
+
+def sound(serial, job, precision="float32", **options):
+    assert_trains_alike(serial, job, precision, **options)
+    assert report("check", job)["findings"] == []
+    assert report("verify", serial, job, "--updates", 2)["ok"]
+
+
+@pytest.mark.parametrize("name", sorted(models.ZOO.keys() - {"sparse_embedding", "while_loop", "cond"}))
+def test_the_zoo_verifies_in_two_stages(model, name):
+    job = rewrite(model(name), *TWO)
+    assert report("check", job)["findings"] == []
+    assert report("verify", model(name), job, "--updates", 2)["ok"]
+
+
+@pytest.mark.parametrize(
+    ("name", "mesh", "specs", "precision"),
+    [
+        ("gpt", "pp=4", ["pipeline:micro_batches=4"], "float32"),
+        ("gpt", "pp=3", ["pipeline"], "float32"),
+        ("finetune", "pp=3", ["amp:init_loss_scaling=64", "pipeline:micro_batches=2"], "float16"),
+        ("llama", "pp=3", ["pipeline:micro_batches=2", "recompute", AMP], "float16"),
+        ("gpt", "dp=2,pp=3", ["recompute", "sharding:stage=3", "pipeline:micro_batches=2"], "float32"),
+        ("gpt", "pp=2,dp=2", ["pipeline:micro_batches=2", AMP, "sharding:stage=2"], "float16"),
+        ("gpt", "pp=2,dp=2,mp=2", ["pipeline:micro_batches=2", "tensor-parallel", "sharding:stage=1"], "float32"),
+        ("gpt", "pp=3,mp=2", ["tensor-parallel:vocab=true,sequence=true", "recompute", "pipeline"], "float32"),
+    ],
+)
+def test_it_combines_with_the_other_passes(model, name, mesh, specs, precision):
+    sound(model(name), rewrite(model(name), "--mesh", mesh, *passes(*specs)), precision)
+
+
+@pytest.mark.parametrize("name", ["ignore_index", "selection and penalty"])
+def test_a_masked_mean_is_that_of_the_whole_batch(tmp_path, name):
+    serial = losses.export(losses.model(losses.WEIGHTED[name]), tmp_path / "serial")
+    job = rewrite(serial, "--mesh", "pp=2,dp=2", *passes("sharding:stage=2", "pipeline:micro_batches=2"), "--strict")
+    sound(serial, job, mean_loss=False)
+
+
+def long_skip():
+    """The first layer's result skips the stages between, with a mask. Its weight is used again, without a gradient."""
+    first = nn.Linear(WIDTH, WIDTH)
+    x = skip = first(features())
+    is_positive = skip > 0
+    for _ in range(4):
+        x = linear(x, WIDTH).tanh()
+    return cross_entropy(paddle.where(is_positive, x, skip) @ first.weight.detach()), momentum()
+
+
+def test_values_and_gradients_are_passed_along(model):
+    job = rewrite(model(long_skip), "--mesh", "pp=4", "-p", "pipeline:micro_batches=4")
+    sound(model(long_skip), job)
+    assert manifest_of(job)["state"]["linear_0.w_0"]["ranks"] == [0, 3]
+
+
+def test_stages_end_at_the_tensors_that_are_named(model):
+    job = rewrite(model(long_skip), "--mesh", "pp=3", "-p", "pipeline:micro_batches=2,cuts=tanh_2.tmp_0+tanh_0.tmp_0")
+    assert manifest_of(job)["stages"]["cuts"] == ["tanh_0.tmp_0", "tanh_2.tmp_0"]
+    assert [manifest_of(job)["state"][f"linear_{n}.w_0"]["ranks"] for n in (1, 3, 5, 7)] == [[0], [1], [1], [2]]
+    assert_trains_alike(model(long_skip), job)
+
+
+def deep():
+    x = features(64)
+    for _ in range(8):
+        x = linear(x, 64).tanh()
+    return classify(x), momentum()
+
+
+def test_stages_are_balanced_and_hold_the_micro_batches_in_flight(model):
+    job = rewrite(model(deep), "--mesh", "pp=4", "-p", "pipeline:micro_batches=16")
+    costs = report("stats", job, "--batch", 4096)
+    first, *_, last = costs["ranks"]
+    assert [rank["parameters"] for rank in costs["ranks"]] == [8320, 8320, 8320, 8840]
+    assert [rank["in_flight"] for rank in costs["ranks"]] == [4, 3, 2, 1]
+    assert costs["bubble"] == 3 / 19
+    layer = 4096 * 64 * 4
+    assert 4 * 2 * layer < first["activation_bytes"] < 4 * 2 * layer + 5 * layer
+    assert last["activation_bytes"] < 7 * layer
+    assert (
+        costs
+        == report("apply", model(deep), "--mesh", "pp=4", "-p", "pipeline:micro_batches=16", "--batch", 4096)["costs"][
+            "after"
+        ]
+    )
+
+
+def test_pp_is_a_tensor_axis_without_the_pass(model):
+    job = rewrite(model("mlp"), "--mesh", "pp=2", "-p", "tensor-parallel")
+    assert manifest_of(job)["format"] == 1
+    assert "stages" not in manifest_of(job)
+    assert manifest_of(rewrite(model("mlp"), *TWO))["format"] == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "words"),
+    [
+        ("mlp", ["--mesh", "dp=2", "-p", "pipeline"], "the mesh has no axis pp"),
+        ("mlp", [*TWO, "-p", "gradient-merge:steps=2"], "Give it more of them instead"),
+        ("mlp", ["-p", "gradient-merge:steps=2", *TWO], "give its steps as micro_batches"),
+        ("mlp", [*TWO, "-p", "pipeline"], "Give the pass once"),
+        ("mlp", ["-p", "tensor-parallel", *TWO], "no axis other than dp and pp"),
+        ("mlp", ["--mesh", "pp=64", "-p", "pipeline"], "can be cut into at most"),
+        ("mlp", ["--mesh", "pp=2", "-p", "pipeline:cuts=x+label"], "2 stages need 1 cuts"),
+        ("mlp", ["--mesh", "pp=2", "-p", "pipeline:cuts=nothing"], "there is no variable nothing"),
+        ("mlp", ["--mesh", "pp=2", "-p", "pipeline:cuts=x"], "it is no activation"),
+        ("cond", TWO, "cannot be kept for each micro-batch"),
+    ],
+)
+def test_refusals(model, name, arguments, words):
+    assert words in refusal("apply", model(name), *arguments)
+
+
+def test_the_diff_shows_the_stages_and_the_schedule(model):
+    shown = run("apply", model("mlp"), *TWO, "--full").stdout
+    assert "pipeline: stage 1 runs it" in shown
+    assert "pipeline: send to stage 1" in shown
+    assert "F0 F1 B0 B1" in shown
+    assert "F0 B0 F1 B1" in shown
+
+
+@pytest.mark.parametrize(("stages", "micro_batches"), itertools.product([2, 3, 4, 7], [1, 2, 5, 16]))
+def test_the_schedule_ends_with_blocking_transfers_and_wastes_only_the_bubble(stages, micro_batches):
+    """A backward pass takes twice as long as a forward pass."""
+    turns = [list(each) for each in schedule.one_forward_one_backward(stages, micro_batches)]
+    assert [schedule.in_flight(each) for each in turns] == [min(stages - s, micro_batches) for s in range(stages)]
+    clocks = [0] * stages
+    partners = {"send": (1, "receive"), "send_gradients": (-1, "receive_gradients")}
+    while any(turns):
+        before = sum(map(len, turns))
+        for stage, (op_range, index) in ((stage, each[0]) for stage, each in enumerate(turns) if each):
+            if op_range in partners:
+                peer = stage + partners[op_range][0]
+                if turns[peer][0] == (partners[op_range][1], index):
+                    clocks[stage] = clocks[peer] = max(clocks[stage], clocks[peer])
+                    del turns[stage][0], turns[peer][0]
+            elif not op_range.startswith("receive"):
+                clocks[stage] += {"forward": 1, "backward": 2, "update": 0}[turns[stage].pop(0)[0]]
+        assert sum(map(len, turns)) < before, "a deadlock"
+    assert 1 - 3 * micro_batches / max(clocks) == pytest.approx(schedule.bubble(stages, micro_batches))
