@@ -11,7 +11,7 @@ from meshpass.diffing import CHANGE_KINDS, Diff, printable
 from meshpass.ir.manifest import Manifest
 
 from .lines import Page, paged
-from .tables import Table, cost_table, pass_table
+from .tables import Table, cost_table, pass_table, stage_table
 from .terminal import print_diff, print_tables
 
 
@@ -45,7 +45,8 @@ class Report:
         return [note for note in self.notes if note not in self.warnings]
 
     def tables(self) -> list[Table]:
-        return [pass_table(self.diff, self.passes), *([cost_table(*self.costs)] if self.costs else [])]
+        costs = [cost_table(*self.costs)] if self.costs else []
+        return [pass_table(self.diff, self.passes), *costs, stage_table(self.manifest)]
 
     def to_json(self, ops: bool = True) -> dict[str, Any]:
         costs = {"costs": dict(zip(("before", "after"), map(Costs.to_json, self.costs)))} if self.costs else {}
@@ -77,9 +78,9 @@ def print_report(report: Report, output_format: str, *, ops: bool, tables: bool)
         click.echo(as_text(report, output_format, ops).encode(), nl=False)  # UTF-8, whatever the locale
     elif ops:
         with paged() as page:
-            if tables:
-                print_tables(page, *report.tables())
-            if tables and report.diff:
+            shown = report.tables() if tables else [stage_table(report.manifest)]
+            print_tables(page, *shown)
+            if report.diff and any(table.rows for table in shown):
                 page.line()
             print_diff(page, report.diff, full=report.full)
     elif tables:

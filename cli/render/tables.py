@@ -6,9 +6,12 @@ from typing import NamedTuple
 from meshpass.costs import Costs
 from meshpass.costs.rank import RankCosts
 from meshpass.diffing import CHANGE_KINDS, Diff, Tally, elided, printable
+from meshpass.ir.manifest import Manifest
+from meshpass.ir.schedule import BACKWARD, FORWARD, in_flight
 from meshpass.syntax import format_size
 
 _COMMONEST = 3
+_MOST_TURNS = 16
 MEMORY: dict[str, Callable[[RankCosts], int]] = {
     "parameters": lambda rank: rank.parameter_bytes,
     "gradients": lambda rank: rank.gradient_bytes,
@@ -72,6 +75,18 @@ def ring_table(costs: Costs) -> Table:
 
     header = ["ranks", "ring", f"collectives {period(costs)}", "payload", "sent"]
     return Table(header, _by_rank(costs, rings), range(1, 5))
+
+
+def stage_table(manifest: Manifest) -> Table:
+    """It has no rows unless the job is a pipeline. F2 is the forward pass of micro-batch 2, and B2 its backward pass."""
+    header, rows = ["stage", "ranks", "ends at", "in flight", "schedule"], []
+    if manifest.stages is not None:
+        for stage, (end, turns) in enumerate(zip([*manifest.stages.cuts, "the loss"], manifest.stages.schedule)):
+            ranks = [rank for rank in range(manifest.mesh.ranks) if manifest.stage_of(rank) == stage]
+            passes = [f"{name[0].upper()}{index}" for name, index in turns if name in (FORWARD, BACKWARD)]
+            shown = passes if len(passes) <= _MOST_TURNS else [*passes[: _MOST_TURNS - 2], "...", passes[-1]]
+            rows.append([str(stage), elided(ranks), printable(end), str(in_flight(turns)), " ".join(shown)])
+    return Table(header, rows, range(3, 4))
 
 
 def _by_rank(costs: Costs, rows_of: Callable[[RankCosts], list[tuple[str, ...]]]) -> list[list[str]]:

@@ -53,7 +53,11 @@ def print_costs(costs: Costs) -> None:
     sizes = f"{counted(figures['ops'], 'op')}, {counted(figures['parameters'], 'parameter')}"
     work = f"{format_count(costs.ranks[0].flops)} FLOPs {period(costs)}{batch_words(costs)}"
     roles = ", ".join(f"{count:,} {role}" for role, count in figures["ops_by_role"].items())
-    for text, style in ((f"{scope}{sizes}, {work}", "title"), (roles, "plain")):
+    lines = [(f"{scope}{sizes}, {work}", "title"), (roles, "plain")]
+    if costs.bubble is not None:
+        held = ", ".join(map(str, {rank.stage: rank.in_flight for rank in costs.ranks}.values()))
+        lines.append((f"a bubble of {costs.bubble:.0%} of each update. Micro-batches in flight: {held}", "plain"))
+    for text, style in lines:
         for line in wrap(text, page.width) if page.width else [text]:
             page.line(line, style)
     page.line()

@@ -1,7 +1,7 @@
 """A pipeline's schedule: the order in which each stage runs the ranges of its main program, on which micro-batch."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -12,6 +12,13 @@ from .program import Program
 PIPELINE_AXIS = "pp"
 RANGES = ("receive", "forward", "send", "receive_gradients", "backward", "send_gradients", "update")  # in file order
 RECEIVE, FORWARD, SEND, RECEIVE_GRADIENTS, BACKWARD, SEND_GRADIENTS, UPDATE = RANGES
+# For each transfer, where the other stage lies, and the range that it runs meanwhile.
+_PARTNERS = {
+    SEND: (1, RECEIVE),
+    RECEIVE: (-1, SEND),
+    SEND_GRADIENTS: (-1, RECEIVE_GRADIENTS),
+    RECEIVE_GRADIENTS: (1, SEND_GRADIENTS),
+}
 
 
 class Turn(NamedTuple):
@@ -62,6 +69,29 @@ def _computations(later_stages: int, micro_batches: int) -> list[Turn]:
             turns.append(Turn(FORWARD, index + later_stages))
         turns.append(Turn(BACKWARD, index))
     return turns
+
+
+def end_times(schedule: Schedule, duration: Callable[[int, str], float]) -> list[list[float]]:
+    """When each turn ends, given how long a range takes on a stage. Turns that would wait for ever are left out."""
+    ends: list[list[float]] = [[] for _ in schedule]
+
+    def waiting(stage: int) -> Turn | None:
+        has_turn = 0 <= stage < len(ends) and len(ends[stage]) < len(schedule[stage])
+        return schedule[stage][len(ends[stage])] if has_turn else None
+
+    pending = list(range(len(schedule)))
+    while pending:
+        if (turn := waiting(stage := pending.pop())) is None:
+            continue
+        step, other = _PARTNERS.get(turn.op_range, (0, turn.op_range))
+        if waiting(stage + step) == Turn(other, turn.micro_batch):
+            both = {stage, stage + step}
+            end = max(ends[each][-1] if ends[each] else 0 for each in both)
+            end += max(duration(stage, turn.op_range), duration(stage + step, other))
+            for each in both:
+                ends[each].append(end)
+            pending += both
+    return ends
 
 
 def in_flight(turns: Sequence[Turn]) -> int:

@@ -10,6 +10,7 @@ from ..analysis.step import step_of
 from ..errors import MeshpassError
 from ..ir import Op, Program
 from ..ir.blocks import in_use, renumbered
+from ..ir.schedule import FORWARD, RECEIVE, SEND, ops_by_range
 from ..ops import Trait
 
 _TEST_MODE = {"is_test": True, "trainable_statistics": False}
@@ -17,6 +18,10 @@ _TEST_MODE = {"is_test": True, "trainable_statistics": False}
 
 def forward_program(main: Program, wanted: Sequence[str]) -> Program:
     """The ops that compute the wanted variables, in test mode. The ranks of a group keep the same collectives."""
+    if main.ops and main.ops[0].place.op_range is not None:  # a pipeline's stage also passes its values on
+        ranges = ops_by_range(main)
+        main = main.with_ops(ranges[RECEIVE] + ranges[FORWARD] + ranges[SEND])
+        wanted = [*wanted, *(name for op in ranges[RECEIVE] + ranges[SEND] for name in op.writes)]
     step = step_of(main)
     flow = step.flow
     # A loss may hold gradients, as a gradient penalty does. Those ops come before the backward pass proper.

@@ -13,8 +13,9 @@ import numpy as np
 
 from .. import ops as table
 from ..analysis.randomness import draws_anew, shared_seed
-from ..ir import Mesh, Program
+from ..ir import Program
 from ..ir.attrs import DIMS_MAPPING
+from ..ir.manifest import Manifest
 from ..ops import Trait
 from .backend import core, paddle
 
@@ -24,12 +25,14 @@ _LARGEST = 2**30  # of a seed, which is an int32 that the program may add to
 class Seeds:
     """Paddle's `seed` op ignores `paddle.seed`. `main` is the program without those ops: `at` sets their results."""
 
-    def __init__(self, main: Program, mesh: Mesh, rank: int) -> None:
+    def __init__(self, main: Program, manifest: Manifest, rank: int) -> None:
+        mesh = manifest.mesh
         self.seed: int = core.default_cpu_generator().initial_seed()
         self._replica = mesh.replicas.position(rank)
         # A dropout inside an op takes no seed from us, and its shards need masks of their own. The job itself makes
         # ranks agree on any draw that they share.
-        self._stream = rank if any(map(draws_anew, table.having(main.ops, Trait.DROPS_INSIDE))) else self._replica
+        shared = (self._replica, manifest.stage_of(rank)) if manifest.stages else self._replica
+        self._stream = rank if any(map(draws_anew, table.having(main.ops, Trait.DROPS_INSIDE))) else shared
         draws = {op for op in main.ops if table.has(op, Trait.DRAWS_SEED) and draws_anew(op)}
         drawn = {name: main.vars[name].replace(persistable=True) for op in draws for name in op.writes}
         top = replace(main.blocks[0], vars=main.vars | drawn, ops=tuple(op for op in main.ops if op not in draws))

@@ -5,6 +5,8 @@ import logging
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import Any, overload
 
@@ -15,6 +17,7 @@ from ..errors import MeshpassError
 from ..files.load import Stored, load_job
 from ..files.manifest import manifest_text
 from ..ir import Program, dtype_name
+from ..ir.schedule import with_ranges
 from . import checkpoints, refusals
 from .backend import Array
 from .batches import Feed, micro_batches, open_sizes, sample_counts
@@ -27,6 +30,8 @@ from .launch import this_process
 from .peers import Peers, Replies
 from .rank_state import SERIAL, RankState
 from .seeds import Seeds
+from .stage_runner import StageRunner
+from .stages import from_all_stages, joined_stages, line_of
 from .state_layout import StateLayout, listed, name_of
 from .tied import by_variable
 from .whole_loss import WholeLoss
@@ -72,10 +77,19 @@ class Trainer:
                 )
 
         self._held = RankState(programs, self._manifest, self._device)
-        self._seeds = Seeds(programs["main"], self._mesh, self.rank)
+        stages = self._manifest.stages
+        self._seeds = Seeds(with_ranges(programs["main"]) if stages else programs["main"], self._manifest, self.rank)
         self._main = self._device.load(self._seeds.main)
         is_split = self._manifest.loss is not None and self.replicas * self.micro_steps > 1
-        self._pooled = WholeLoss.of(programs["main"], self._device) if is_split else None
+        whole = programs["main"]
+        if stages is not None:
+            whole = joined_stages([stored.programs(rank)["main"] for rank in line_of(self._mesh, self.rank)])
+            self._variables, self._feeds = whole.vars, _feeds_of(whole)
+        self._pooled = WholeLoss.of(whole, self._device) if is_split else None
+        self._stage: StageRunner | None = None
+        if stages is not None:
+            turns, reported = stages.schedule[self._manifest.stage_of(self.rank)], self._on_this_rank(self._reported())
+            self._stage = StageRunner(self._seeds.main, turns, reported, self._device, self._held.scope)
         self._evaluations: dict[tuple[str, ...], tuple[Program, Any]] = {}  # by what they fetch; and as loaded
         if programs["startup"].ops:
             self._device.run(self._device.load(programs["startup"]), self._held.scope, "start the job")
@@ -92,9 +106,19 @@ class Trainer:
         self._require_operands(feed, [self._loss()], self._feeds)
         parts, sizes = micro_batches(feed, self._variables, self.micro_steps), open_sizes(feed, self._variables)
         self._peers.gather_and_reply("update", Message({"sizes": sizes}), _require_equal_shares)
+        stored = partial(self._held.variables, self._on_this_rank(self._pooled.stored if self._pooled else []))
+        if self._stage is None:
+            shares = [stored() | self.run(part, self._reported()) for part in parts]
+        else:
+            before = stored()
+            shares = self._from_all_stages(
+                "update", [before | each for each in self._stage.update(parts, self._seeded)]
+            )
+            self.updates += 1
         if self._pooled is None:
-            return self._mean_loss("update", sum(map(self.step, parts)) / len(parts), sizes)
-        shares = [self._held.variables(self._pooled.stored) | self.run(part, self._pooled.fetched) for part in parts]
+            return self._mean_loss(
+                "update", sum(float(each[self._loss()].sum()) for each in shares) / len(parts), sizes
+            )
         return self._pooled_loss("update", self._pooled, shares, sizes)
 
     def step(self, feed: Feed) -> float:
@@ -119,10 +143,10 @@ class Trainer:
 
         Returns the loss of all replicas' samples or, with `fetch`, the named variables as this rank holds them.
         """
-        wanted = fetch if fetch is not None else self._pooled.fetched if self._pooled else [self._loss()]
+        wanted = self._reported() if fetch is None else fetch
         self._require_operands(feed, wanted, set())
         if tuple(wanted) not in self._evaluations:
-            program = forward_program(self._seeds.main, wanted)
+            program = forward_program(self._seeds.main, self._on_this_rank(wanted))
             self._evaluations[tuple(wanted)] = program, self._device.load(program)
             if self.rank == 0 and (draw := next(filter(draws_anew, program.all_ops()), None)):
                 _LOG.warning(f"meshpass: {draw} has no test mode, so it draws random numbers in evaluate too")
@@ -140,7 +164,8 @@ class Trainer:
         sizes = open_sizes(feed, self._variables)
         if self._pooled is None:
             return self._mean_loss("evaluate", float(values[self._loss()].sum()), sizes)
-        return self._pooled_loss("evaluate", self._pooled, [self._held.variables(self._pooled.stored) | values], sizes)
+        stored = self._from_all_stages("evaluate", [self._held.variables(self._on_this_rank(self._pooled.stored))])
+        return self._pooled_loss("evaluate", self._pooled, [stored[0] | values], sizes)
 
     def set_learning_rate(self, rate: float) -> None:
         """The optimizer's rate from the next update on. A parameter's own multiplier still applies."""
@@ -200,9 +225,23 @@ class Trainer:
         self._hand_out("load", lambda: checkpoints.read(Path(path), self._layout))
 
     def _run(self, program: Any, doing: str, feed: Feed, fetch: Sequence[str]) -> dict[str, Array]:
-        moment = self.updates, self._held.micro_step()
-        with self._seeds.at(moment, self._held.scope, self._device.generators()):
-            return self._device.run(program, self._held.scope, doing, feed, fetch)
+        with self._seeded(self._held.micro_step()):
+            values = self._device.run(program, self._held.scope, doing, feed, self._on_this_rank(fetch))
+        (values,) = self._from_all_stages(doing, [values])
+        return {name: values[name] for name in fetch}
+
+    def _seeded(self, micro_step: int) -> AbstractContextManager[None]:
+        return self._seeds.at((self.updates, micro_step), self._held.scope, self._device.generators())
+
+    def _reported(self) -> list[str]:
+        """The variables from which the loss of the whole batch follows."""
+        return self._pooled.fetched if self._pooled else [self._loss()]
+
+    def _on_this_rank(self, names: Sequence[str]) -> list[str]:
+        return [name for name in names if name in self._seeds.main.vars]
+
+    def _from_all_stages(self, call: str, shares: list[dict[str, Array]]) -> list[dict[str, Array]]:
+        return from_all_stages(self._peers, self._mesh, call, shares) if self._manifest.stages else shares
 
     def _loss(self) -> str:
         if self._manifest.loss is None:

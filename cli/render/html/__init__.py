@@ -8,13 +8,13 @@ from string import Template
 
 from ..report import Report
 from .changes import changes_data
-from .summary import mesh_data, summary_data
+from .summary import mesh_data, stages_data, summary_data
 
-_SCRIPTS = ("dom.js", "summary.js", "chart.js", "mesh.js", "ops.js", "steps.js", "start.js")
+_SCRIPTS = ("dom.js", "summary.js", "chart.js", "mesh.js", "stages.js", "ops.js", "steps.js", "start.js")
 
 
 def html(report: Report) -> str:
-    data = {**summary_data(report), **changes_data(report), "mesh": mesh_data(report)}
+    data = {**summary_data(report), **changes_data(report), "mesh": mesh_data(report), "stages": stages_data(report)}
     style, script = _asset("report.css"), "\n".join(map(_asset, _SCRIPTS))
     return Template(_asset("page.html")).substitute(
         policy=f"default-src 'none'; base-uri 'none'; form-action 'none'; "

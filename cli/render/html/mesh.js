@@ -86,11 +86,12 @@ function showTensors(rank) {
   if (!tensors.length) return;
   const place = positions(rank);
   const owns = owners.map((ranks) => ranks.includes(rank));
-  const standing = ({ splits, owners: set, perReplica }) => {
+  const standing = ({ splits, owners: set, perReplica, slices }) => {
     if (!owns[set] && !perReplica) return ELSEWHERE;
-    const shards = splits.flatMap((axis, dimension) =>
-      axes[axis] ? [`shard ${place[axis] + 1}/${axes[axis].size} of dimension ${dimension}`] : [],
-    );
+    const shards = splits.flatMap((axis, dimension) => {
+      const count = axes[axis]?.name === "dp" ? slices : axes[axis]?.size;
+      return count ? [`shard ${(place[axis] % count) + 1}/${count} of dimension ${dimension}`] : [];
+    });
     const everywhere = owners[set].length === rankCount();
     const whose = perReplica ? "kept by each replica" : everywhere ? "held" : "owned";
     return shards.length ? `${whose}: ${shards.join(", ")}` : `${whose} whole`;

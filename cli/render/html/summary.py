@@ -5,10 +5,11 @@ from typing import Any
 from meshpass.costs.rank import RankCosts
 from meshpass.diffing import printable
 from meshpass.diffing.folding import pattern
+from meshpass.ir.schedule import BACKWARD, FORWARD, bubble, end_times
 from meshpass.syntax import format_size
 
 from ..report import Report
-from ..tables import MEMORY, cost_table
+from ..tables import MEMORY, cost_table, stage_table
 
 
 def summary_data(report: Report) -> dict[str, Any]:
@@ -34,6 +35,21 @@ def _curve(rank: RankCosts) -> dict[str, Any]:
     }
 
 
+def stages_data(report: Report) -> dict[str, Any] | None:
+    """The schedule is drawn as if all stages were equally fast, and a backward pass took twice as long as a forward."""
+    stages, durations = report.manifest.stages, {FORWARD: 1, BACKWARD: 2}
+    if stages is None:
+        return None
+    ends = end_times(stages.schedule, lambda _, op_range: durations.get(op_range, 0))
+    passes = [
+        [(name, index, end - durations[name], end) for (name, index), end in zip(turns, times) if name in durations]
+        for turns, times in zip(stages.schedule, ends)
+    ]
+    labels = [{"ranks": ranks, "end": end} for _, ranks, end, *_ in stage_table(report.manifest).rows]
+    idle = bubble(len(stages.schedule), report.manifest.micro_steps)
+    return {"labels": labels, "passes": passes, "bubble": f"{idle:.0%}"}
+
+
 def mesh_data(report: Report) -> dict[str, Any] | None:
     """What many ranks or tensors have in common is written once."""
     if not report.manifest.exists and not report.costs:
@@ -45,6 +61,7 @@ def mesh_data(report: Report) -> dict[str, Any] | None:
             "like": printable(pattern(name)),
             "splits": entry.dims_mapping,
             "owners": owners.setdefault(tuple(entry.ranks), len(owners)),
+            **({"slices": entry.slices} if entry.slices else {}),
             **({"perReplica": True} if entry.per_replica else {}),
         }
         for name, entry in report.manifest.state.items()

@@ -9,7 +9,7 @@ from .cuts import Cuts
 from .parts import StepParts
 from .placement import StagePlacement
 from .programs import StagePrograms
-from .startup import stage_startups
+from .startup import with_startups
 
 
 def cut_into_stages(job: Job) -> list[Job]:
@@ -21,7 +21,7 @@ def cut_into_stages(job: Job) -> list[Job]:
     starts = cuts.named(pipelining.cuts) if pipelining.cuts else cuts.balanced(group.size)
     placement = StagePlacement(job.main, parts, starts)
     mains = StagePrograms(edit.main, job.mesh, placement).programs()
-    startups = stage_startups(edit, group, mains)
+    programs = with_startups(edit, group, mains)
 
     ends = tuple(cuts.end_of(start) for start in starts)
     edit.note(f"the stages end at {', '.join(ends)} and the loss, and have {cuts.shares(starts)} of the cost")
@@ -31,4 +31,4 @@ def cut_into_stages(job: Job) -> list[Job]:
         edit.note(f"{shared[0]}{more} kept by several stages, which add up their gradients")
     edit.plan = replace(job.plan, pipelining=pipelining._replace(cuts=ends, tied=tied))
     whole = edit.apply()
-    return [replace(whole, main=main, startup=startup, edited=True) for main, startup in zip(mains, startups)]
+    return [replace(whole, main=main, startup=startup, edited=True) for main, startup in programs]

@@ -56,7 +56,8 @@ class StagePrograms:
             return op.replace(inputs={"X": tuple(own)})
         for name in dict.fromkeys(placement.reads(op)):
             if (name, stage) in placement.originals:
-                name = renames[name] = placement.originals[name, stage]
+                renames[name] = placement.originals[name, stage]
+            name = renames.get(name, name)
             sources = placement.source(name, op)
             if sources and stage not in sources:
                 if self.edit.vars[name].persistable or not can_send(self.edit.vars[name]):
@@ -110,16 +111,16 @@ class StagePrograms:
     def _save_state(self, ranges: dict[str, list[Op]]) -> None:
         """Later forward passes run before this backward pass. It must see the state as its own left it."""
         forward, backward = ranges[FORWARD], ranges[BACKWARD]
-        made = {name: op for op in forward for name in op.writes if name in self.edit.vars}
+        made = {name for op in forward for name in op.writes if name in self.edit.vars}
         copies = {}
-        for op, name in ((op, name) for op in backward for name in op.reads if name in made):
+        for name, op in {name: op for op in backward for name in op.reads if name in made}.items():
             var = self.edit.vars[name]
             if var.kind != VarKind.DENSE:
                 raise MeshpassError(
                     f"{op} needs {name}, which is no tensor and cannot be kept for each micro-batch. "
                     "Take the control flow off the gradient's path, or use gradient-merge"
                 )
-            if var.persistable and name not in copies:
+            if var.persistable:
                 copies[name] = self.edit.temporary(f"{name}.saved", var).name
         read = {name for op in forward for name in op.reads if self.edit.vars[name].persistable}
         for op in (op for op in backward if not table.has(op, Trait.ORDERING) and not read.isdisjoint(op.writes)):

@@ -1,36 +1,53 @@
 """Each stage's startup makes only the state that the stage keeps."""
 
-from ...analysis.dataflow import flow_of
+from dataclasses import replace
+
+from ... import ops as table
 from ...analysis.liveness import live_ops
-from ...analysis.randomness import drawn_values, draws_anew
-from ...ir import Layout, Op, ProcessGroup, Program, RankMask, Role
+from ...analysis.randomness import draws_anew, may_differ
+from ...ir import Layout, Op, ProcessGroup, Program, RankMask, Role, Var
 from ...ir.edit import Edit
 from ...ir.op import Placement
+from ...ops import Trait
 from ..reshard import Resharder
 from .programs import part_of
 
 
-def stage_startups(edit: Edit, group: ProcessGroup, mains: list[Program]) -> list[Program]:
-    startup, flow = edit.job.startup, flow_of(edit.job.startup)
-    state = [name for name, var in startup.vars.items() if var.persistable]
-    holders = {name: [stage for stage, main in enumerate(mains) if name in main.vars] or [0] for name in state}
-    drawn, resharder = drawn_values(flow), Resharder(edit.startup, edit.job.mesh, Role.FORWARD)
+def with_startups(edit: Edit, group: ProcessGroup, mains: list[Program]) -> list[tuple[Program, Program]]:
+    """Each stage's main and startup. State that no op of main uses goes to the first stage."""
+    startup, resharder = edit.job.startup, Resharder(edit.startup, edit.job.mesh, Role.FORWARD)
+    state = {name for name, var in (edit.main.vars | startup.vars).items() if var.persistable}
+    kept = [state.intersection(main.vars) for main in mains]
+    for op in table.having(startup.ops, Trait.FUSES):  # a buffer goes with its views
+        kept = [own if own.isdisjoint(op.writes) else own.union(op.writes) for own in kept]
+    kept[0] |= state.difference(*kept)
+    needed = [live_ops(startup, startup.ops, own) for own in kept]
     programs = []
-    for stage in range(group.size):
-        own = [name for name in state if stage in holders[name]]
-        needed = live_ops(startup, flow.ops, own)
-        last = max(map(flow.position.__getitem__, needed), default=-1)
+    for main, own, live in zip(mains, kept, needed):
         ops: list[Op] = []
-        for op in flow.ops[: last + 1]:
-            if op in needed:
-                ops.append(op)
-            elif not op.reads and draws_anew(op):
-                ops += _advancing_rng(edit, op)
-        for name in (name for name in own if name in drawn and len(holders[name]) > 1):
-            equal = resharder.in_place(name, Layout(owner=RankMask(group.of_positions(holders[name]), 0)))
-            ops += edit.startup.signed(equal, "the stages that keep it start equal", Placement())
-        programs.append(part_of(edit.startup, ops, own))
+        for op in startup.ops[: max((index + 1 for index, op in enumerate(startup.ops) if op in live), default=0)]:
+            if op not in live:
+                ops += _advancing_rng(edit, op) if not op.reads and draws_anew(op) else []
+                continue
+            ops.append(op)
+            stages = [stage for stage, other in enumerate(needed) if op in other]
+            if len(stages) > 1 and (may_differ(op) or op.blocks):
+                first = Layout(owner=RankMask(group.of_positions(stages), 0))
+                equal = [each for name in op.writes for each in resharder.in_place(name, first)]
+                ops += edit.startup.signed(equal, "several stages build on this draw", Placement())
+        unused = {name: var for name, var in edit.main.vars.items() if name in own and name not in main.vars}
+        programs.append((_declaring(main, unused), _keeping(part_of(edit.startup, ops, own), own)))
     return programs
+
+
+def _declaring(program: Program, variables: dict[str, Var]) -> Program:
+    return Program((replace(program.blocks[0], vars=program.vars | variables), *program.blocks[1:]), program.extra)
+
+
+def _keeping(startup: Program, own: set[str]) -> Program:
+    """Another stage's state, from which this one's is made, is a temporary here."""
+    others = (var for name, var in startup.vars.items() if var.persistable and name not in own)
+    return _declaring(startup, {var.name: var.replace(persistable=False, is_parameter=False) for var in others})
 
 
 def _advancing_rng(edit: Edit, op: Op) -> list[Op]:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,8 +20,6 @@ class Device(ABC):
         self.peers, self.place = peers, place
         found = {ring: group_of(rings, ring, peers.process.rank) for ring in rings}
         self.groups = {ring: group for ring, group in sorted(found.items()) if group}  # this rank's, by ring id
-        with static_mode():
-            self._executor = paddle.static.Executor(place)
 
     @abstractmethod
     def adapt(self, program: Program) -> Program:
@@ -39,15 +38,16 @@ class Device(ABC):
         """Around each run: turns a collective that does not end into a message."""
 
     def load(self, program: Program) -> Any:
+        """With an executor of its own, since one keeps only a few programs ready to run."""
         with failures("load the job"), static_mode():
-            return loaded(self.adapt(program))
+            return partial(paddle.static.Executor(self.place).run, loaded(self.adapt(program)))
 
     def run(
         self, program: Any, scope: Any, doing: str, feed: Mapping[str, Any] | None = None, fetch: Sequence[str] = ()
     ) -> dict[str, Array]:
         """`program` is what `load` returned. `doing` completes "Paddle could not"."""
         with self._communicating(doing), failures(doing), static_mode():
-            values = self._executor.run(program, dict(feed or {}), list(fetch), scope=scope)
+            values = program(dict(feed or {}), list(fetch), scope=scope)
             if empty := [name for name, value in zip(fetch, values) if value is None]:
                 rank = self.peers.process.rank
                 raise MeshpassError(f"rank {rank} holds no value of {empty[0]}. `state` gives all state")
