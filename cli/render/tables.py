@@ -78,7 +78,7 @@ def ring_table(costs: Costs) -> Table:
 
 
 def stage_table(manifest: Manifest) -> Table:
-    """It has no rows unless the job is a pipeline. F2 is the forward pass of micro-batch 2, and B2 its backward pass."""
+    """It has rows only for a pipeline. F2 is the forward pass of micro-batch 2, and B2 its backward pass."""
     header, rows = ["stage", "ranks", "ends at", "in flight", "schedule"], []
     if manifest.stages is not None:
         for stage, (end, turns) in enumerate(zip([*manifest.stages.cuts, "the loss"], manifest.stages.schedule)):

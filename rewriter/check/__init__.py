@@ -114,10 +114,10 @@ class _Rank:
                 main, partial(self._sum, PIPELINE_AXIS), PIPELINE_AXIS, self._keepers, local
             )
 
-    def _keepers(self, parameter: str) -> int:
+    def _keepers(self, parameter: str) -> int | None:
         """The number of stages that keep it."""
         entry = self.manifest.state.get(parameter)
-        return 1 if entry is None else len({*map(self.manifest.stage_of, entry.ranks)})
+        return None if entry is None else len({*map(self.manifest.stage_of, entry.ranks)})
 
     def _group(self, op: Op) -> Sequence[int]:
         return group_of(self.manifest.rings, op.attr("ring_id"), self.rank) or [self.rank]

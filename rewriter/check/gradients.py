@@ -23,7 +23,7 @@ class Sum(NamedTuple):
 
 
 History = tuple[Sum, ...]
-Expected = Callable[[str], int] | None  # by parameter, how many ranks have a summand. None where no manifest says
+Expected = Callable[[str], int | None] | None  # by parameter, how many ranks have a summand, if a manifest says
 
 
 def gradient_diagnostics(
@@ -100,7 +100,7 @@ def _unsummed(uses: dict[str, tuple[Op, History]], axis: str, expected: Expected
         elif expected is None:
             if some_are_summed and not history:
                 yield Diagnostic("gradient", op, f"{uses_it}, which unlike others is never reduced", "warning")
-        elif count != expected(name):
+        elif expected(name) not in (None, count):
             how = (
                 f"is summed over {count} {_members(axis)}, not {expected(name)}"
                 if history

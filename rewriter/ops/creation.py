@@ -68,7 +68,7 @@ ROWS = {
     "fill_constant": moving(
         _uniform, _given_shapes, local_attrs=_local_shape, constants="value", traits={Trait.CONSTANT, Trait.FILLS}
     ),
-    "empty": moving(_uniform, _given_shapes, local_attrs=_local_shape),
+    "empty": moving(_uniform, _given_shapes, local_attrs=_local_shape, traits={Trait.ALLOCATES}),
     "fill_any_like": _constant(alike("X Out"), like("X"), constants="value"),
     "fill_zeros_like": _constant(alike("X Out"), like("X")),
     "fill_constant_batch_size_like": _constant(_batch_like, _batch_like_shapes, constants="value", shape_only="Input"),

@@ -23,6 +23,7 @@ class Trait(IntEnum):
 
     # What it computes.
     CONSTANT = auto()  # its result is given by its attributes
+    ALLOCATES = auto()  # its result holds no values yet
     FILLS = auto()  # a constant of one value, whose shape is an attribute too
     REARRANGES = auto()  # each element of its result is an element of an input
     RESHAPES = auto()  # rearranges to the shape in an attribute or in tensors

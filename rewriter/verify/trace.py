@@ -25,7 +25,8 @@ class Tracer:
         self.subject, self.serial, self.loss_gradient, self.tolerance = subject, serial, loss_gradient, tolerance
 
     def __call__(self, machine: Machine, op: Op) -> None:
-        if op.role & (Role.OPTIMIZE | Role.SCHEDULE) or table.has(op, Trait.MEASURES):  # that may measure a shard
+        # An op may measure a shard, or make room for what another stage will send.
+        if op.role & (Role.OPTIMIZE | Role.SCHEDULE) or table.has(op, Trait.MEASURES) or table.has(op, Trait.ALLOCATES):
             return
         # A replay makes a serial value under another name. Other copies may be on their way between layouts.
         replays = RECOMPUTED in op.attrs and not (table.row(op.type).collective or table.has(op, Trait.SPLICES))

@@ -14,7 +14,7 @@ STORED = Path(__file__).parent / "format2"
 SERIAL = STORED / "serial"
 
 
-@pytest.mark.parametrize("name", ["sections"])
+@pytest.mark.parametrize("name", ["sections", "stages", "slices"])
 def test_the_job_checks_verifies_and_trains(name):
     assert manifest_of(STORED / name)["format"] == 2
     assert report("check", STORED / name)["findings"] == []

@@ -7,17 +7,26 @@ import shlex
 
 import pytest
 
+from meshpass.partition import slices, startup_order
 from support import compare
 from support.commands import invoke, manifest_of, report, rewrite, run
 from support.drawn import SCALAR, draw_loss, draw_model, draw_pipeline
 from support.models import losses
 
 FIRST, COUNT = map(int, os.environ.get("DRAWS", "0,55").split(","))  # for a longer search by hand
+REFUSALS = [
+    "is part of the update but reads",  # an update by hand that reads a gradient
+    "no split layer has a result of the shape",  # sequence=true, with shards that leave no partial sum
+    "can be cut into at most",
+]
 FOUND_FAULTS = [] if "DRAWS" in os.environ else [120, 1110]
 
 
 @pytest.mark.parametrize("seed", [*range(FIRST, FIRST + COUNT), *FOUND_FAULTS])
-def test_a_drawn_job_trains_as_the_serial_program_or_warns(seed, tmp_path):
+def test_a_drawn_job_trains_as_the_serial_program_or_warns(seed, tmp_path, monkeypatch):
+    if seed % 3 == 1:  # so that ZeRO slices these small weights
+        monkeypatch.setattr(slices, "LARGE_BYTES", 200)
+        monkeypatch.setattr(startup_order, "LARGE_BYTES", 200)
     serial, job = losses.export(draw_model(seed), tmp_path / "serial"), tmp_path / "job"
     arguments, precision = draw_pipeline(seed, serial)
     print(f"loss: {draw_loss(seed)}\n{shlex.join(['meshpass', 'apply', str(serial), *arguments])}")
@@ -28,9 +37,9 @@ def test_a_drawn_job_trains_as_the_serial_program_or_warns(seed, tmp_path):
     elif "Put -p amp before this pass" in result.stderr:  # no order works, and the cause is still to be named
         result = invoke("apply", serial, *in_float32(arguments), "-o", job)
         assert result.exit_code
-    if result.exit_code:  # only an update by hand that reads a gradient may be refused
+    if result.exit_code:
         assert result.exit_code == 2
-        assert re.fullmatch(r"error: .* is part of the update but reads .*\n", result.stderr), result.stderr
+        assert re.fullmatch(f"error: .*({'|'.join(REFUSALS)}).*\n", result.stderr), result.stderr
         assert not job.exists()
         print("outcome: refused")
         return

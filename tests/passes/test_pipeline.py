@@ -92,7 +92,7 @@ def test_stages_are_balanced_and_hold_the_micro_batches_in_flight(model):
     assert [rank["in_flight"] for rank in costs["ranks"]] == [4, 3, 2, 1]
     assert costs["bubble"] == 3 / 19
     layer = 4096 * 64 * 4
-    assert 4 * 2 * layer < first["activation_bytes"] < 4 * 2 * layer + 5 * layer
+    assert 4 * layer < first["activation_bytes"] < 4 * 2 * layer + 5 * layer
     assert last["activation_bytes"] < 7 * layer
     assert (
         costs

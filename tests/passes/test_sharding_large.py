@@ -1,29 +1,15 @@
 """ZeRO with tensors that are too large for one owner, and with accumulators that only owners keep."""
 
-import functools
-
-import paddle
 import pytest
-from paddle import nn
 
 from support import descs, feeds
 from support.cluster import Cluster
 from support.commands import manifest_of, passes, report, rewrite
 from support.compare import assert_trains_alike
+from support.models.owned import WHOLE_NORMS, lopsided
 from support.models.parts import adamw, classify, features, linear, momentum
 
 LARGE = "linear_2.w_0"  # [514, 516], and so just over 1 MiB. Only its second dimension has a factor of 4
-OPTIMIZERS = {
-    "global norm": lambda: adamw(clip_norm=0.05),
-    "clip by norm": lambda: momentum(grad_clip=nn.ClipGradByNorm(0.01), weight_decay=0.01),
-    "lamb": lambda: paddle.optimizer.Lamb(0.02, epsilon=0.05),
-    "lars": lambda: paddle.incubate.optimizer.LarsMomentumOptimizer(1.0, 0.9),
-}
-
-
-@functools.cache
-def lopsided(optimizer="global norm"):
-    return lambda: (classify(linear(linear(features(), 514).tanh(), 516).tanh()), OPTIMIZERS[optimizer]())
 
 
 def sound(serial, job, precision="float32"):
@@ -37,7 +23,7 @@ def state_bytes(job):
     return [rank["parameter_bytes"] + rank["optimizer_bytes"] for rank in report("stats", job)["ranks"]]
 
 
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize("optimizer", WHOLE_NORMS)
 def test_a_sliced_tensor_keeps_the_norm_of_the_whole(model, optimizer):
     serial = model(lopsided(optimizer))
     job = rewrite(serial, "--mesh", "dp=4", "-p", "sharding:stage=3")

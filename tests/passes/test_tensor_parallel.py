@@ -68,6 +68,10 @@ def test_it_prints_its_choice_and_the_weights_that_stay_whole(model):
     assert "58% of the weights' elements are in no pair and stay whole: linear_0.w_0 [16, 16], " in notes
 
 
+def test_a_projection_does_not_take_the_weight_of_the_pair_behind_it(model):
+    assert split_weights(rewrite(model(variants.projected_then_fused), *SPLIT)) == {"linear_2.w_0", "linear_4.w_0"}
+
+
 def test_a_size_that_the_axis_does_not_divide_is_named(model):
     notes = run("apply", model(variants.grouped_queries), "--mesh", "mp=4", "-p", "tensor-parallel").stderr
     assert "are no pair, because " in notes

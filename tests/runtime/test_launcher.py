@@ -15,6 +15,7 @@ from support.compare import TOLERANCES, distance, serial_run
 from support.launcher import launch
 from support.models import losses as loss_models
 from support.models import variants
+from support.models.owned import lopsided
 from support.models.parts import classify, features, linear, momentum
 
 DP = ["data-parallel"]
@@ -33,6 +34,9 @@ TWO = {title: ("gpt", "dp=2", specs) for title, specs in STAGES.items()} | {
 FOUR = {title: ("gpt", "dp=4", specs) for title, specs in STAGES.items()} | {
     "more ranks than parameters": ("line", "dp=4", STAGES["stage 3"]),
     "two axes": ("gpt", "dp=2,mp=2", ["tensor-parallel", "recompute", "sharding:stage=3", "gradient-merge:steps=2"]),
+    "four stages": ("gpt", "pp=4", ["recompute", "pipeline:micro_batches=8"]),
+    "vocabulary and sequence": ("gpt", "dp=2,mp=2", ["tensor-parallel:vocab=true,sequence=true", "sharding:stage=2"]),
+    "slices": (lopsided(), "dp=4", ["sharding:stage=3,degree=2", "gradient-merge:steps=2"]),
     "degree below dp": ("mlp", "dp=4", ["sharding:stage=2,degree=2"]),
 }
 README = ["tensor-parallel", "amp", "recompute", "sharding:stage=2", "gradient-merge:steps=4"]
@@ -44,10 +48,12 @@ HALF = {
 DRAWING = {
     "generator": ("gpt_dropout", "dp=4", DP),
     "seed ops": ("gpt_dropout", "dp=4", ["recompute", *DP, "gradient-merge:steps=2"]),
+    "stages": ("gpt_dropout", "pp=2,dp=2", ["recompute", *DP, "pipeline:micro_batches=2"]),
     "counters": ("gpt_dropout", "dp=2,mp=2", ["tensor-parallel", *DP]),
 }
 EVALUATED = {
     "evaluated dropout": ("gpt_dropout", "dp=2,mp=2", FOUR["two axes"][2]),
+    "evaluated stages": ("gpt_dropout", "dp=2,pp=2", ["sharding:stage=3", "pipeline:micro_batches=2"]),
     "evaluated batch norm": ("convnet", "dp=2,mp=2", ["tensor-parallel", *DP], "--shard", "linear_0.w_0=-,mp"),
 }
 # These start from other weights, and take another learning rate.
@@ -56,6 +62,7 @@ RESTARTED = {
     "restarted stage 3": ("finetune", "dp=2", STAGES["stage 3"]),
     "restarted tensor parallel": ("gpt", "mp=2", ["tensor-parallel"]),
     "restarted fused weights": (variants.fused_and_sliced, "mp=2", ["tensor-parallel"]),
+    "restarted stages": ("lstm", "pp=2", ["pipeline:micro_batches=2"]),
     "restarted rnn": ("lstm", "dp=2", STAGES["stage 2"]),
     "larger than a message": (lambda: (classify(linear(linear(features(), 1500), 1500)), momentum()), "dp=2", DP),
 }
@@ -114,6 +121,8 @@ def two(model, saved, tmp_path_factory):
     for stage in (1, 3):
         half = job(model, "line", "dp=2", ["amp:level=o2", *DP, f"sharding:stage={stage}"])
         plan[f"half {stage}"] = "half_copies", half, other_weights(model("line"))
+    sliced = job(model, lopsided(), "dp=2", ["amp:level=o2", "sharding:stage=2"])
+    plan["half of a slice"] = "half_copies", sliced, other_weights(model(lopsided()))
     plan["not owned"] = "fetching", job(model, *TWO["stage 3"]), gpt[0], "linear_0.w_0"
     plan["mistakes"] = "mistakes", job(model, "mlp", "dp=2", DP), mlp[0]
     plan["two jobs"] = "starting", job(model, *TWO["stage 1"]), job(model, *TWO["stage 2"])
@@ -133,6 +142,8 @@ def four(model, two, saved, masked, tmp_path_factory):
     plan = training(model, FOUR | HALF)
     for name, folder in masked.items():
         plan[name] = "train", job(masked.get, name, *FOUR["two axes"][1:]), feeds.batches(folder), {}
+        staged = job(masked.get, name, "pp=2,dp=2", [*DP, "pipeline:micro_batches=2"])
+        plan[f"{name} in stages"] = "train", staged, feeds.batches(folder), {}
     plan["resume"] = "train", job(model, *FOUR["stage 3"]), feeds.batches(model("gpt"))[1:], {"load": saved / "gpt.npz"}
     plan["skip"] = "loading", job(model, "mlp", "dp=4", ["data-parallel:skip=linear_0.w_0"]), saved / "skip.npz"
     plan["misrouted"] = "misrouting", job(model, *FOUR["two axes"])
@@ -177,6 +188,7 @@ def test_four_processes_match_the_serial_run(four, model, title):
 @pytest.mark.parametrize("name", MASKED)
 def test_every_rank_gets_the_masked_mean_of_the_whole_batch(four, masked, name):
     assert_like_serial(four[name], masked[name])
+    assert_like_serial(four[f"{name} in stages"], masked[name])
 
 
 @pytest.mark.parametrize("precision", HALF)
@@ -188,7 +200,7 @@ def test_half_precision_trains_and_really_rounds(four, model, precision):
 
 @pytest.mark.parametrize("title", DRAWING)
 def test_under_one_seed_no_mask_repeats_between_replicas_or_steps(four, title):
-    replicas = four[title][:: 2 if title == "counters" else 1]
+    replicas = four[title][:2] if title == "stages" else four[title][:: 2 if title == "counters" else 1]
     masks = [mask.tobytes() for rank in replicas for step in rank["masks"] for mask in step.values()]
     assert len(set(masks)) == len(masks) > 8
 
@@ -343,3 +355,11 @@ def test_the_example_script_resumes_on_another_job(tmp_path, monkeypatch, capsys
     merged = rewrite("example:gpt", "-p", "gradient-merge:steps=2")
     assert list(losses("--updates", "5", "--resume", checkpoint, "--save", checkpoint, job=merged)) == [4, 5]
     assert losses("--updates", "6", "--resume", checkpoint) == {6: pytest.approx(expected[6], abs=2e-4)}
+
+
+def test_a_whole_half_parameter_and_its_sliced_master_both_get_new_weights(two, model):
+    given = other_weights(model(lopsided()))
+    for rank in two["half of a slice"]:
+        for name, value in given.items():
+            np.testing.assert_array_equal(rank["state"][name], value)
+            np.testing.assert_allclose(rank["own"][name], value, rtol=2**-10, atol=2**-24)

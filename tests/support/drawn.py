@@ -1,5 +1,6 @@
 """Small models, losses, meshes and pipelines, drawn from a seed."""
 
+import math
 import random
 
 import paddle
@@ -189,7 +190,25 @@ def draw_pipeline(seed, serial):
     passes += ["recompute"] * (draw.random() < 0.5)
     passes += ["gradient-merge:steps=2"] * (draw.random() < 0.5 or not passes)
     draw.shuffle(passes)
+    if seed % 3:
+        mesh, passes = _with_large_model_options(random.Random(f"options {seed}"), sizes, passes)
+        arguments = [*(["--mesh", mesh] if mesh else []), *arguments[2 if sizes else 0 :]]
     return [*arguments, *(word for spec in passes for word in ("-p", spec))], precision
+
+
+def _with_large_model_options(draw, sizes, passes):
+    """The mesh and the passes again, with stages, a split vocabulary or sequence, or other accumulators."""
+    options = {
+        "tensor-parallel": [":vocab=true", ":sequence=true", ":vocab=true,sequence=true", ""],
+        "sharding": [",accumulate=replica", "", ""],
+    }
+    passes = [spec + draw.choice(options.get(spec.partition(":")[0], [""])) for spec in passes]
+    axes, ranks = list(sizes.items()), math.prod(sizes.values())
+    if ranks <= 4 and draw.random() < 0.75:
+        axes.insert(draw.randint(0, len(axes)), ("pp", draw.choice([2, 3, 4]) if ranks <= 2 else 2))
+        passes = [spec for spec in passes if not spec.startswith("gradient-merge")]
+        passes.insert(draw.randint(0, len(passes)), f"pipeline:micro_batches={draw.choice([1, 2, 2, 4])}")
+    return ",".join(f"{axis}={size}" for axis, size in axes), passes
 
 
 def _draw_shards(draw, serial, axes):

@@ -142,7 +142,7 @@ def leaving(job, batch, how):
     leaves = trainer.rank == trainer.replicas - 1
     if leaves and how == "dies":
         Path(f"rank{trainer.rank}.pickle").write_bytes(pickle.dumps({how: None}))
-        trainer.step = lambda feed: os._exit(0)  # on any other exit code the launcher itself stops the others
+        trainer.run = lambda *_: os._exit(0)  # on any other exit code the launcher itself stops the others
     elif leaves:
         return time.sleep(PATIENCE + 3)
     message = refused(update, trainer, batch) if how == "dies" else refused(trainer.save, "never.npz")

@@ -25,6 +25,7 @@ REPLICATED_NORM = "convnet", "--mesh dp=2 -p data-parallel"
 REPLICATED_DROPOUT = "gpt_dropout", "--mesh dp=2,mp=2 -p tensor-parallel -p data-parallel"
 FROZEN = "finetune", "--mesh dp=2 -p data-parallel"
 BFLOAT = "mlp", "-p amp:level=o2,dtype=bfloat16"
+STAGED = "gpt", "--mesh pp=3 -p pipeline:micro_batches=2"
 
 FAULTS = []
 is_replay = having("meshpass.recomputed", True)
@@ -319,6 +320,49 @@ def wrong_micro_steps_in_the_manifest(job):
 @fault(MERGED, check="the manifest names none", verify="names no loss")
 def no_loss_in_the_manifest(job):
     job.manifest["loss"] = None
+
+
+def adds_tied(op):
+    return "several stages keep" in descs.attribute(op, "meshpass.reason", "")
+
+
+@fault(STAGED, check="would hang|meets another collective", verify="the ranks would hang")
+def lost_send(job):
+    job.drop("broadcast", having("meshpass.reason", "send to stage 2"), which=-1, ranks=[1])
+
+
+@fault(STAGED, check="micro_batch 0 against 1", verify="update 1")
+def swapped_micro_batches(job):
+    turns = job.manifest["stages"]["schedule"][0]
+    job.manifest["stages"]["schedule"][0] = [[name, 1 - at if name == "send" else at] for name, at in turns]
+
+
+@fault(STAGED, check="would hang|meets another collective", verify="the ranks would hang")
+def schedule_that_deadlocks(job):
+    one_by_one = [
+        [name, at] for at in (0, 1) for name in ("forward", "send", "receive_gradients", "backward", "update")
+    ]
+    job.manifest["stages"]["schedule"][0] = one_by_one
+
+
+@fault(STAGED, check="over the stages a second time", verify="2 times what it should be")
+def tied_gradient_summed_twice(job):
+    job.double("all_reduce", adds_tied, ranks=[0, 2])
+
+
+@fault(STAGED, check="never summed over pp", verify="the gradient that reaches the update differs")
+def tied_gradient_never_summed(job):
+    job.drop("all_reduce", adds_tied, ranks=[0, 2])
+
+
+@fault(STAGED, verify="differs after the update")
+def norm_of_one_stage(job):
+    job.drop("all_reduce", having("meshpass.reason", "sum over pp"))
+
+
+@fault(STAGED, verify="differs from its replica")
+def tied_weights_start_apart(job):
+    job.drop("broadcast", program="startup", ranks=[0, 2])
 
 
 @pytest.mark.parametrize(("job", "plant", "said"), FAULTS)

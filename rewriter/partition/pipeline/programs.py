@@ -113,7 +113,8 @@ class StagePrograms:
         forward, backward = ranges[FORWARD], ranges[BACKWARD]
         made = {name for op in forward for name in op.writes if name in self.edit.vars}
         copies = {}
-        for name, op in {name: op for op in backward for name in op.reads if name in made}.items():
+        readers = {name: op for op in backward for name in op.reads if name in made}
+        for name, op in readers.items():
             var = self.edit.vars[name]
             if var.kind != VarKind.DENSE:
                 raise MeshpassError(

@@ -18,7 +18,8 @@ def find_pairs(regions: Regions, is_free: Callable[[Region], bool]) -> list[Regi
     taken: set[str] = set()
     found = dict.fromkeys(regions.around(product.dimension) for product in regions.products)
     # A region that many matmuls consume is a residual stream, and would take the weights of the better pairs within.
-    for region in sorted(found, key=lambda region: len(region.rows) > 1):
+    # So would a plain projection in front of a fused weight.
+    for region in sorted(found, key=lambda region: (len(region.rows) > 1, region.is_linear)):
         weights = {*region.columns, *region.rows}
         if region.columns and region.rows and not region.obstacle and taken.isdisjoint(weights) and is_free(region):
             chosen.append(region)

@@ -42,6 +42,7 @@ class Region:
     splits: dict[Dimension, Split] = field(default_factory=dict)
     columns: dict[str, int] = field(default_factory=dict)  # by weight, the dimension that is split
     rows: dict[str, int] = field(default_factory=dict)
+    is_linear: bool = True  # nothing but sums and reshapes lies between its weights
     obstacle: Obstacle | None = None  # the first reason why it cannot be split without traffic
 
     def stop(self, op: Op, problem: str) -> None:
@@ -114,6 +115,7 @@ class Regions:
                 region.stop(op, f"needs dimension {dimension[1]} of {dimension[0]} whole")
             elif (op, factor) not in crossed:
                 crossed.add((op, factor))
+                region.is_linear &= table.has(op, Trait.LINEAR) or not self.weights.keys().isdisjoint(op.reads)
                 for other in (each for each in dimensions if each[0] in self.users):
                     added += [] if other in region.splits else [other]
                     if region.splits.setdefault(other, split) != split:

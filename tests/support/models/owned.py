@@ -116,3 +116,17 @@ def wide():
     for _ in range(16):
         x = paddle.tanh(linear(x, 512))
     return classify(x), adamw()
+
+
+WHOLE_NORMS = {
+    "global norm": lambda: adamw(clip_norm=0.05),
+    "clip by norm": lambda: momentum(grad_clip=nn.ClipGradByNorm(0.01), weight_decay=0.01),
+    "lamb": lambda: paddle.optimizer.Lamb(0.02, epsilon=0.05),
+    "lars": lambda: paddle.incubate.optimizer.LarsMomentumOptimizer(1.0, 0.9),
+}
+
+
+@functools.cache
+def lopsided(optimizer="global norm"):
+    """One weight is just over 1 MiB, and far larger than the others."""
+    return lambda: (classify(linear(linear(features(), 514).tanh(), 516).tanh()), WHOLE_NORMS[optimizer]())

@@ -89,6 +89,11 @@ def gate_with_up():
     return layer_with(gated)
 
 
+def projected_then_fused():
+    gate, up = linear(linear(features(), HIDDEN), 4 * HIDDEN).chunk(2, axis=-1)
+    return cross_entropy(linear(functional.silu(gate) * up, WIDTH)), momentum()
+
+
 def joined_branches():
     return layer_with(lambda x: linear(paddle.concat([linear(x, HIDDEN).tanh(), linear(x, HIDDEN // 2)], -1), HIDDEN))
 
