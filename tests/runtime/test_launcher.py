@@ -1,6 +1,5 @@
 """Jobs as real processes under Paddle's launcher, on the CPU, with their files as they were written."""
 
-import pickle
 import re
 import runpy
 
@@ -12,7 +11,7 @@ from meshpass.runtime import Trainer, export_layer
 from support import descs, feeds, layers, scenes
 from support.commands import ROOT, passes, rewrite
 from support.compare import TOLERANCES, distance, serial_run
-from support.launcher import launch
+from support.launcher import launch, played
 from support.models import losses as loss_models
 from support.models import variants
 from support.models.owned import lopsided
@@ -84,14 +83,6 @@ def other_weights(folder):
     names = [name for name in Trainer(folder).state() if re.search(r"\.[wb]_\d+$", name)]
     assert names
     return {name: start[name] + random.normal(0, 0.01, start[name].shape).astype("float32") for name in names}
-
-
-def played(ranks, folder, plan):
-    """{title: [each rank's result]}"""
-    (folder / "plan.pickle").write_bytes(pickle.dumps(plan))
-    launch(ranks, folder, scenes.__file__)
-    results = [pickle.loads((folder / f"rank{rank}.pickle").read_bytes()) for rank in range(ranks)]
-    return {title: [result[title] for result in results] for title in plan}
 
 
 def training(model, cases):

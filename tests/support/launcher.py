@@ -4,11 +4,13 @@ LAUNCH_PYTHON names another interpreter for the launched processes, such as one 
 """
 
 import os
+import pickle
 import sys
 
 import pytest
 
 from meshpass.verify.launcher import launcher, obstacle, run
+from support import scenes
 
 _PATIENCE = 300  # seconds. Only ranks that wait for each other in vain come near it
 
@@ -26,3 +28,11 @@ def launch(ranks, folder, *script):
     logs = [*sorted(folder.glob("log/workerlog.*")), folder / "launcher.log"]
     assert status == 0, "\n".join(f"{path.name}:\n{path.read_text()[-2000:]}" for path in logs)
     return logs[0].read_text()
+
+
+def played(ranks, folder, plan):
+    """{title: [each rank's result]}"""
+    (folder / "plan.pickle").write_bytes(pickle.dumps(plan))
+    launch(ranks, folder, scenes.__file__)
+    results = [pickle.loads((folder / f"rank{rank}.pickle").read_bytes()) for rank in range(ranks)]
+    return {title: [result[title] for result in results] for title in plan}

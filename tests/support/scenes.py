@@ -162,6 +162,14 @@ def mistakes(job, batch):
     }
 
 
+def peak(job, batch):
+    """The most bytes that Paddle has allocated in this process, after two more updates."""
+    trainer = Trainer(job)
+    for _ in range(2):
+        update(trainer, batch)
+    return paddle.base.core.host_memory_stat_peak_value("Allocated", 0)
+
+
 if __name__ == "__main__":
     plan = pickle.loads(Path("plan.pickle").read_bytes())
     results = {}
