@@ -52,7 +52,9 @@ class _Expansion:
         powers = self._unary(build.exp, "logits.exp", shifted)
         total = self._over_classes(build.sum_along_last, "logits.total", powers, Reduction.SUM)
         ops.ops.append(build.divide(powers.name, total.name, self.softmax.name, self.role))
-        log_softmax = ops.binary(build.subtract, "log_softmax", shifted, self._unary(build.log, "logits.log", total))
+        log_softmax = ops.binary(
+            build.subtract, "logits.normalised", shifted, self._unary(build.log, "logits.log", total)
+        )
         if self.op.attr("soft_label"):
             terms = ops.binary(build.multiply, "log_softmax.weighted", log_softmax, self.label)
         else:  # a product would turn a logit of minus infinity into NaN
