@@ -17,8 +17,9 @@ PEAK_RATE, DECAY_UPDATES = 3e-3, 200
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("job", help="a job folder, or example:gpt itself")
 parser.add_argument("--updates", type=int, default=20, help="stop after this many in all (default 20)")
-parser.add_argument("--resume", metavar="FILE", help="a checkpoint to start from")
-parser.add_argument("--save", metavar="FILE", help="a checkpoint to write at the end")
+parser.add_argument("--resume", metavar="PATH", help="a checkpoint to start from")
+parser.add_argument("--save", metavar="PATH", help="a checkpoint to write at the end")
+parser.add_argument("--sharded", action="store_true", help="save a folder, with a file from each rank")
 arguments = parser.parse_args()
 
 trainer = Trainer(arguments.job)
@@ -35,4 +36,4 @@ for update in range(trainer.updates, arguments.updates):
         print(f"update {trainer.updates}: loss {loss:.4f}", flush=True)
 
 if arguments.save:
-    trainer.save(arguments.save)
+    trainer.save(arguments.save, sharded=arguments.sharded)

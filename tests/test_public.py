@@ -35,7 +35,7 @@ TRAINER = {
     "state": "()",
     "state_dict": "()",
     "set_state": "(state)",
-    "save": "(path)",
+    "save": "(path, *, sharded=False)",
     "load": "(path)",
 }
 # What a pass may use. A method may have further parameters, which are optional and private.

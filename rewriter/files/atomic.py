@@ -67,15 +67,14 @@ def _sync(descriptor: int) -> None:
             raise
 
 
-def _sync_folders(draft: Path) -> None:
+def sync_folder(folder: str | Path) -> None:
     """A file's name is on the disk only once its folder is."""
     if sys.platform == "linux":
-        for folder, _, _ in os.walk(draft):
-            descriptor = os.open(folder, os.O_RDONLY)
-            try:
-                _sync(descriptor)
-            finally:
-                os.close(descriptor)
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            _sync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 class _Draft(NamedTuple):
@@ -97,7 +96,8 @@ def _draft(target: Path) -> _Draft:
 def _commit(drafts: list[_Draft]) -> None:
     for draft in drafts:
         draft.new.stat()  # fails if it was deleted. Below, a missing draft means one that has taken its place
-        _sync_folders(draft.new)
+        for folder, _, _ in os.walk(draft.new):
+            sync_folder(folder)
     try:
         for target, before, new, old in drafts:
             # One rename replaces a lone file. All else is set aside first, where nothing more is added to it.

@@ -22,28 +22,24 @@ HEADER = "checkpoint.json"
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, NotImplementedError, RuntimeError, ValueError)
 
 
-class Checkpoint(NamedTuple):
-    tensors: Mapping[str, Array]
+class Progress(NamedTuple):
     updates: int
     seed: int | None  # of the random ops. An older file has none
 
 
-def write(path: Path, layout: StateLayout, checkpoint: Checkpoint) -> None:
+def header_of(layout: StateLayout, progress: Progress) -> dict[str, Any]:
+    return {"format": FORMAT, "meshpass": VERSION, **progress._asdict(), "per_replica": _per_replica(layout)}
+
+
+def write(path: Path, layout: StateLayout, tensors: Mapping[str, Array], progress: Progress) -> None:
     """Unlike np.savez, it takes any name, and the same contents give the same bytes."""
-    header = {
-        "format": FORMAT,
-        "meshpass": VERSION,
-        "updates": checkpoint.updates,
-        "seed": checkpoint.seed,
-        "per_replica": _per_replica(layout),
-    }
     with (
         staged(path, lambda: _require_replaceable(path)) as new,
         durable(new) as file,
         zipfile.ZipFile(file, "w") as archive,
     ):
-        archive.writestr(zipfile.ZipInfo(HEADER), json.dumps(header))
-        for name, array in checkpoint.tensors.items():
+        archive.writestr(zipfile.ZipInfo(HEADER), json.dumps(header_of(layout, progress)))
+        for name, array in tensors.items():
             with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
                 np.save(member, array, allow_pickle=False)
 
@@ -53,11 +49,17 @@ def _require_replaceable(path: Path) -> None:
         raise MeshpassError(f"{path} exists and is not a checkpoint, so it is never replaced. Choose another name")
 
 
-def read(path: Path, layout: StateLayout) -> Checkpoint:
-    """With the tensors for this job, all checked."""
+def read(path: Path, layout: StateLayout) -> tuple[dict[str, Array], Progress]:
     header, arrays = _opened(path)
+    return for_job(path, layout, arrays, header["per_replica"]), Progress(header["updates"], header.get("seed"))
+
+
+def for_job(
+    path: Path, layout: StateLayout, arrays: Mapping[str, Array], per_replica: Mapping[str, int]
+) -> dict[str, Array]:
+    """The tensors for this job, all checked."""
     try:
-        return Checkpoint(_for_job(layout, arrays, header["per_replica"]), header["updates"], header.get("seed"))
+        return _for_job(layout, arrays, per_replica)
     except MeshpassError as error:
         raise MeshpassError(f"{path} does not fit this job: {error}") from error
 
@@ -74,13 +76,17 @@ def _opened(path: Path) -> tuple[dict[str, Any], dict[str, Array]]:
         raise MeshpassError(f"cannot read {path}: {error.strerror or error}") from error
     except _DAMAGE as error:
         raise MeshpassError(f"{path} is damaged, or is not a checkpoint that Trainer.save wrote: {error}") from error
-    kinds: dict[str, Any] = {"format": int, "updates": int, "per_replica": dict, "seed": int | None}
+    require_header(path, header)
+    return header, arrays
+
+
+def require_header(path: Path, header: Any, **more: type) -> None:
+    kinds: dict[str, Any] = {"format": int, "updates": int, "per_replica": dict, "seed": int | None, **more}
     version = header.get("format") if isinstance(header, dict) else None
     if isinstance(version, int) and version > FORMAT:
         raise MeshpassError(f"{path} has format {version}, and this meshpass reads {FORMAT}. Upgrade meshpass")
     if version is None or not all(isinstance(header.get(key), kind) for key, kind in kinds.items()):
         raise MeshpassError(f"{path} is damaged: {HEADER} has the wrong form")
-    return header, arrays
 
 
 def _for_job(layout: StateLayout, arrays: Mapping[str, Array], per_replica: Mapping[str, int]) -> dict[str, Array]:

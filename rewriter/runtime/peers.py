@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from ..errors import MeshpassError
 from .connections import Message, connections_of
@@ -47,6 +48,24 @@ class Peers:
             with self._waiting_for(rank, call):
                 self._connections.to(rank, self.timeout).send(replies(position), self.timeout)
         return replies(0)
+
+    def attempt_together(
+        self, call: str, action: Callable[[], Any], conclude: Callable[[list[Any]], None] = lambda _: None
+    ) -> None:
+        """Every rank acts, and rank 0 concludes from their JSON results. If any fails, all raise its error."""
+
+        def decide(messages: list[Message]) -> Replies:
+            for message in messages:
+                if "failure" in message.header:
+                    raise MeshpassError(message.header["failure"])
+            conclude([message.header["result"] for message in messages])
+            return lambda _: Message()
+
+        try:
+            report = {"result": action()}
+        except MeshpassError as error:
+            report = {"failure": str(error)}
+        self.gather_and_reply(call, Message(report), decide)
 
     def _ask(self, first: int, call: str, message: Message) -> Message:
         with self._waiting_for(first, call):

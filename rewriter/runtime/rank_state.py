@@ -71,6 +71,11 @@ class RankState:
         names = {key: self._copies[key][0] for key in keys}
         return {key: widened(np.array(self._tensor(name))) for key, name in names.items() if self._has_value(name)}
 
+    def shapes(self, keys: Iterable[str]) -> dict[str, list[int]]:
+        """Of what `read` would give."""
+        names = {key: self._copies[key][0] for key in keys}
+        return {key: self._tensor(name).shape() for key, name in names.items() if self._has_value(name)}
+
     def write(self, key: str, shard: Array) -> None:
         values = dict.fromkeys(self._copies.get(key, ()), shard)
         if self._has_whole_copy(key):

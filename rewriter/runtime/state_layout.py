@@ -1,7 +1,8 @@
 """Where each whole tensor lies among the ranks. Only rank 0 keeps this."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,12 @@ import numpy as np
 from ..errors import MeshpassError
 from ..ir import BATCH_AXIS, Mesh, ProcessGroup, Shape
 from ..ir.manifest import StateEntry
-from ..ir.shards import Sharding, shard_index, whole_shape
+from ..ir.shards import DimShards, Sharding, shard_index, whole_shape
 from ..syntax import suggestion
 from .backend import Array, widened
 from .rank_state import SERIAL
+
+Spans = list[list[tuple[int, int]]]  # by dimension, the stretches of a whole tensor that a shard joins
 
 
 @dataclass
@@ -29,8 +32,11 @@ class Tensor:
 
     @property
     def shape(self) -> Shape:
+        return self.shape_from(self.shard)
+
+    def shape_from(self, shard: Shape) -> Shape:
         stacked = (self.replicas.size,) if self.replicas else ()
-        return stacked + whole_shape(self.sharding, self.shard)
+        return stacked + whole_shape(self.sharding, shard)
 
     def index(self, rank: int) -> tuple[Any, ...]:
         """Of the shard that a rank gives."""
@@ -38,8 +44,23 @@ class Tensor:
 
     def needed_index(self, rank: int) -> tuple[Any, ...]:
         """Of what a rank needs to set all its copies."""
+        return self._index(rank, self._needed_sharding())
+
+    def spans(self, rank: int, whole: Shape) -> Spans:
+        """As `index`, but a replica's value keeps the axis along which the replicas are stacked."""
+        return self._spans(rank, whole, self.sharding)
+
+    def needed_spans(self, rank: int, whole: Shape) -> Spans:
+        return self._spans(rank, whole, self._needed_sharding())
+
+    def _needed_sharding(self) -> Sharding:
         unsliced = [dim if dim and dim.group.name != BATCH_AXIS else None for dim in self.sharding]
-        return self._index(rank, unsliced if self.has_whole_copy else self.sharding)
+        return unsliced if self.has_whole_copy else self.sharding
+
+    def _spans(self, rank: int, whole: Shape, sharding: Sharding) -> Spans:
+        dims = chain([DimShards(self.replicas)] if self.replicas else [], sharding, repeat(None))
+        ranges = (dim.spans(rank, size) if dim else [range(size)] for size, dim in zip(whole, dims))
+        return [[(span.start, span.stop) for span in spans] for spans in ranges]
 
     def _index(self, rank: int, sharding: Sharding) -> tuple[Any, ...]:
         replica = (self.replicas.position(rank),) if self.replicas else ()
@@ -83,8 +104,12 @@ class StateLayout:
             hint = near or " Names are those of the serial program's variables"
             raise MeshpassError(f"the job has no state named {listed(unknown)}.{hint}")
         wholes = {key: self._fitted(key, value) for key, value in given.items() if not self.tensors[key].derived}
+        return {key: wholes[origin] for key, origin in self.origins(wholes).items()}
+
+    def origins(self, given: Collection[str]) -> dict[str, str]:
+        """For each tensor that the given ones set, the one whose value it takes."""
         # A master that the serial program has of its own would undo new weights at the first update.
-        return {master: wholes[key] for key, master in self._masters.items() if key in wholes} | wholes
+        return {master: key for key, master in self._masters.items() if key in given} | {key: key for key in given}
 
     def _fitted(self, key: str, given: Any) -> Array:
         tensor, name = self.tensors[key], name_of(key)
@@ -127,6 +152,10 @@ class StateLayout:
             derived=all(found["derived"] for found in held.values()),
             has_whole_copy=any(found["has_whole_copy"] for found in held.values()),
         )
+
+
+def shape_of(spans: Spans) -> Shape:
+    return tuple(sum(stop - start for start, stop in dim) for dim in spans)
 
 
 def name_of(key: str) -> str:

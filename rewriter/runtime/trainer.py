@@ -4,7 +4,7 @@ import hashlib
 import logging
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
@@ -18,22 +18,22 @@ from ..files.load import Stored, load_job
 from ..files.manifest import manifest_text
 from ..ir import Program, dtype_name
 from ..ir.schedule import with_ranges
-from . import checkpoints, refusals
+from . import refusals
 from .backend import Array
 from .batches import Feed, micro_batches, open_sizes, sample_counts
-from .checkpoints import Checkpoint
+from .checkpoints import Progress
 from .connections import Message
 from .device import open_device
 from .device.half import half_dtypes
 from .evaluation import forward_program
+from .job_state import JobState
 from .launch import this_process
 from .peers import Peers, Replies
-from .rank_state import SERIAL, RankState
+from .rank_state import RankState
 from .seeds import Seeds
 from .stage_runner import StageRunner
 from .stages import from_all_stages, joined_stages, line_of
-from .state_layout import StateLayout, listed, name_of
-from .tied import by_variable
+from .state_layout import listed
 from .whole_loss import WholeLoss
 
 _LOG = logging.getLogger("meshpass")
@@ -93,16 +93,15 @@ class Trainer:
         self._evaluations: dict[tuple[str, ...], tuple[Program, Any]] = {}  # by what they fetch; and as loaded
         if programs["startup"].ops:
             self._device.run(self._device.load(programs["startup"]), self._held.scope, "start the job")
-        plan = self._peers.gather_and_reply("Trainer", Message(self._held.inventory()), self._plan).header
-        self._sent, self._rates, self._unset = plan["sent"], plan["rates"], set(plan["unset"])
-        self._stand_ins, self._keys, self._seeds.seed = set(plan["stand_ins"]), plan["keys"], plan["seed"]
+        self._state = JobState(self._held, self._manifest, self._peers, self._seeds.seed)
+        self._seeds.seed = self._state.first_seed
 
     def update(self, feed: Feed) -> float:
         """Run all the micro-steps of one update on this replica's share of its batch.
 
         Returns, on every rank, the loss of the whole batch.
         """
-        self._require_between_updates("update")
+        self._state.require_between_updates("update")
         self._require_operands(feed, [self._loss()], self._feeds)
         parts, sizes = micro_batches(feed, self._variables, self.micro_steps), open_sizes(feed, self._variables)
         self._peers.gather_and_reply("update", Message({"sizes": sizes}), _require_equal_shares)
@@ -169,60 +168,35 @@ class Trainer:
 
     def set_learning_rate(self, rate: float) -> None:
         """The optimizer's rate from the next update on. A parameter's own multiplier still applies."""
-        for name, writer in self._rates.items():
-            if writer is not None:
-                raise MeshpassError(f"the program has a schedule of its own: {name} comes from {writer}")
-        if len(self._rates) != 1:
-            several = f"several learning rates ({listed(self._rates)}). Give each to set_state"
-            raise MeshpassError(f"the program has {several if self._rates else 'no learning rate'}")
-        if not 0 <= rate < math.inf:
-            raise MeshpassError(f"a learning rate is finite and not negative, so it cannot be {rate}")
-        (name,) = self._rates
-        self._held.fill(SERIAL + name, rate)
-        self._unset.discard(SERIAL + name)
+        self._state.set_learning_rate(rate)
 
     def state(self) -> dict[str, Array]:
         """On every rank: parameters, moments and statistics, whole and under their serial names."""
-
-        def join(messages: list[Message]) -> Replies:
-            wholes = self._layout.joined([message.arrays for message in messages])
-            return lambda _: Message(arrays=wholes)
-
-        own = self._held.read(key for key in self._sent if key.startswith(SERIAL))
-        wholes = self._peers.gather_and_reply("state", Message(arrays=own), join).arrays
-        return {name_of(key): value for key, value in wholes.items()}
+        return self._state.whole()
 
     def state_dict(self) -> dict[str, Array]:
         """On every rank: what the exported layer's `set_state_dict` takes. For a static program, all of `state`."""
-        self._require_weights()
-        state = self.state()
-        return {key: state[name] for key, name in self._keys.items() if name in state} if self._keys else state
+        return self._state.state_dict()
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Replace some or all of `state` or `state_dict`. Rank 0's values go to every rank; the others may give {}."""
+        self._resume(self._state.set(state, Progress(self.updates, self._seeds.seed)))
 
-        def accepted() -> Checkpoint:
-            given = by_variable(state, self._keys)
-            wholes = self._layout.accepted({f"{SERIAL}{name}": value for name, value in given.items()})
-            return Checkpoint(wholes, self.updates, None)
+    def save(self, path: str | os.PathLike[str], *, sharded: bool = False) -> None:
+        """Write a checkpoint. An earlier one there is replaced in one step.
 
-        self._hand_out("set_state", accepted)
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Rank 0 writes a checkpoint, as one file. An earlier checkpoint there is replaced in one step."""
-
-        def write(messages: list[Message]) -> Replies:
-            wholes = self._layout.joined([message.arrays for message in messages])
-            checkpoints.write(Path(path), self._layout, Checkpoint(wholes, self.updates, self._seeds.seed))
-            return lambda _: Message()
-
-        self._require_state()
-        self._require_between_updates("save")
-        self._peers.gather_and_reply("save", Message(arrays=self._held.read(self._sent)), write)
+        Rank 0 writes it as one file. With `sharded`, each rank writes its own shards into a folder on a shared disk.
+        """
+        self._state.save(Path(path), Progress(self.updates, self._seeds.seed), sharded)
 
     def load(self, path: str | os.PathLike[str]) -> None:
-        """Resume from a checkpoint of any job of the same serial program. Only rank 0 reads the file."""
-        self._hand_out("load", lambda: checkpoints.read(Path(path), self._layout))
+        """Resume from a checkpoint of any job of the same serial program, in either form."""
+        self._resume(self._state.load(Path(path)))
+
+    def _resume(self, progress: Progress) -> None:
+        self.updates = progress.updates
+        if progress.seed is not None:
+            self._seeds.seed = progress.seed
 
     def _run(self, program: Any, doing: str, feed: Feed, fetch: Sequence[str]) -> dict[str, Array]:
         with self._seeded(self._held.micro_step()):
@@ -288,29 +262,6 @@ class Trainer:
 
         return self._peers.gather_and_reply(call, Message(arrays={} if self.replica else values), share).arrays
 
-    def _hand_out(self, call: str, source: Callable[[], Checkpoint]) -> None:
-        def distribute(_: list[Message]) -> Replies:
-            wholes, updates, seed = source()
-            header = {"set": list(wholes), "updates": updates, "seed": self._seeds.seed if seed is None else seed}
-            return lambda rank: Message(header, self._layout.shards(wholes, rank))
-
-        self._require_between_updates(call)
-        header, shards = self._peers.gather_and_reply(call, Message(), distribute)
-        for key, shard in shards.items():
-            self._held.write(key, shard)
-        self._unset.difference_update(header["set"])
-        self.updates, self._seeds.seed = header["updates"], header["seed"]
-
-    def _plan(self, messages: list[Message]) -> Replies:
-        inventories = [message.header for message in messages]
-        self._layout = StateLayout(self._manifest.state, self._mesh, inventories)
-        rates = {name: writer for inventory in inventories for name, writer in inventory["rates"].items()}
-        unset = {key for inventory in inventories for key, found in inventory["tensors"].items() if found["unset"]}
-        stand_ins = {key for inventory in inventories for key in inventory["stand_ins"]}
-        keys = {key: name for inventory in inventories for key, name in inventory["keys"].items()}
-        common = {"rates": rates, "unset": sorted(unset | stand_ins), "stand_ins": sorted(stand_ins), "keys": keys}
-        return lambda rank: Message({"sent": self._layout.sent_by(rank), "seed": self._seeds.seed, **common})
-
     def _require_one_job(self) -> None:
         """Machines that each have a copy of the folder may have different ones."""
 
@@ -324,7 +275,7 @@ class Trainer:
         self._peers.gather_and_reply("Trainer", Message({"job": digest}), compare)
 
     def _require_operands(self, feed: Feed, fetch: Sequence[str], needed: set[str]) -> None:
-        self._require_state()
+        self._state.require_complete()
         if isinstance(fetch, str):
             raise MeshpassError("fetch is a list of names, not one name")
         if unknown := {*feed, *fetch} - self._variables.keys():
@@ -333,32 +284,6 @@ class Trainer:
             raise MeshpassError(f"{listed(state)} is state, not a feed. Use set_state or set_learning_rate")
         if missing := needed - feed.keys():
             raise MeshpassError(f"the feed lacks {listed(missing)}")
-
-    def _require_weights(self) -> None:
-        if lacking := set(map(name_of, self._unset & self._stand_ins)) - self._rates.keys():
-            raise MeshpassError(
-                f"the job lacks the layer's weights for {listed(lacking)}. "
-                "Call set_state(layer.state_dict()) or load first"
-            )
-
-    def _require_state(self) -> None:
-        self._require_weights()
-        if self._unset & self._stand_ins:
-            raise MeshpassError(
-                "the optimizer had an LRScheduler, which lives in Python. "
-                "Call set_learning_rate(scheduler()) before each update"
-            )
-        if self._unset:
-            raise MeshpassError(
-                f"no startup gives a value to {listed(map(name_of, self._unset))}. "
-                "Call load or set_state first, or write the job again with --startup"
-            )
-
-    def _require_between_updates(self, call: str) -> None:
-        if done := self._held.micro_step():
-            raise MeshpassError(
-                f"cannot {call} after {done} of an update's {self.micro_steps} micro-steps. Finish the update first"
-            )
 
 
 def _feeds_of(main: Program) -> set[str]:

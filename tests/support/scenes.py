@@ -170,11 +170,15 @@ def peak(job, batch):
     return paddle.base.core.host_memory_stat_peak_value("Allocated", 0)
 
 
-if __name__ == "__main__":
+def play(scenes):
     plan = pickle.loads(Path("plan.pickle").read_bytes())
     results = {}
     for title, (scene, *arguments) in plan.items():
         print(title, flush=True)
         options = arguments.pop() if scene == "train" else {}
-        results[title] = globals()[scene](*arguments, **options)
+        results[title] = scenes[scene](*arguments, **options)
     Path(f"rank{os.environ['PADDLE_TRAINER_ID']}.pickle").write_bytes(pickle.dumps(results))
+
+
+if __name__ == "__main__":
+    play(globals())
