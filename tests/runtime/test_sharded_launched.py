@@ -26,12 +26,23 @@ STAGE_3 = "dp=4", "sharding:stage=3"
 TWO_AXES = "dp=2,mp=2", "tensor-parallel", "sharding:stage=2"
 SKIPPING = "dp=4", "data-parallel:skip=linear_0.w_0"
 BFLOAT16 = "amp:level=o2,dtype=bfloat16"
+
+
+def fused_attention():
+    """One weight for query, key and value, which is sharded in three sections."""
+
+    def attention(x):
+        return variants.output(variants.attend(*map(variants.heads, linear(x, 3 * variants.HIDDEN).chunk(3, axis=-1))))
+
+    return variants.layer_with(attention)
+
+
 # Title -> model, the job that saves, the job that resumes
 EXACT = {
     "stages to stage 3": ("gpt", STAGES, STAGE_3),
     "vocabulary to stages": ("gpt", ("dp=2,mp=2", "tensor-parallel:vocab=true", "sharding:stage=3"), STAGES),
-    "sections to whole": (variants.fused_and_sliced, TWO_AXES, STAGE_3),
-    "whole to sections": (variants.fused_and_sliced, STAGE_3, TWO_AXES),
+    "sections to whole": (fused_attention, TWO_AXES, STAGE_3),
+    "whole to sections": (fused_attention, STAGE_3, TWO_AXES),
     "slices": (lopsided(), STAGE_3, ("dp=4", "sharding:stage=3,degree=2")),
 }
 MOVES = EXACT | {
