@@ -179,6 +179,6 @@ class Subject:
 
 
 def _is_models(op: Op, variables: dict[str, Var]) -> bool:
-    """An op of the model, or one that stands in for such an op and makes its result."""
-    results = filter(None, map(variables.get, op.writes))
-    return op.origin is None or any(not var.inserted and var.identity.gradient_of is None for var in results)
+    """An op of the model, or one that stands in for such an op and makes its result, in whatever layout."""
+    results = [var.identity for var in filter(None, map(variables.get, op.writes))]
+    return op.origin is None or any(result.stands_for and result.gradient_of is None for result in results)

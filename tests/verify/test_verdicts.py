@@ -305,6 +305,18 @@ def test_a_0d_parameter_behind_a_clip(model, arguments):
     verdict("equal", model(learned_temperature), rewrite(model(learned_temperature), *arguments))
 
 
+def clipped_by_norm():
+    return classify(paddle.tanh(linear(features(), 16))), momentum(grad_clip=nn.ClipGradByNorm(0.05))
+
+
+def test_a_gradient_whose_clip_gives_another_layout_reaches_the_update(model):
+    serial = model(clipped_by_norm)
+    shards = "--shard", "linear_0.w_0=-,mp", "--shard", "clip_by_norm_1.tmp_0=-,-"
+    job = rewrite(serial, *shards, *SPLIT)
+    assert b"clip_by_norm_1.tmp_0.local.square" in (job / "rank0/main.pdmodel").read_bytes()
+    verdict("equal", serial, job)
+
+
 def test_every_broadcast_of_a_tensor_parallel_startup_is_needed(model, tmp_path):
     serial, job = model("gpt_dropout"), rewrite(model("gpt_dropout"), *SPLIT)
     startup = descs.load(job / "rank0/startup.pdmodel")
