@@ -67,8 +67,11 @@ def require_update_from_gradients(step: Step) -> None:
     for op in step.schedule + step.update:
         for name in filter(suspects.__contains__, step.flow.reads[op]):
             if name not in derived and _depends_on_batch(step, name, op):
+                # amp checks the gradient first, but the op to change is the model's own.
+                own = (each for each in step.update if each.origin is None and name in step.flow.reads[each])
+                reader = op if op.origin is None else next(own, op)
                 raise MeshpassError(
-                    f"{op} is part of the update but reads {name}, which differs from one micro-batch to "
+                    f"{reader} is part of the update but reads {name}, which differs from one micro-batch to "
                     "another and is not a parameter's gradient. Compute that outside the program"
                 )
         if step.phase[op] is Phase.UPDATE:

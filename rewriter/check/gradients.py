@@ -7,7 +7,7 @@ from typing import NamedTuple
 from .. import ops as table
 from ..analysis.dataflow import flow_of
 from ..analysis.phases import Phase, phases
-from ..ir import BATCH_AXIS, Op, Program
+from ..ir import BATCH_AXIS, Op, Program, Var
 from ..ir.identity import gradients_in
 from ..ir.layout import Reduction
 from ..ops import Trait, exchange_of
@@ -68,8 +68,14 @@ def gradient_diagnostics(
     yield from _unsummed({name: use for name, use in uses.items() if name not in local}, axis, expected)
     for name in carried:
         var = program.vars.get(name)
-        if var is not None and var.persistable and var.inserted and (writers := flow.writers(name)):
+        if var is not None and _may_accumulate(var) and (writers := flow.writers(name)):
             yield Diagnostic("gradient", writers[0], f"adds gradients to {name}, which is not cleared after the update")
+
+
+def _may_accumulate(var: Var) -> bool:
+    """State that a pass added, other than a master, which an update by hand adds gradients to for good."""
+    is_master = var.identity.stands_for is not None and var.identity.gradient_of is None
+    return var.persistable and var.inserted and not is_master
 
 
 def _carries(op: Op) -> bool:

@@ -40,6 +40,17 @@ def test_an_update_by_hand_beside_an_optimizer_is_refused(model, arguments):
     assert "is part of the update but reads" in refusal("apply", model(partly_by_hand), *arguments)
 
 
+def test_the_refusal_names_the_update_by_hand_and_not_the_overflow_check_before_it(model):
+    message = refusal("apply", model(partly_by_hand), "-p", "amp:dtype=float16", *MERGE)
+    assert "gradient-merge: scale (" in message
+
+
+def test_check_does_not_take_a_master_that_is_updated_by_hand_for_an_accumulator(model):
+    job = rewrite(model(partly_by_hand), "-p", "amp:dtype=float16,level=o2,init_loss_scaling=64")
+    assert report("check", job)["findings"] == []
+    compare.assert_trains_alike(model(partly_by_hand), job, "float16")
+
+
 def test_a_moving_average_and_its_counter_move_once_for_each_update(model):
     serial = model(moving_average)
     compare.assert_trains_alike(serial, rewrite(serial, *MERGE, *REPLICATE))
