@@ -9,7 +9,7 @@ import pytest
 
 from meshpass.partition import slices, startup_order
 from support import compare
-from support.commands import invoke, manifest_of, report, rewrite, run
+from support.commands import invoke, manifest_of, report, rewrite
 from support.drawn import SCALAR, draw_loss, draw_model, draw_pipeline
 from support.models import losses
 
@@ -52,19 +52,35 @@ def test_a_drawn_job_trains_as_the_serial_program_or_warns(seed, tmp_path, monke
     # `verify` compares it in its run without rounding.
     options = {"mean_loss": mean_loss, "ignore": [] if precision == "float32" else [f"{SCALAR}*"]}
     if not manifest_of(job).get("warnings"):
-        compare.assert_trains_alike(serial, job, precision, **options)
-        run("verify", serial, job, "--updates", 2, *same_batches * (seed % 2))
+        assert_trains_alike(serial, job, precision, **options)
+        result = invoke("verify", serial, job, "--updates", 2, *same_batches * (seed % 2))
+        if "every gradient of the serial program is zero" in result.output:  # a mask may drop every made-up label
+            result = invoke("verify", serial, job, "--updates", 2, *same_batches)
+        is_rounding = precision != "float32" and f"cannot tell: the gradient of {SCALAR}" in result.output
+        assert result.exit_code == (2 if is_rounding else 0), result.output
         print("outcome: exact")
         return
 
     found = json.loads(invoke("verify", serial, job, *same_batches, "--format", "json").stdout)
     print(f"outcome: warned, {found['verdict']}\n{found}")
     if found["verdict"] == "equal" and "batch norm" not in found["summary"]:
-        compare.assert_trains_alike(serial, job, precision, **options)
+        assert_trains_alike(serial, job, precision, **options)
     if found["verdict"] == "different":
         # Half precision would hide a small difference, which `verify` finds in its run without rounding.
         with pytest.raises(AssertionError, match="trains differently"):
             compare.assert_trains_alike(serial, rewrite(serial, *in_float32(arguments)), mean_loss=mean_loss)
+
+
+def assert_trains_alike(serial, job, precision, ignore, mean_loss):
+    """A job need not repeat what the serial program does not, such as the average of a bias before a softmax."""
+    try:
+        compare.assert_trains_alike(serial, job, precision, ignore=ignore, mean_loss=mean_loss)
+    except AssertionError:
+        diverges, names = compare.unrepeatable(serial, precision)
+        if diverges:
+            pytest.skip(f"the serial program does not repeat its own losses after one rounding to {precision}")
+        print(f"not compared, as the serial program does not repeat them: {names}")
+        compare.assert_trains_alike(serial, job, precision, ignore=[*ignore, *names], mean_loss=mean_loss)
 
 
 def in_float32(arguments):

@@ -24,6 +24,10 @@ class SerialRun:
     end: dict
     yardsticks: dict
 
+    def limit(self, name, tolerance):
+        """A tensor that barely moves is still stored with float32's own rounding."""
+        return tolerance * self.yardsticks[name] + np.finfo("float32").eps * distance(self.end[name], 0)
+
 
 def distance(a, b):
     return float(np.linalg.norm(np.ravel(a).astype("float64") - np.ravel(b)))
@@ -83,11 +87,33 @@ def assert_trains_alike(serial_folder, job_folder, precision="float32", *, split
         np.testing.assert_allclose(end[name], serial.end[name], rtol=HALF_STEPS[precision], atol=2.0**-24)
     for name in names:
         error, yardstick = distance(end[name], serial.end[name]), serial.yardsticks[name]
-        # A tensor that barely moves is still stored with float32's own rounding.
-        rounding = np.finfo("float32").eps * distance(serial.end[name], 0)
-        if not error <= tolerance * yardstick + rounding:
+        if not error <= serial.limit(name, tolerance):
             faults.append(f"{name} is off by {error:.3g} after moving {yardstick:.3g}")
     if mean_loss and not np.allclose(losses, serial.losses, rtol=loss_tolerance, atol=0):
         faults.insert(0, f"the losses are {losses}, not {serial.losses}")
     assert not faults, f"the job trains differently, in {len(faults)} places:\n" + "\n".join(faults[:10])
     return job
+
+
+def unrepeatable(serial_folder, precision, runs=6):
+    """What the serial program itself does not repeat within the limits, from parameters that are one rounding off.
+
+    Returns whether that holds for its losses, and the tensors for which it does.
+    """
+    loss_tolerance, tolerance = TOLERANCES[precision]
+    serial, step = serial_run(Path(serial_folder)), HALF_STEPS.get(precision, np.finfo("float32").eps)
+    random, diverges, names = np.random.default_rng(0), False, set()
+    for _ in range(runs):
+        cluster = Cluster(serial_folder)
+        (rank,) = cluster.ranks
+        for name in (var.name for var in rank.main.blocks[0].vars if var.is_parameter):
+            value = rank[name]
+            rank[name] = np.asarray(value * (1 + random.uniform(-step, step, value.shape)), value.dtype)
+        start = cluster.state()
+        losses = [cluster.step(batch) for batch in serial.batches]
+        for name, end in cluster.state().items():
+            diverges |= not np.isfinite(end).all()
+            if distance(end - (start[name] - serial.start[name]), serial.end[name]) > serial.limit(name, tolerance):
+                names.add(name)
+        diverges |= not np.allclose(losses, serial.losses, rtol=loss_tolerance, atol=0)
+    return diverges, sorted(names)
