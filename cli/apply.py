@@ -12,6 +12,7 @@ from meshpass.errors import MeshpassError
 
 from .shared import (
     batch_option,
+    cluster_option,
     format_option,
     full_option,
     max_memory_option,
@@ -23,7 +24,9 @@ from .shared import (
 
 if TYPE_CHECKING:
     from meshpass.costs import Costs
+    from meshpass.costs.cluster import Cluster
     from meshpass.emit.lowered import Lowered
+    from meshpass.files.recipe import Recipe
     from meshpass.ir.job import Job
     from meshpass.verify.result import Verdict
 
@@ -53,6 +56,7 @@ if TYPE_CHECKING:
 @click.option("--report", type=Path, metavar="FILE", help="Also write a report: .md, .html, .json or .txt.")
 @batch_option
 @max_memory_option
+@cluster_option()
 @click.option("--verify", is_flag=True, help="Simulate the job beside PROGRAM first, and write it only if they agree.")
 @click.option("--strict", is_flag=True, help="Write no job, and exit with 1, if there is a warning.")
 @click.option("--check", is_flag=True, help="Write no job, and exit with 1 if OUT is out of date.")
@@ -65,7 +69,11 @@ def apply(**arguments: Any) -> None:
     Example:
       meshpass apply example:gpt --mesh dp=4 -p data-parallel -p gradient-merge:steps=4 -o job
     """
-    _Apply(**arguments).run()
+    from meshpass.files.recipe import gather
+
+    given = _Apply(**arguments)
+    plan = gather(given.recipe, given.mesh, given.shards, given.specs)
+    replace(given, batch=given.batch or plan.batch).run(plan)
 
 
 @dataclass(frozen=True)
@@ -86,23 +94,22 @@ class _Apply:
     report: Path | None
     batch: int | None
     max_memory: int | None
+    cluster: "Cluster | None"
     verify: bool
     strict: bool
     check: bool
     timing: bool
     output_format: str
 
-    def run(self) -> None:
+    def run(self, plan: "Recipe") -> None:
         from meshpass.driver import rewrite
         from meshpass.emit.lowered import Lowered
         from meshpass.files.load import load_job
-        from meshpass.files.recipe import gather
         from meshpass.files.save import require_rank
 
         from .budget import cost_notes, over_budget
         from .render.progress import Progress
 
-        plan = gather(self.recipe, self.mesh, self.shards, self.specs)
         self._require_outputs()
         with Progress() as progress:
             progress.stage("reading")
@@ -129,7 +136,7 @@ class _Apply:
                 progress.stage("checking the output" if self.check else "writing")
                 self._deliver(lowered, self.out, notes, failures)
             progress.stage("comparing")
-            with_costs = bool(plan.passes) or self.stat or self.batch is not None or self.max_memory is not None
+            with_costs = bool(plan.passes) or self.stat or (self.batch, self.max_memory, self.cluster) != (None,) * 3
             notes += cost_notes(costs[1], self.batch) if with_costs else []
             report = self._report(before, lowered, costs, notes)
         self._show(report, with_costs, verdict, failures)
@@ -190,7 +197,7 @@ class _Apply:
 
         # The terminal's table has no row for startup, so it is measured only where it is judged or recorded.
         wanted = self.max_memory is not None or self.report is not None or self.output_format != "terminal"
-        measure = partial(costs_of, batch=self.batch or 1, with_startup=wanted)
+        measure = partial(costs_of, batch=self.batch or 1, with_startup=wanted, cluster=self.cluster)
         return measure(Lowered(before)), measure(lowered, only=self.rank)
 
     def _report(self, before: "Job", lowered: "Lowered", costs: "tuple[Costs, Costs]", notes: list[str]) -> "Report":

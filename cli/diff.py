@@ -1,10 +1,16 @@
 """`meshpass diff`."""
 
+from typing import TYPE_CHECKING
+
 import click
 
 from meshpass.errors import MeshpassError
 
-from .shared import batch_option, format_option, full_option, require_stat_alone, say_all
+from .shared import batch_option, cluster_option, format_option, full_option, require_stat_alone, say_all
+
+if TYPE_CHECKING:
+    from meshpass.costs.cluster import Cluster
+
 
 Globs = tuple[str, ...]
 _ROLES = click.Choice(["forward", "backward", "optimize", "schedule", "loss"], case_sensitive=False)
@@ -21,6 +27,7 @@ _ROLES = click.Choice(["forward", "backward", "optimize", "schedule", "loss"], c
 @click.option("--role", "roles", type=_ROLES, multiple=True, help="Only ops with this role.")
 @click.option("--var", "variables", metavar="GLOB", multiple=True, help="Only this variable, and the ops that use it.")
 @batch_option
+@cluster_option()
 @click.option("--exit-code", is_flag=True, help="Exit with 1 if anything differs.")
 @format_option("markdown", "html")
 def diff(
@@ -30,6 +37,7 @@ def diff(
     full: bool,
     stat: bool,
     batch: int | None,
+    cluster: "Cluster | None",
     exit_code: bool,
     output_format: str,
     **filters: Globs,
@@ -57,14 +65,17 @@ def diff(
     old = Side(a)
     new = old if b is None else Side(b)
     selection = Selection(**filters)
-    costs, tables = None, stat or batch is not None
+    costs, tables = None, stat or batch is not None or cluster is not None
     with Progress() as progress:
         progress.stage("comparing")
         difference, (first, second), notes = compare_sides(old, new, ranks, selection)
         if tables or output_format in ("markdown", "html"):
             progress.stage("measuring")
             only = (first, second) if ranks else (None, None)
-            costs = costs_of(old, batch or 1, only[0]), costs_of(new, batch or 1, only[1])
+            costs = (
+                costs_of(old, batch or 1, only[0], cluster=cluster),
+                costs_of(new, batch or 1, only[1], cluster=cluster),
+            )
     settings = [] if selection else settings_that_differ(old, new)
     notes += settings
     if costs is not None:

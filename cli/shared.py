@@ -3,11 +3,14 @@
 import os
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
 from meshpass.errors import MeshpassError
+
+if TYPE_CHECKING:
+    from meshpass.costs.cluster import Cluster
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -32,6 +35,20 @@ def _size(text: str) -> int:
 max_memory_option = click.option(
     "--max-memory", type=_size, metavar="SIZE", help="Exit with 1 if the fullest rank needs more, as in 40GB."
 )
+
+
+def _cluster(context: click.Context, _: click.Parameter, text: str | None) -> "Cluster | None":
+    if text is None or context.resilient_parsing:
+        return None
+    from meshpass.costs.cluster import cluster_of
+
+    return cluster_of(text)
+
+
+def cluster_option(*, required: bool = False) -> Callable[[Command], Command]:
+    purpose = "The machines" if required else "Estimate the step time on these machines"
+    words = f"{purpose}: a name such as 64xA100-80GB, or a TOML file."
+    return click.option("--cluster", callback=_cluster, required=required, metavar="CLUSTER", help=words)
 
 
 def format_option(*more: str) -> Callable[[Command], Command]:

@@ -1,17 +1,30 @@
 """`meshpass stats`."""
 
+from typing import TYPE_CHECKING
+
 import click
 
-from .shared import batch_option, format_option, max_memory_option, print_json, say
+from .shared import batch_option, cluster_option, format_option, max_memory_option, print_json, say
+
+if TYPE_CHECKING:
+    from meshpass.costs.cluster import Cluster
 
 
 @click.command(short_help="Count ops, parameters, FLOPs, memory and traffic.")
 @click.argument("program")
 @batch_option
 @max_memory_option
+@cluster_option()
 @click.option("--rank", type=int, help="Measure this rank of a job alone.")
 @format_option()
-def stats(program: str, batch: int | None, max_memory: int | None, rank: int | None, output_format: str) -> None:
+def stats(
+    program: str,
+    batch: int | None,
+    max_memory: int | None,
+    cluster: "Cluster | None",
+    rank: int | None,
+    output_format: str,
+) -> None:
     """Show what PROGRAM or a job costs: its ops and FLOPs, and each rank's memory and traffic."""
     from meshpass.costs import costs_of
     from meshpass.files.load import Stored
@@ -25,7 +38,7 @@ def stats(program: str, batch: int | None, max_memory: int | None, rank: int | N
     require_rank(stored.ranks, rank)
     with Progress() as progress:
         progress.stage("measuring")
-        costs = costs_of(stored, batch or 1, rank)
+        costs = costs_of(stored, batch or 1, rank, cluster=cluster)
     excess = over_budget(costs, batch, max_memory)
     if output_format == "json":
         print_json(costs.to_json())

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from meshpass.costs import Costs
 from meshpass.costs.rank import RankCosts
+from meshpass.costs.time import StepTime
 from meshpass.diffing import CHANGE_KINDS, Diff, Tally, elided, printable
 from meshpass.ir.manifest import Manifest
 from meshpass.ir.schedule import BACKWARD, FORWARD, in_flight
@@ -55,7 +56,23 @@ def cost_table(before: Costs, after: Costs) -> Table:
         row(f"{period(after)}: FLOPs", most(lambda rank: rank.flops), format_count),
         row(f"{period(after)}: sent", most(lambda rank: sum(ring.sent_bytes for ring in rank.rings.values()))),
     ]
+    if before.time and after.time:
+        # The two sides may take different numbers of batches, so a change in per cent would mislead.
+        was, now = time_figures(before.time), time_figures(after.time)
+        rows += [[f"{period(after)}: {title}", was[title], now[title], ""] for title in now]
     return Table([f"for a rank{batch_words(after)}", "before", "after", "change"], rows, range(1, 4))
+
+
+def time_figures(time: StepTime) -> dict[str, str]:
+    parts = {f"time in {part}": format_seconds(seconds) for part, seconds in time.parts.items()}
+    return {"estimated time": format_seconds(time.seconds), **parts, "FLOP utilisation": f"{time.utilisation:.0%}"}
+
+
+def time_table(costs: Costs) -> Table:
+    if costs.time is None:
+        return Table([], [], range(0))
+    header = [f"{period(costs)} on {printable(costs.time.cluster)}", ""]
+    return Table(header, list(time_figures(costs.time).items()), range(1, 2))
 
 
 def memory_table(costs: Costs) -> Table:
@@ -109,3 +126,7 @@ def batch_words(costs: Costs) -> str:
 def format_count(count: int) -> str:
     power = min((len(str(count)) - 1) // 3, 6)
     return f"{count / 1000**power:.2f} {' KMGTPE'[power]}" if power else str(count)
+
+
+def format_seconds(seconds: float) -> str:
+    return f"{seconds:,.2f} s" if seconds >= 1 else f"{seconds * 1000:.2f} ms"

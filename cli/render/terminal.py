@@ -10,7 +10,7 @@ from meshpass.diffing import Diff, counted, printable
 
 from .lines import Page, encodable
 from .rows import MARKS, rows
-from .tables import Table, batch_words, format_count, memory_table, period, ring_table
+from .tables import Table, batch_words, format_count, memory_table, period, ring_table, time_table
 
 _COLOURS = {"inserted": "green", "removed": "red", "changed": "yellow", "moved": "magenta", "peak": "bold"}
 _RULED = Box(str(SIMPLE_HEAD).replace("─", "-"), ascii=True)  # a rule under the header, in any encoding
@@ -64,4 +64,6 @@ def print_costs(costs: Costs) -> None:
     types = [[name, f"{count:,}"] for name, count in figures["ops_by_type"].items()]
     if rest := list(figures["ops_by_type"].values())[_COMMONEST:]:
         types[_COMMONEST:] = [[counted(len(rest), "other type"), f"{sum(rest):,}"]]
-    print_tables(page, Table(["type", "ops"], types, range(1, 2)), memory_table(costs), ring_table(costs))
+    print_tables(
+        page, Table(["type", "ops"], types, range(1, 2)), memory_table(costs), ring_table(costs), time_table(costs)
+    )

@@ -1,7 +1,7 @@
 """What a program or a job costs: ops, arithmetic, and each rank's memory and traffic."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..analysis.sizes import UnknownSize
@@ -9,11 +9,14 @@ from ..diffing import printable, role_name
 from ..emit.blocks import unfold
 from ..emit.lowered import Lowered
 from ..emit.spmd import SpmdProgram
+from ..errors import MeshpassError
 from ..files.load import Ranks
 from ..ir import Mesh, Program, Role
 from ..ir.manifest import Manifest
 from ..ir.schedule import bubble, with_ranges
+from .cluster import Cluster
 from .rank import Meter, RankCosts
+from .time import StepTime, step_time
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class Costs:
     ranks: list[RankCosts]
     uncosted: Counter[str]  # op types
     bubble: float | None = None  # the share of an update in which a pipeline's stage waits
+    time: StepTime | None = None  # if a cluster was given
 
     @property
     def fullest(self) -> RankCosts:
@@ -53,14 +57,29 @@ class Costs:
             "flops": max(rank.flops for rank in self.ranks),
             "peak_bytes": self.fullest.peak_bytes,
             "startup_peak_bytes": self.fullest_at_startup.startup_peak_bytes,
+            **(self.time.to_json() if self.time else {}),
             "ranks": [rank.to_json() for rank in self.ranks],
             "uncosted": counts(self.uncosted),
             "unknown_sizes": [printable(unknown.name) for unknown in self.unknown],
         }
 
 
-def costs_of(job: Ranks, batch: int, only: int | None = None, *, with_startup: bool = True) -> Costs:
-    """Of every rank, or of one. Ranks on disk are held one at a time."""
+def costs_of(
+    job: Ranks, batch: int, only: int | None = None, *, with_startup: bool = True, cluster: Cluster | None = None
+) -> Costs:
+    """Of every rank, or of one. The step time is always that of the whole job."""
+    if cluster is not None and job.mesh.ranks > cluster.devices:
+        raise MeshpassError(f"the job has {job.mesh.ranks} ranks, and {cluster.name} has room for {cluster.devices}")
+    if cluster is None:
+        return _measured(job, batch, only, with_startup, None)
+    whole = _measured(job, batch, None, with_startup, cluster)
+    phases, flops = [rank.phases for rank in whole.ranks], sum(rank.flops for rank in whole.ranks)
+    shown = whole if only is None else _measured(job, batch, only, with_startup, None)
+    return replace(shown, time=step_time(cluster, job.manifest, phases, flops))
+
+
+def _measured(job: Ranks, batch: int, only: int | None, with_startup: bool, cluster: Cluster | None) -> Costs:
+    """Ranks on disk are held one at a time."""
     first, *others = range(job.mesh.ranks) if only is None else [only]
     programs, manifest = job.programs(first), job.manifest
     main = programs["main"]
@@ -72,7 +91,7 @@ def costs_of(job: Ranks, batch: int, only: int | None = None, *, with_startup: b
             title: job.spmd(title, stage) if isinstance(job, Lowered) else _as_spmd(each, manifest)
             for title, each in own.items()
         }
-        return Meter(spmd["main"], spmd.get("startup"), manifest, batch, stage)
+        return Meter(spmd["main"], spmd.get("startup"), manifest, batch, stage, cluster)
 
     meters: dict[int, Meter] = {}  # by pipeline stage
     measured = []

@@ -16,6 +16,8 @@ from ..ir import Op, RankMask, Role
 from ..ir.manifest import Manifest, group_of
 from ..ir.schedule import in_flight
 from ..ops import Pattern, Trait, exchange_of
+from .cluster import Cluster
+from .time import Clock, Phases
 
 CURVE_POINTS = 400
 
@@ -47,9 +49,10 @@ class RankCosts:
     backward: tuple[float, float] | None  # where in the curve the backward pass begins and ends, from 0 to 1
     stage: int | None  # of a pipeline
     in_flight: int  # the most micro-batches whose activations it holds
+    phases: Phases  # their times, if a cluster was given
 
     def to_json(self) -> dict[str, Any]:
-        unlisted = ("curve", "backward", *(("stage", "in_flight") if self.stage is None else ()))
+        unlisted = ("curve", "backward", "phases", *(("stage", "in_flight") if self.stage is None else ()))
         return {name: value for name, value in asdict(self).items() if name not in unlisted}
 
 
@@ -68,7 +71,13 @@ class Meter:
     """Measures the ranks of one program. What they share is worked out once."""
 
     def __init__(
-        self, spmd: SpmdProgram, startup: SpmdProgram | None, manifest: Manifest, batch: int, stage: int
+        self,
+        spmd: SpmdProgram,
+        startup: SpmdProgram | None,
+        manifest: Manifest,
+        batch: int,
+        stage: int,
+        cluster: Cluster | None,
     ) -> None:
         self.spmd, self.manifest, self.stage = spmd, manifest, stage
         self.in_flight = in_flight(manifest.stages.schedule[stage]) if manifest.stages else 1
@@ -77,18 +86,22 @@ class Meter:
         self.flops: defaultdict[RankMask | None, int] = defaultdict(int)
         self.collectives: list[tuple[Op, RankMask | None, int]] = []  # and how often each runs in an update
         self.uncosted: Counter[str] = Counter()
+        self.clock = cluster and Clock(cluster, manifest, line.variables)
         micro_steps = manifest.micro_steps
         once = set(ops_in_order(spmd.program, [op for op in spmd.program.ops if op.place.predicates]))
         collectives = {op_type for op_type in {op.type for op in line.ops} if table.row(op_type).collective}
         loops = table.types_with(Trait.LOOP)
         for op, mask in zip(line.ops, line.masks):
             runs = 1 if op in once else micro_steps  # both branches of a condition count, and a loop's body once
+            cost: int | None = None
             if op.type in collectives:
                 self.collectives.append((op, mask, runs))
             elif (cost := table.flops(op, line.variables, 1)) is None or op.type in loops:
                 self.uncosted[op.type] += 1
             else:
                 self.flops[mask] += cost * runs
+            if self.clock:
+                self.clock.add(op, mask, cost or 0, is_once=op in once)
 
         trained = line.state.keys() | manifest.state.keys()
         buckets = table.fused_buffers(line.ops)
@@ -129,6 +142,7 @@ class Meter:
             _extent(list(compress(self.is_backward, line.runs(masks)))),
             self.stage if self.manifest.stages else None,
             self.in_flight,
+            self.clock.phases(rank, masks) if self.clock else {},
         )
 
     def _startup_peak(self, rank: int) -> int | None:

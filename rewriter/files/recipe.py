@@ -1,8 +1,6 @@
 """Recipes: the arguments of `apply`, in TOML."""
 
 import json
-import re
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,13 +12,10 @@ from ..ir.plan import ShardRule
 from ..passes.base import Pass
 from ..passes.options import build
 from ..registry import parse_pass, pass_class
-from ..syntax import checked_mesh, parse_mesh, parse_shard, suggestion
-from .locate import read_bytes
+from ..syntax import checked_mesh, parse_mesh, parse_shard
+from .toml import read_toml
 
-_KEYS = ("mesh", "shard", "passes")
-LARGEST_RECIPE = 2**20
-# Web pages and Chinese keyboards give spaces that TOML does not take.
-_STRING_OR_ODD_SPACE = re.compile(r"""("(?:[^"\\\n]|\\.)*"?|'[^'\n]*'?)|[\xa0\u3000]""")
+_KEYS = ("mesh", "shard", "passes", "batch")
 
 
 @dataclass(frozen=True)
@@ -28,6 +23,7 @@ class Recipe:
     mesh: Mesh | None
     shards: tuple[ShardRule, ...]
     passes: tuple[Pass, ...]
+    batch: int | None = None
 
 
 def gather(path: Path | None, mesh: str | None, shards: Sequence[str], specs: Sequence[str]) -> Recipe:
@@ -37,34 +33,29 @@ def gather(path: Path | None, mesh: str | None, shards: Sequence[str], specs: Se
         base.mesh if mesh is None else parse_mesh(mesh),
         (*base.shards, *map(parse_shard, shards)),
         (*base.passes, *map(parse_pass, specs)),
+        base.batch,
     )
 
 
 def read_recipe(path: Path) -> Recipe:
-    if sys.version_info >= (3, 11):
-        import tomllib
-    else:
-        import tomli as tomllib
+    return read_toml(path, "recipe", _KEYS, _recipe)
 
-    data = read_bytes(path, LARGEST_RECIPE)
-    try:
-        text = re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data)))
-        table = tomllib.loads(_STRING_OR_ODD_SPACE.sub(lambda match: match[1] or " ", text))
-    except UnicodeError as error:
-        raise MeshpassError(f"{path} is not a TOML recipe: it is not UTF-8 or UTF-16 text. Save it as UTF-8") from error
-    except (ValueError, RecursionError) as error:
-        raise MeshpassError(f"{path} is not a TOML recipe: {error}") from error
-    try:
-        for key in table.keys() - _KEYS:
-            raise MeshpassError(f"a recipe has no key {key}. It has {', '.join(_KEYS)}.{suggestion(key, _KEYS)}")
-        passes = table.get("passes")
-        if not isinstance(passes, list) or not passes:
-            raise MeshpassError("it lists no passes. Add a [[passes]] table with a name for each")
-        return Recipe(_mesh(table.get("mesh")), _shards(table.get("shard", {})), tuple(map(_pass, passes)))
-    except MeshpassError as error:
-        raise MeshpassError(f"{path}: {error}") from error
-    except (ValueError, RecursionError) as error:  # from spelling out a value
-        raise MeshpassError(f"{path}: a value is too long, or nested too deep") from error
+
+def recipe_text(mesh: Mesh, specs: Sequence[str], batch: int | None) -> str:
+    """These strings and numbers are written in TOML as they are in JSON."""
+    axes = ", ".join(f"{axis} = {size}" for axis, size in mesh.sizes().items())
+    lines = [f"mesh = {{ {axes} }}"] if axes else []
+    lines += [] if batch is None else [f"batch = {batch}"]
+    return "\n".join([*lines, f"passes = {json.dumps(list(specs), indent=4)}", ""])
+
+
+def _recipe(table: dict[str, Any]) -> Recipe:
+    passes, batch = table.get("passes"), table.get("batch")
+    if not isinstance(passes, list) or not passes:
+        raise MeshpassError("it lists no passes. Add a [[passes]] table with a name for each")
+    if batch is not None and not (type(batch) is int and 0 < batch <= 2**40):
+        raise MeshpassError("batch must be a whole number of samples, as in batch = 4")
+    return Recipe(_mesh(table.get("mesh")), _shards(table.get("shard", {})), tuple(map(_pass, passes)), batch)
 
 
 def _mesh(value: object) -> Mesh | None:
