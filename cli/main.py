@@ -17,6 +17,7 @@ from .apply import apply
 from .check import check
 from .diff import diff
 from .passes import passes
+from .plan import plan
 from .shared import say
 from .show import show
 from .stats import stats
@@ -66,7 +67,7 @@ def _unexpected(error: Exception) -> str:
 
 @click.group(
     cls=Commands,
-    commands=[apply, diff, show, stats, check, verify, passes],
+    commands=[apply, plan, diff, show, stats, check, verify, passes],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(VERSION, message="meshpass %(version)s")

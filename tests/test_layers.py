@@ -14,7 +14,7 @@ from support.commands import ROOT
 # A layer may import itself and those before it.
 LAYERS = [
     *("version", "errors", "ir", "proto", "diffing", "ops", "analysis", "syntax", "passes", "registry", "partition"),
-    *("emit", "files", "pipeline", "budget", "driver", "costs", "check", "kernels", "runtime", "simulate"),
+    *("emit", "files", "pipeline", "budget", "driver", "costs", "planner", "check", "kernels", "runtime", "simulate"),
     *("verify", "api", "cli"),
 ]
 FOLDERS = {"rewriter": (), "cli": ("cli",), "proto": ("proto",)}

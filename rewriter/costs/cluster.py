@@ -48,7 +48,7 @@ _KNOWN = f"The known devices are {', '.join(DEVICES)}"
 class Cluster:
     """The rates are those that work really attains. Ranks fill one node after another."""
 
-    name: str
+    name: str  # or the path of its file
     devices: int
     memory: int
     peak_tflops: float  # as published, for the utilisation alone
@@ -72,7 +72,7 @@ class Cluster:
 def cluster_of(text: str) -> Cluster:
     """From a name such as 64xA100-80GB, or from a TOML file."""
     if text.lower().endswith(".toml") or Path(text).is_file():
-        return read_toml(Path(text), "cluster", _KEYS, lambda table: _described(table, Path(text).name))
+        return read_toml(Path(text), "cluster", _KEYS, lambda table: _described(table, text))
     if not (match := re.fullmatch(r"\s*(\d{1,9})\s*[xX*\u00d7]\s*(.+)", text)):
         raise MeshpassError(f"the cluster {text} is neither a name such as 64xA100-80GB nor a TOML file. {_KNOWN}")
     device = _device(match[2])
