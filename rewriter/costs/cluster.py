@@ -37,7 +37,8 @@ DEVICES = {
     "H800-80GB": _DataSheet(989, 67, 3350, 200, 400),
     "H200-141GB": _DataSheet(989, 67, 4800, 450, 400),
 }
-ATTAINED = 0.75  # the share of a published rate that large kernels and collectives reach
+# The share of a published rate that large matmuls and collectives reach, and that a kernel which streams memory does.
+_ATTAINED, _ATTAINED_BY_MEMORY = 0.75, 0.9
 MOST_DEVICES = 2**16
 _RATES = _DataSheet._fields[:-1]
 _KEYS = ("devices", "device", "per_node", "memory", *_RATES, "latency_us", "launch_us", "bfloat16")
@@ -60,7 +61,7 @@ class Cluster:
     bfloat16: bool = True
     per_node: int = 8
     latency_us: float = 5  # of one hop of a collective
-    launch_us: float = 20  # the host's time for one op
+    launch_us: float = 25  # the host's time for one op
 
     def bandwidth(self, group: Sequence[int]) -> float:
         """Bytes a second round a ring. Across nodes, the groups on one node share its network."""
@@ -96,7 +97,8 @@ def _described(table: dict[str, Any], name: str) -> Cluster:
     figures: dict[str, Any] = {}
     if "device" in table:
         sheet = DEVICES[device := _device(str(table["device"]))]
-        figures = {key: getattr(sheet, key) * ATTAINED for key in _RATES}
+        figures = {key: getattr(sheet, key) * _ATTAINED for key in _RATES}
+        figures["memory_gb_per_s"] = sheet.memory_gb_per_s * _ATTAINED_BY_MEMORY
         figures.update(
             peak_tflops=sheet.half_tflops, bfloat16=sheet.bfloat16, memory=parse_size(device.partition("-")[2])
         )

@@ -86,7 +86,7 @@ class Meter:
         self.flops: defaultdict[RankMask | None, int] = defaultdict(int)
         self.collectives: list[tuple[Op, RankMask | None, int]] = []  # and how often each runs in an update
         self.uncosted: Counter[str] = Counter()
-        self.clock = cluster and Clock(cluster, manifest, line.variables)
+        self.clock = None if cluster is None else Clock(cluster, manifest, line.variables)
         micro_steps = manifest.micro_steps
         once = set(ops_in_order(spmd.program, [op for op in spmd.program.ops if op.place.predicates]))
         collectives = {op_type for op_type in {op.type for op in line.ops} if table.row(op_type).collective}

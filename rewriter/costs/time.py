@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from .. import ops as table
@@ -17,20 +18,10 @@ ONCE = "once"  # the phase that runs once in an update. The others are the range
 
 
 class Seconds(NamedTuple):
-    """The host launches ops while the device runs earlier ones, so the slower of the two counts."""
-
     compute: float = 0
     memory: float = 0
-    host: float = 0
+    launch: float = 0  # for which the device waits
     collectives: float = 0
-
-    @property
-    def waiting_for_host(self) -> float:
-        return max(self.host - self.compute - self.memory, 0)
-
-    @property
-    def total(self) -> float:
-        return self.compute + self.memory + self.waiting_for_host + self.collectives
 
 
 Phases = Mapping[str, Seconds]
@@ -68,7 +59,7 @@ class Clock:
 
     def __init__(self, cluster: Cluster, manifest: Manifest, variables: Mapping[str, Var]) -> None:
         self._cluster, self._manifest, self._variables = cluster, manifest, variables
-        self._kernels: defaultdict[tuple[RankMask | None, str], Seconds] = defaultdict(Seconds)
+        self.kernels: defaultdict[tuple[RankMask | None, str], list[Seconds]] = defaultdict(list)
         self._exchanges: defaultdict[tuple[RankMask | None, str, int, Pattern], list[int]] = defaultdict(list)
 
     def add(self, op: Op, mask: RankMask | None, flops: int, *, is_once: bool) -> None:
@@ -83,12 +74,17 @@ class Clock:
             moved = 0
         on_tensor_cores = table.row(op.type).precision is Precision.HALF and any(var.dtype in HALF for var in read)
         rate = 1e12 * (cluster.half_tflops if on_tensor_cores else cluster.float_tflops)
-        own = Seconds(flops / rate, moved / (1e9 * cluster.memory_gb_per_s), cluster.launch_us * 1e-6)
-        self._kernels[mask, phase] = added([self._kernels[mask, phase], own])
+        compute, memory = flops / rate, moved / (1e9 * cluster.memory_gb_per_s)
+        # The host launches the next op while this one runs, so a kernel hides as much of that as it lasts.
+        self.kernels[mask, phase].append(Seconds(compute, memory, max(cluster.launch_us * 1e-6 - compute - memory, 0)))
+
+    @cached_property
+    def _totals(self) -> dict[tuple[RankMask | None, str], Seconds]:
+        return {key: added(each) for key, each in self.kernels.items()}
 
     def phases(self, rank: int, masks: RankMasks) -> Phases:
         times = defaultdict[str, list[Seconds]](list)
-        for (mask, phase), seconds in self._kernels.items():
+        for (mask, phase), seconds in self._totals.items():
             if mask in masks:
                 times[phase].append(seconds)
         for (mask, phase, ring, pattern), sizes in self._exchanges.items():
@@ -109,9 +105,8 @@ def step_time(cluster: Cluster, manifest: Manifest, ranks: Sequence[Phases], flo
     """`ranks` has every rank's phases, and `flops` counts those of all. A stage keeps the pace of its slowest rank."""
 
     def parts(phases: Phases) -> dict[str, float]:
-        runs = [(each, 1 if phase == ONCE else manifest.micro_steps) for phase, each in phases.items()]
-        fields = {"compute": "compute", "memory": "memory", "launch": "waiting_for_host", "collectives": "collectives"}
-        return {part: sum(getattr(each, field) * count for each, count in runs) for part, field in fields.items()}
+        steps = added(each for phase, each in phases.items() if phase != ONCE)
+        return added([Seconds(*(part * manifest.micro_steps for part in steps)), phases.get(ONCE, Seconds())])._asdict()
 
     def busy(phases: Phases) -> float:
         return sum(parts(phases).values())
@@ -122,8 +117,8 @@ def step_time(cluster: Cluster, manifest: Manifest, ranks: Sequence[Phases], flo
     slowest = [max(by_stage[stage], key=busy) for stage in sorted(by_stage)]
     busiest, bubble = max(slowest, key=busy), 0.0
     if manifest.stages is not None:
-        ends = end_times(manifest.stages.schedule, lambda stage, name: slowest[stage].get(name, Seconds()).total)
-        end = max(max(own, default=0) + phases.get(ONCE, Seconds()).total for own, phases in zip(ends, slowest))
+        ends = end_times(manifest.stages.schedule, lambda stage, name: sum(slowest[stage].get(name, ())))
+        end = max(max(own, default=0) + sum(phases.get(ONCE, ())) for own, phases in zip(ends, slowest))
         bubble = max(end - busy(busiest), 0)
     available = (busy(busiest) + bubble) * len(ranks) * cluster.peak_tflops * 1e12
     return StepTime(cluster.name, {**parts(busiest), "bubble": bubble}, flops / available if available else 0)

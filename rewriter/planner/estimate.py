@@ -36,17 +36,17 @@ def _seconds(candidate: Candidate, replica: Replica, cluster: Cluster) -> float:
         buckets = min(tensors, max(size / _BUCKET, owners))
         return exchange_seconds(cluster, pattern, group, size, count or buckets)
 
-    device, host, each_step = replica.device / pp, replica.host / pp, replica.collectives / pp
+    launch = cluster.launch_us * 1e-6
+    each_step = (float(replica.kernels.clip(min=launch).sum()) + replica.collectives) / pp
     if steps > 1:  # each gradient is read, and its accumulator is read and written
-        device += (parameters + 2 * gradients) / memory_rate
-        host += tensors * cluster.launch_us * 1e-6
+        each_step += max((parameters + 2 * gradients) / memory_rate, tensors * launch)
     if stage == 3:  # for the forward and for the backward pass
         each_step += 2 * exchange(Pattern.ALL_GATHER, parameters, tensors)
     reduction = exchange(Pattern.REDUCE_SCATTER if stage > 1 else Pattern.ALL_REDUCE, gradients)
-    once = max(replica.update_device, replica.update_host) / pp / owners
+    once = replica.update / pp / owners
     once += exchange(Pattern.ALL_GATHER, parameters) if stage in (1, 2) else 0
     once += reduction * (steps + pp - 1 if _owners_accumulate(candidate) else 1)
-    return (steps + pp - 1) * (max(device, host) + each_step) + once
+    return (steps + pp - 1) * each_step + once
 
 
 def _memory(candidate: Candidate, replica: Replica) -> float:

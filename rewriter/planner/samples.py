@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ..costs.cluster import Cluster
 from ..costs.rank import Meter
-from ..costs.time import Seconds, added
 from ..driver import rewrite
 from ..emit.lowered import Lowered
 from ..errors import MeshpassError
@@ -22,11 +24,9 @@ _LARGE_BATCH = 16  # the second size at which a sample is measured. Time and mem
 class Replica(NamedTuple):
     """The figures of one rank, without dp, pp and gradient merge. Times are in seconds, and sizes in bytes."""
 
-    device: float  # in the forward and the backward pass
-    host: float
+    kernels: NDArray[np.float64]  # of each op of the forward and the backward pass, without its launch
     collectives: float
-    update_device: float
-    update_host: float
+    update: float
     tensors: float  # that are trained
     elements: float
     parameter_bytes: float
@@ -36,7 +36,8 @@ class Replica(NamedTuple):
     temporaries: float  # at their most, with the gradients
 
     def towards(self, other: "Replica", share: float) -> "Replica":
-        return Replica(*(mine + (theirs - mine) * share for mine, theirs in zip(self, other)))
+        pairs: Iterable[tuple[Any, Any]] = zip(self, other)
+        return Replica(*(mine + (theirs - mine) * share for mine, theirs in pairs))
 
 
 class _Sample(NamedTuple):
@@ -75,8 +76,9 @@ class Samples:
         if candidate.mp == split.mp:
             return figures
         # What tensor-parallel splits falls as 1 / mp, and its traffic grows as 1 - 1 / mp. The number of ops stays.
-        between = whole.at(candidate.batch).towards(figures, (1 - 1 / candidate.mp) / (1 - 1 / split.mp))
-        return between._replace(host=figures.host, update_host=figures.update_host)
+        unsplit = whole.at(candidate.batch)
+        unsplit = unsplit._replace(kernels=figures.kernels * unsplit.kernels.sum() / figures.kernels.sum())
+        return unsplit.towards(figures, (1 - 1 / candidate.mp) / (1 - 1 / split.mp))
 
     def _take(self, candidate: Candidate) -> None:
         job = rewrite(self._job, [*map(parse_pass, candidate.passes)], candidate.mesh)
@@ -103,14 +105,12 @@ def _described(candidate: Candidate) -> str:
 
 def _replica(meter: Meter) -> Replica:
     rank, line = meter.measure(0), meter.timeline
-    passes = added(rank.phases.get(phase, Seconds()) for phase in (FORWARD, BACKWARD))
-    update = rank.phases.get(UPDATE, Seconds())
+    assert meter.clock is not None
+    kernels = meter.clock.kernels[None, FORWARD] + meter.clock.kernels[None, BACKWARD]
     return Replica(
-        passes.compute + passes.memory,
-        passes.host,
-        passes.collectives,
-        update.compute + update.memory,
-        update.host,
+        np.array([each.compute + each.memory for each in kernels]),
+        sum(seconds.collectives for phase, seconds in rank.phases.items() if phase != UPDATE),
+        sum(rank.phases.get(UPDATE, ())),
         len({line.variables[name].identity.gradient_of for name in meter.gradients}),
         rank.parameters,
         rank.parameter_bytes,

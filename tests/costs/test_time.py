@@ -55,7 +55,8 @@ def test_each_operand_crosses_the_memory_bus_once(timed):
 def test_the_host_counts_only_where_it_is_slower_than_the_device(timed):
     alone = timed(FOUR, None, launch_us=1000)
     assert alone["step_seconds"] == pytest.approx(alone["ops"] / 1000, rel=0.001)
-    assert timed(FOUR, None, launch_us=1000, float_tflops=0.001, memory_gb_per_s=0.001)["step_parts"]["launch"] == 0
+    behind_long_kernels = timed(FOUR, None, launch_us=1000, memory_gb_per_s=0.001)
+    assert behind_long_kernels["step_parts"]["launch"] == pytest.approx(0.001, rel=0.01)  # the loss's gradient, a 1
 
 
 @pytest.mark.parametrize(("per_node", "rate"), [(4, 4e6), (2, 1e6)])
