@@ -5,6 +5,7 @@ import re
 import zlib  # noqa: F401  Paddle 2.6.2 carries a zlib of its own, which crashes np.load if it is loaded first.
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,9 @@ import numpy as np
 from meshpass.proto import write_program
 
 from ..errors import MeshpassError
-from ..ir import Program
+from ..ir import Op, Program
 from ..ir.numbers import Array
+from ..ops import forward_type, is_gradient
 
 try:
     import paddle
@@ -55,7 +57,23 @@ def static_mode() -> Iterator[None]:
 
 def loaded(program: Program) -> Any:
     """Call it in `static_mode`."""
-    return framework.Program.parse_from_string(write_program(program))
+    return framework.Program.parse_from_string(write_program(program.map_ops(_with_defaults)))
+
+
+def _with_defaults(op: Op) -> Op:
+    """Paddle 3 added attributes to some ops. It fills them in for an op of an older file, but not for its gradient."""
+    if not is_gradient(op.type):
+        return op
+    missing = {name: value for name, value in _defaults(forward_type(op.type)).items() if name not in op.attrs}
+    return op.with_attrs(missing) if missing else op
+
+
+@cache
+def _defaults(op_type: str) -> dict[str, float]:
+    if not framework.OpProtoHolder.instance().has_op_proto(op_type):
+        return {}
+    defaults = core.get_op_attrs_default_value(op_type.encode())
+    return {name: value for name, value in defaults.items() if isinstance(value, int | float)}
 
 
 @contextmanager
