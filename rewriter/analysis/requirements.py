@@ -37,6 +37,13 @@ def require_backward(step: Step) -> None:
         )
 
 
+def require_an_optimizer_each(step: Step) -> None:
+    """Ranks that keep different parameters cannot share an op that updates them all."""
+    for op in step.optimizers:
+        if len(op.inputs.get("Param", ())) > 1:
+            raise MeshpassError(f"{op} updates several parameters at once. Save it with use_multi_tensor=False")
+
+
 def require_dense(step: Step, but: frozenset[str] = frozenset()) -> None:
     for gradient in step.gradients:
         var = step.vars[gradient.name]

@@ -12,7 +12,7 @@ from ..errors import MeshpassError
 from ..ir import BATCH_AXIS, Mapping, Mesh, Op, Program, Var
 from ..ir.attrs import DIMS_MAPPING, MESH_AXES, MESH_SHAPE, OPERAND_MAPPINGS, PARTIAL_AXES, RECOMPUTED, SECTIONS, SLICES
 from ..ir.layout import Reduction, axes_of, format_mapping
-from ..ops import Trait, exchange_of
+from ..ops import Pattern, Trait, exchange_of
 from .finding import Diagnostic
 
 Axes = frozenset[str]
@@ -85,8 +85,19 @@ class LayoutCheck:
                 yield from self._against_rules(op, made)
             elif op.origin is not None and table.has(op, Trait.SUMS_ELEMENTS):  # as when amp looks for an overflow
                 made = {name: _annotated_partial(self.vars[name]) for name in op.writes}
+            elif spanned_by is not None and self._hands_over_partial(op, partial, spanned_by):
+                partial[op.writes[0]] = _annotated_partial(self.vars[op.writes[0]])
+                continue
             if spanned_by is not None:
                 yield from _follow_partial_sums(op, made, partial, spanned_by, phase[op] is Phase.UPDATE)
+
+    def _hands_over_partial(self, op: Op, partial: dict[str, Axes], spanned_by: Callable[[Op], Axes]) -> bool:
+        """A pipeline stage may send a summand of a gradient, which the receiver then sums over another axis."""
+        exchange = exchange_of(op)
+        if exchange is None or exchange.pattern is not Pattern.BROADCAST:
+            return False
+        axes = _annotated_partial(self.vars[op.writes[0]])
+        return bool(axes) and axes.isdisjoint(spanned_by(op)) and partial.get(op.reads[0], _NONE) in (axes, _NONE)
 
     def _stale(self, op: Op) -> Iterator[Diagnostic]:
         names = [name for slots in (op.inputs, op.outputs) for _, given in sorted(slots.items()) for name in given]
@@ -150,7 +161,8 @@ def _annotated_partial(var: Var) -> Axes:
 def _follow_partial_sums(
     op: Op, made: dict[str, Axes], partial: dict[str, Axes], spanned_by: Callable[[Op], Axes], in_update: bool
 ) -> Iterator[Diagnostic]:
-    read = {name: partial.get(name, frozenset()) for name in op.reads}
+    names = () if table.has(op, Trait.MEASURES) else op.reads  # a summand has the sizes of the sum
+    read = {name: partial.get(name, frozenset()) for name in names}
     pending = frozenset[str]().union(*read.values())
     exchange, adds_up = exchange_of(op), table.row(op.type).adds_up
     adds_up |= op.origin is not None and table.has(op, Trait.SPLICES)  # on the way to a reduce-scatter

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from ..analysis.requirements import require_an_optimizer_each
 from ..analysis.step import step_of
 from ..errors import MeshpassError
 from ..ir.edit import Edit
@@ -41,6 +42,8 @@ class Pipeline(Pass):
         if any(gradient.accumulated for gradient in step.gradients):
             raise MeshpassError("the pass includes gradient merge. Leave that out, and give its steps as micro_batches")
         require_mergeable(job.main)
+        if stages > 1:
+            require_an_optimizer_each(step)
         self._require_options(job, stages)
 
         edit = Edit(job, self.name)

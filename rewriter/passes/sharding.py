@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from ..analysis.requirements import require_one_update, require_replicable
+from ..analysis.requirements import require_an_optimizer_each, require_one_update, require_replicable
 from ..analysis.step import step_of
 from ..errors import MeshpassError
 from ..ir.edit import Edit
@@ -38,9 +38,7 @@ class Sharding(Pass):
             raise MeshpassError("the parameters have owners already. Give the pass once")
         step = step_of(job.main)
         require_one_update(step)
-        for op in step.optimizers:
-            if len(op.inputs.get("Param", ())) > 1:
-                raise MeshpassError(f"{op} updates several parameters at once. Save it with use_multi_tensor=False")
+        require_an_optimizer_each(step)
 
         edit = Edit(job, self.name)
         bucket_bytes = None if self.bucket_mb is None else round(self.bucket_mb * MEGABYTE)

@@ -77,6 +77,43 @@ def test_stages_end_at_the_tensors_that_are_named(model):
     assert_trains_alike(model(long_skip), job)
 
 
+def all_tied_or_last():
+    """The first stage has no weight that is its alone, so every squared norm is on the last."""
+    tied = nn.Linear(WIDTH, WIDTH)
+    return classify(tied(tied(features()).tanh())), momentum(grad_clip=nn.ClipGradByGlobalNorm(0.1))
+
+
+def test_each_stage_clips_its_own_copy_of_a_tied_gradient(model):
+    specs = passes("pipeline:cuts=tanh_0.tmp_0", "sharding:stage=2")
+    sound(model(all_tied_or_last), rewrite(model(all_tied_or_last), "--mesh", "pp=2,dp=2", *specs))
+
+
+def one_rnn_twice():
+    rnn = nn.GRU(WIDTH, WIDTH)
+    return classify(rnn(rnn(features(3, WIDTH))[0].tanh())[0].mean(axis=1)), momentum()
+
+
+def test_two_stages_share_an_rnn(model):
+    serial = model(one_rnn_twice)
+    sound(serial, rewrite(serial, "--mesh", "pp=2", "-p", "pipeline:micro_batches=2,cuts=tanh_0.tmp_0"))
+
+
+def side_by_side():
+    """Two pairs read one tensor, as attention and the MLP of a parallel block do."""
+    x = linear(features(), WIDTH, bias_attr=False).cumsum(axis=1)
+    first = linear(linear(x, 2 * WIDTH).tanh(), WIDTH).sin()
+    return cross_entropy(first + linear(linear(x, 2 * WIDTH).tanh(), WIDTH)), momentum()
+
+
+def test_a_gradient_crosses_a_cut_before_it_is_summed_over_the_shards(model):
+    specs = passes("tensor-parallel", "pipeline:cuts=sin_0.tmp_0")
+    sound(model(side_by_side), rewrite(model(side_by_side), "--mesh", "pp=2,mp=2", *specs))
+
+
+def one_optimizer_op():
+    return classify(linear(features(), WIDTH)), momentum(use_multi_tensor=True)
+
+
 def deep():
     x = features(64)
     for _ in range(8):
@@ -121,6 +158,7 @@ def test_pp_is_a_tensor_axis_without_the_pass(model):
         ("mlp", ["--mesh", "pp=2", "-p", "pipeline:cuts=x+label"], "2 stages need 1 cuts"),
         ("mlp", ["--mesh", "pp=2", "-p", "pipeline:cuts=nothing"], "there is no variable nothing"),
         ("mlp", ["--mesh", "pp=2", "-p", "pipeline:cuts=x"], "it is no activation"),
+        (one_optimizer_op, TWO, "use_multi_tensor=False"),
         ("cond", TWO, "cannot be kept for each micro-batch"),
     ],
 )

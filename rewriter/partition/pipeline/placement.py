@@ -6,7 +6,6 @@ is needed, and state is kept wherever it is used.
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable
 
 from ... import ops as table
 from ...analysis.interface import named_in_attributes
@@ -53,6 +52,12 @@ class StagePlacement:
         """The stages that compute the value, if only they can. Several hold a summand each."""
         producer = self.flow.producer(name, reader)
         return _NONE if producer is None else self.bound.get(producer, _NONE)
+
+    def has_own_scratch(self, name: str, stage: int) -> bool:
+        """The calls of one RNN share a variable for their generator's state. Each stage that calls it has its own."""
+        writers = self.flow.writers(name)
+        draws = all(table.row(op.type).is_random for op in writers) and any(stage in self.runs[op] for op in writers)
+        return draws and not self._is_state(name) and all(table.is_gradient(op.type) for op in self.flow.readers(name))
 
     def _is_state(self, name: str) -> bool:
         return name in self.step.vars and self.step.vars[name].persistable
@@ -133,6 +138,7 @@ class StagePlacement:
         """An op runs where its inputs are. One that joins those of different stages runs on all."""
         flow, update = self.flow, set(self.parts.update)
         at: dict[str, StageSet] = {}
+        joined: set[str] = set()  # all stages have these, as they have the global norm, so they bind no op to a stage
         for op in self.parts.forward + self.parts.backward:
             if op in self.bound:
                 at |= dict.fromkeys(flow.writes[op], self.bound[op])
@@ -149,17 +155,14 @@ class StagePlacement:
             if is_list_op(op):
                 self.bound[op] = self.every
                 at |= {name: self.every for name in op.writes if name not in inputs}
+                joined.update(name for name in op.writes if name not in inputs)
                 continue
-            self.bound[op] = self._joined(inputs.values(), [at.get(name, self.holders[name]) for name in state])
-            if not self.parts.predicates.isdisjoint(op.writes):
-                self.bound[op] = self.every
+            places = {stages for name, stages in inputs.items() if name not in joined}
+            keepers = _NONE.union(*(at.get(name, self.holders[name]) for name in state))
+            joins = not self.parts.predicates.isdisjoint(op.writes) or (len(places) != 1 and not keepers)
+            self.bound[op] = self.every if joins else keepers or places.pop()
             at |= dict.fromkeys(flow.writes[op], self.bound[op])
-
-    def _joined(self, inputs: Iterable[StageSet], state: list[StageSet]) -> StageSet:
-        places = set(inputs) - {self.every}
-        if any(state):
-            return _NONE.union(*state)
-        return places.pop() if len(places) == 1 else self.every
+            (joined.update if joins else joined.difference_update)(flow.writes[op])
 
 
 def is_list_op(op: Op) -> bool:

@@ -59,7 +59,7 @@ class StagePrograms:
                 renames[name] = placement.originals[name, stage]
             name = renames.get(name, name)
             sources = placement.source(name, op)
-            if sources and stage not in sources:
+            if sources and stage not in sources and not placement.has_own_scratch(name, stage):
                 if self.edit.vars[name].persistable or not can_send(self.edit.vars[name]):
                     raise MeshpassError(f"{op} needs {name} from another stage, and it cannot be sent. Give other cuts")
                 step = 1 if min(sources) < stage else -1
