@@ -7,7 +7,8 @@ import pytest
 from paddle import nn
 
 from meshpass.ir import schedule
-from support import models
+from support import feeds, models
+from support.cluster import Cluster
 from support.commands import manifest_of, passes, refusal, report, rewrite, run
 from support.compare import assert_trains_alike
 from support.models import losses
@@ -86,6 +87,25 @@ def all_tied_or_last():
 def test_each_stage_clips_its_own_copy_of_a_tied_gradient(model):
     specs = passes("pipeline:cuts=tanh_0.tmp_0", "sharding:stage=2")
     sound(model(all_tied_or_last), rewrite(model(all_tied_or_last), "--mesh", "pp=2,dp=2", *specs))
+
+
+def noisy_update():
+    tied = nn.Linear(WIDTH, WIDTH)
+    loss = classify(tied(tied(features()).tanh()))
+    momentum().minimize(loss)
+    with paddle.static.default_main_program()._optimized_guard([]):
+        paddle.assign(tied.weight + 0.01 * paddle.randn([WIDTH, WIDTH]), tied.weight)
+    return loss
+
+
+def test_copies_of_a_tied_weight_get_the_same_noise(model):
+    serial = model(noisy_update)
+    folder = rewrite(serial, "--mesh", "pp=3", "-p", "pipeline:micro_batches=2,cuts=linear_1.tmp_1+tanh_0.tmp_0")
+    job = Cluster(folder)
+    job.step(feeds.batches(serial)[0])
+    assert (job.ranks[0]["linear_0.w_0"] == job.ranks[2]["linear_0.w_0"]).all()
+    assert report("check", folder)["findings"] == []
+    assert report("verify", serial, folder, "--updates", 2)["ok"]
 
 
 def one_rnn_twice():

@@ -1,15 +1,17 @@
 """Each stage's update. Tied gradients are added up first, and the norm and the overflow flag cross all stages."""
 
 from ... import ops as table
+from ...analysis.liveness import with_inner_ops
+from ...analysis.randomness import draws_anew, may_draw
 from ...errors import MeshpassError
-from ...ir import DType, Layout, Mesh, Op, RankMask, Role, Var, build
+from ...ir import DType, Layout, Mesh, Op, RankMask, Role, Var, VarKind, build
 from ...ir.edit import ProgramEdit
 from ...ir.layout import Reduction
 from ...ir.op import Placement
 from ...ir.schedule import PIPELINE_AXIS
 from ...ir.variable import Identity
 from ...ops import Trait
-from ..reshard import Resharder
+from ..reshard import SENT_DTYPES, Resharder
 from ..update_ops import adds_up, restricted, with_addends
 from .placement import StagePlacement, StageSet, is_list_op
 
@@ -32,14 +34,43 @@ class StageUpdates:
                 self._on_own_gradients(op, inputs)
             elif lacking and adds_up(self.step, op) and stages == placement.every:
                 self._add_up(op, inputs, lacking)
+            elif len(stages) > 1 and not op.reads and draws_anew(op):
+                self._draw_once(op, stages)
             else:
                 renames = {name: copy for name in lacking if (copy := self._spread(op, name, inputs[name])) != name}
                 for stage in stages:
                     self.ops[stage].append(op.renamed(renames, {}) if renames else op)
+                self._agree_on_draws(op, stages)
 
     def _insert(self, stages: StageSet, ops: list[Op], reason: str, anchor: Op) -> None:
         for stage in stages:
             self.ops[stage] += self.edit.signed(ops, reason, anchor.place)
+
+    def _draw_once(self, op: Op, stages: StageSet) -> None:
+        """The first stage draws the numbers, and sends them to the others."""
+        first, owner = frozenset([min(stages)]), RankMask(self.group.of_positions(stages), 0)
+        self.ops[min(stages)].append(op)
+        for name in op.writes:
+            send, receive = self.resharder.hand_over(self.edit.vars[name], owner, {})
+            self._insert(first, send, "other stages need these random numbers", op)
+            self._insert(stages - first, receive, f"receive from stage {min(stages)}", op)
+
+    def _agree_on_draws(self, op: Op, stages: StageSet) -> None:
+        """Stages that each drew their own numbers would move their copies of a weight apart."""
+        inner = with_inner_ops(self.edit.program, [op])
+        if len(stages) == 1 or not any(draws_anew(each) or may_draw(each) for each in inner):
+            return
+        first = Layout(owner=RankMask(self.group.of_positions(stages), 0))
+        for var in (self.edit.vars[name] for name in dict.fromkeys(op.writes) if name in self.edit.vars):
+            if not (var.persistable or self.step.flow.readers(var.name)):
+                continue
+            if op.blocks or var.kind != VarKind.DENSE or var.dtype not in SENT_DTYPES:
+                raise MeshpassError(
+                    f"{op} may draw random numbers on several stages, which cannot share {var.name}. "
+                    "Draw them in an op of their own, outside any sub-block"
+                )
+            reason = f"stages must agree, and {op.type} may draw random numbers"
+            self._insert(stages, self.resharder.in_place(var.name, first), reason, op)
 
     def _add_tied(self, reader: Op, name: str, holders: StageSet) -> None:
         """The stages that keep a weight each have a summand of its gradient, if only one of zeros."""
