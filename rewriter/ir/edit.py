@@ -92,9 +92,11 @@ class ProgramEdit:
 
     def change(self, op: Op, new: Op, reason: str | None) -> None:
         """Put `new` in the place of `op`. Bookkeeping that a reader need not see has no reason."""
-        if reason is not None and PASS not in new.attrs:
-            new = new.marked(_changes(new.attr(CHANGES, ()), self.pass_name, reason))
-        self._changed[op] = new
+        self._changed[op] = new if reason is None else self.explained(new, reason)
+
+    def explained(self, op: Op, reason: str) -> Op:
+        """A changed op, with the pass and the reason that a diff gives for it."""
+        return op if PASS in op.attrs else op.marked(_changes(op.attr(CHANGES, ()), self.pass_name, reason))
 
     def place(self, op: Op, **changes: Any) -> None:
         self._changed[op] = self._changed.get(op, op).placed(**changes)
