@@ -55,12 +55,15 @@ class _Expansion:
         log_softmax = ops.binary(
             build.subtract, "logits.normalised", shifted, self._unary(build.log, "logits.log", total)
         )
+        # Classes are picked first, since a product with 0 would turn a logit of minus infinity into NaN.
+        terms, zeros = ops.new("log_softmax.picked", logits), self._unary(build.zeros_like, "zeros", logits)
         if self.op.attr("soft_label"):
-            terms = ops.binary(build.multiply, "log_softmax.weighted", log_softmax, self.label)
-        else:  # a product would turn a logit of minus infinity into NaN
-            terms, zeros = ops.new("log_softmax.picked", logits), self._unary(build.zeros_like, "zeros", logits)
+            is_label = ops.binary(build.not_equal, "label.picked", self.label, zeros, DType.BOOL)
+        else:
             is_label = ops.binary(build.logical_and, "label.picked", self._one_hot(), self._is_counted())
-            ops.ops.append(build.where(is_label.name, log_softmax.name, zeros.name, terms.name, self.role))
+        ops.ops.append(build.where(is_label.name, log_softmax.name, zeros.name, terms.name, self.role))
+        if self.op.attr("soft_label"):
+            terms = ops.binary(build.multiply, "log_softmax.weighted", terms, self.label)
         picked = self._over_classes(build.sum_along_last, "log_likelihood", terms, Reduction.SUM)
         sign = ops.constant(-1, Var("", picked.dtype, (1,)))
         return [*ops.take(), build.multiply(picked.name, sign.name, self.op.outputs["Loss"][0], self.role)]

@@ -36,9 +36,17 @@ def smoothed(logits, labels):
     return functional.cross_entropy(logits, targets, soft_label=True)
 
 
+def without_last_word(logits):
+    return logits + paddle.to_tensor([0.0] * (WORDS - 1) + [-float("inf")])
+
+
 def with_a_banned_word(logits, labels):
-    banned = paddle.to_tensor([0.0] * (WORDS - 1) + [-float("inf")])
-    return functional.cross_entropy(logits + banned, labels, ignore_index=WORDS - 1)
+    return functional.cross_entropy(without_last_word(logits), labels, ignore_index=WORDS - 1)
+
+
+def soft_with_a_banned_word(logits, labels):
+    targets = 0.7 * functional.one_hot(labels % 5, WORDS) + 0.3 * functional.one_hot(labels % 5 + 6, WORDS)
+    return functional.cross_entropy(without_last_word(logits), targets, soft_label=True)
 
 
 MODELS = {
@@ -50,6 +58,7 @@ MODELS = {
     "flattened": language_model(loss=lambda x, y: functional.cross_entropy(x.reshape([-1, WORDS]), y.reshape([-1]))),
     "soft labels": language_model(loss=smoothed),
     "a banned word": language_model(loss=with_a_banned_word),
+    "soft labels, and a banned word": language_model(loss=soft_with_a_banned_word),
 }
 
 
