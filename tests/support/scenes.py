@@ -162,12 +162,13 @@ def mistakes(job, batch):
     }
 
 
-def peak(job, batch):
-    """The most bytes that Paddle has allocated in this process, after two more updates."""
+def peak(job, batches):
+    """The most bytes that Paddle allocates for startup and these updates, beyond what earlier scenes still hold."""
+    earlier = paddle.base.core.host_memory_stat_current_value("Allocated", 0)
     trainer = Trainer(job)
-    for _ in range(2):
+    for batch in batches:
         update(trainer, batch)
-    return paddle.base.core.host_memory_stat_peak_value("Allocated", 0)
+    return paddle.base.core.host_memory_stat_peak_value("Allocated", 0) - earlier
 
 
 def play(scenes):
