@@ -1,4 +1,4 @@
-"""A combined weights file (.pdiparams): tensors one after another, with no names, read in pieces."""
+"""A weights file, such as a .pdiparams: tensors one after another, with no names, read in pieces."""
 
 import io
 import struct
@@ -24,8 +24,7 @@ class Record(NamedTuple):
     dtype: int
     shape: Shape
     start: int
-    description: int  # after the version and the sequence offsets (LoD)
-    values: int
+    values: int  # after the version, the sequence offsets (LoD) and the description
     end: int
 
 
@@ -59,7 +58,7 @@ def _record(stream: BinaryIO, start: int, size: int) -> Record:
     values = description + _DESCRIPTION.size + length
     if values + tensor.nbytes() > size:
         raise DecodeError("a tensor runs past the end")
-    return Record(tensor.dtype, tensor.shape, start, description, values, values + tensor.nbytes())
+    return Record(tensor.dtype, tensor.shape, start, values, values + tensor.nbytes())
 
 
 def chunks(stream: BinaryIO, start: int, end: int) -> Iterator[bytes]:
@@ -71,10 +70,10 @@ def chunks(stream: BinaryIO, start: int, end: int) -> Iterator[bytes]:
         yield chunk
 
 
-def description(dtype: int, shape: Shape) -> bytes:
-    """What stands between a record's `description` and `values`."""
+def header(dtype: int, shape: Shape) -> bytes:
+    """What stands before the values of a tensor that has no sequence offsets."""
     fields: bytes = _Tensor(data_type=dtype, dims=shape).SerializeToString()
-    return _DESCRIPTION.pack(0, len(fields)) + fields
+    return _START.pack(0, 0) + _DESCRIPTION.pack(0, len(fields)) + fields
 
 
 def starts_like_weights(data: bytes) -> bool:

@@ -7,6 +7,13 @@ from .dataflow import flow_of
 
 _NAMING = (AttrKind.VAR, AttrKind.VARS)
 _NAMING_FOR_BLOCKS = (*_NAMING, AttrKind.STRING, AttrKind.STRINGS)
+_NO_WEIGHTS = (VarKind.FEED_MINIBATCH, VarKind.FETCH_LIST, VarKind.READER, VarKind.RAW, VarKind.STEP_SCOPES)
+
+
+def stored_variables(program: Program) -> dict[str, Var]:
+    """What Paddle expects in a combined weights file, in its order."""
+    found = {var.name: var for var in reversed([*program.all_vars()]) if var.persistable}
+    return {name: found[name] for name in sorted(found) if found[name].kind not in _NO_WEIGHTS}
 
 
 def feed_names(program: Program) -> list[str]:

@@ -13,7 +13,7 @@ from ..ir import Program
 from .atomic import durable, staged, staged_together
 from .locate import MANIFEST, is_pir
 from .manifest import manifest_text, parse_manifest
-from .weights import SUFFIX
+from .weight_files import OLD_MODEL, OLD_WEIGHTS, SUFFIX
 
 _WRITERS = {".pdmodel": write_program, ".pbtxt": write_text}
 _JOB_ENTRY = re.compile(r"meshpass\.json|main\.pdiparams(\.info)?|rank\d+|(rank\d+/)?(main|startup)\.pdmodel")
@@ -29,7 +29,7 @@ def save_job(lowered: Lowered, out: Path, *, force: bool = False, rank: int | No
         require_whole(job)
     if _is_one_file(out):
         _save_files(dict(output_files(lowered, out, rank)), out, force)
-        notes = [f"the weights that match are in {out.with_suffix(SUFFIX)}"] if weights else []
+        notes = [f"the weights that match are in {next(iter(weights))}"] if weights else []
         if any(op.origin or op.changes for op in lowered.programs(rank or 0)["startup"].ops):
             advice = "It needs the rewritten startup too: write a folder to get both"
             notes.append(f"{out} holds the main program alone. {advice}")
@@ -42,12 +42,11 @@ def save_job(lowered: Lowered, out: Path, *, force: bool = False, rank: int | No
 
 def output_files(lowered: Lowered, out: Path, only: int | None) -> Iterator[tuple[Path, Content]]:
     """One rank at a time, and weights in pieces, so that memory grows with neither."""
-    main = out if _is_one_file(out) else out / "main.pdmodel"
-    yield from ((main.with_suffix(suffix), content) for suffix, content in _weights(lowered, out).items())
+    yield from _weights(lowered, out).items()
     if _is_one_file(out):
         if lowered.ranks > 1 and only is None:
             raise MeshpassError(f"one file cannot hold {lowered.ranks} ranks. Write a folder, or pick one with --rank")
-        yield out, [_WRITERS[out.suffix.lower()](lowered.programs(only or 0)["main"])]
+        yield out, [_WRITERS[_kind(out)](lowered.programs(only or 0)["main"])]
         return
     for rank in range(lowered.ranks) if only is None else [only]:
         folder = out / f"rank{rank}" if lowered.ranks > 1 else out
@@ -56,12 +55,16 @@ def output_files(lowered: Lowered, out: Path, only: int | None) -> Iterator[tupl
     yield out / MANIFEST, [manifest_text(lowered.manifest).encode()]
 
 
-def _weights(lowered: Lowered, out: Path) -> dict[str, Iterator[bytes]]:
-    """Paddle loads none beside a text program."""
+def _weights(lowered: Lowered, out: Path) -> dict[Path, Iterator[bytes]]:
+    """The weights themselves come first. Paddle loads none beside a text program."""
     weights = lowered.job.weights
     if weights is None or lowered.ranks > 1 or out.suffix.lower() == ".pbtxt":
         return {}
-    return weights.companions(lowered.job.main)
+    companions = weights.companions(lowered.job.main)
+    if out.name == OLD_MODEL:
+        return {out.with_name(OLD_WEIGHTS): companions[SUFFIX]} if companions else {}
+    main = out if _is_one_file(out) else out / "main.pdmodel"
+    return {main.with_suffix(suffix): content for suffix, content in companions.items()}
 
 
 class AsWritten:
@@ -113,8 +116,12 @@ def _is_job(folder: Path) -> bool:
         return False
 
 
+def _kind(out: Path) -> str:
+    return ".pdmodel" if out.name == OLD_MODEL else out.suffix.lower()
+
+
 def _is_one_file(out: Path) -> bool:
-    return out.suffix.lower() in _WRITERS
+    return _kind(out) in _WRITERS
 
 
 def _save_folder(files: Iterable[tuple[Path, Content]], out: Path, force: bool, has_weights: bool) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import chain
 from operator import attrgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .attrs import CHANGES, PASS, REASON, Attr, make_attr
 from .blocks import in_use, renumbered
@@ -15,6 +15,9 @@ from .job import Job
 from .op import EVERYWHERE, Op, Origin, Placement, Role, placement
 from .program import Block, Program
 from .variable import Identity, Var
+
+if TYPE_CHECKING:
+    from .tensor import LazyTensor
 
 Predicates = tuple[str, ...]
 
@@ -196,6 +199,7 @@ class Edit:
         self.plan = job.plan  # a pass replaces it with what it has decided
         self.main = ProgramEdit(job.main, pass_name, names)
         self.startup = ProgramEdit(job.startup, pass_name, names)
+        self.tensors: dict[str, LazyTensor] = {}  # new values for stored variables
         self._notes: list[str] = []
         self._warnings: list[str] = []
 
@@ -229,5 +233,6 @@ class Edit:
             warnings=tuple(dict.fromkeys([*self.job.warnings, *self._warnings])),
             removed=self.job.removed | removed,
             plan=self.plan,
+            weights=self.job.weights and self.job.weights.with_tensors(self.tensors),
             edited=self.job.edited or bool(self.main),
         )

@@ -1,8 +1,8 @@
 """A main program with its startup, as one program for the whole mesh."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from .manifest import Source
 from .mesh import Mesh
@@ -10,9 +10,18 @@ from .op import Op, Origin
 from .plan import Plan
 from .program import Program
 
+if TYPE_CHECKING:  # numpy is slow to import, and most rewrites read no values
+    from .tensor import LazyTensor
+
 
 class Weights(Protocol):
     """The weights that were saved beside the program as it was read. They may be in no file that we read."""
+
+    def tensors(self) -> "Mapping[str, LazyTensor]":
+        """By the name of its variable, each tensor that is at hand. Empty if no weights were saved."""
+
+    def with_tensors(self, made: "Mapping[str, LazyTensor]") -> "Weights":
+        """The same, with tensors that a pass has made."""
 
     def largest(self) -> dict[str, float]:
         """The largest finite magnitude in each fp32 tensor, if the values are at hand."""

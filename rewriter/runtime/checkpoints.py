@@ -22,16 +22,16 @@ HEADER = "checkpoint.json"
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, NotImplementedError, RuntimeError, ValueError)
 
 
-class Progress(NamedTuple):
+class TrainingProgress(NamedTuple):
     updates: int
     seed: int | None  # of the random ops. An older file has none
 
 
-def header_of(layout: StateLayout, progress: Progress) -> dict[str, Any]:
+def header_of(layout: StateLayout, progress: TrainingProgress) -> dict[str, Any]:
     return {"format": FORMAT, "meshpass": VERSION, **progress._asdict(), "per_replica": _per_replica(layout)}
 
 
-def write(path: Path, layout: StateLayout, tensors: Mapping[str, Array], progress: Progress) -> None:
+def write(path: Path, layout: StateLayout, tensors: Mapping[str, Array], progress: TrainingProgress) -> None:
     """Unlike np.savez, it takes any name, and the same contents give the same bytes."""
     with (
         staged(path, lambda: _require_replaceable(path)) as new,
@@ -49,9 +49,9 @@ def _require_replaceable(path: Path) -> None:
         raise MeshpassError(f"{path} exists and is not a checkpoint, so it is never replaced. Choose another name")
 
 
-def read(path: Path, layout: StateLayout) -> tuple[dict[str, Array], Progress]:
+def read(path: Path, layout: StateLayout) -> tuple[dict[str, Array], TrainingProgress]:
     header, arrays = _opened(path)
-    return for_job(path, layout, arrays, header["per_replica"]), Progress(header["updates"], header.get("seed"))
+    return for_job(path, layout, arrays, header["per_replica"]), TrainingProgress(header["updates"], header.get("seed"))
 
 
 def for_job(

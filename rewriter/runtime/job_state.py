@@ -10,7 +10,7 @@ from ..errors import MeshpassError
 from ..ir.manifest import Manifest
 from . import checkpoint_folder, checkpoints
 from .backend import Array
-from .checkpoints import Progress
+from .checkpoints import TrainingProgress
 from .connections import Message
 from .peers import Decide, Peers, Replies
 from .rank_state import SERIAL, RankState
@@ -56,14 +56,14 @@ class JobState:
         state = self.whole()
         return {key: state[name] for key, name in self._keys.items() if name in state} if self._keys else state
 
-    def set(self, state: Mapping[str, Any], progress: Progress) -> Progress:
+    def set(self, state: Mapping[str, Any], progress: TrainingProgress) -> TrainingProgress:
         def hand_out(_: list[Message]) -> Replies:
             given = by_variable(state, self._keys)
             return self._handed_out(self._layout.accepted({SERIAL + name: given[name] for name in given}), progress)
 
         return self._receive("set_state", hand_out)
 
-    def save(self, path: Path, progress: Progress, sharded: bool) -> None:
+    def save(self, path: Path, progress: TrainingProgress, sharded: bool) -> None:
         def write(messages: list[Message]) -> Replies:
             if checkpoint_folder.is_checkpoint(path):
                 raise MeshpassError(f"{path} is a sharded checkpoint. Save with sharded=True, or choose another name")
@@ -77,7 +77,7 @@ class JobState:
         else:
             self._peers.gather_and_reply("save", Message(arrays=self._held.read(self._sent)), write)
 
-    def load(self, path: Path) -> Progress:
+    def load(self, path: Path) -> TrainingProgress:
         def hand_out(messages: list[Message]) -> Replies:
             if not os.path.isdir(path):
                 return self._handed_out(*checkpoints.read(path, self._layout))
@@ -88,10 +88,10 @@ class JobState:
         self._is_half_loaded = False
         return progress
 
-    def _handed_out(self, wholes: Mapping[str, Array], progress: Progress) -> Replies:
+    def _handed_out(self, wholes: Mapping[str, Array], progress: TrainingProgress) -> Replies:
         return lambda rank: Message({"set": list(wholes), "progress": progress}, self._layout.shards(wholes, rank))
 
-    def _receive(self, call: str, hand_out: Decide) -> Progress:
+    def _receive(self, call: str, hand_out: Decide) -> TrainingProgress:
         """Each rank gets its shards, or the task of reading them."""
         self.require_between_updates(call)
         header, shards = self._peers.gather_and_reply(call, Message(), hand_out)
@@ -102,7 +102,7 @@ class JobState:
         for key, shard in shards.items():
             self._held.write(key, shard)
         self._unset.difference_update(header["set"])
-        return Progress(*header["progress"])
+        return TrainingProgress(*header["progress"])
 
     def _plan(self, messages: list[Message]) -> Replies:
         inventories = [message.header for message in messages]

@@ -11,7 +11,7 @@ from ..errors import MeshpassError
 from ..ir import Shape
 from . import checkpoints, shard_files
 from .checkpoint_folder import SHARED_DISK, Assembly, Draft, Shard, StoredTensor, read_index, reading, writing
-from .checkpoints import Progress
+from .checkpoints import TrainingProgress
 from .connections import Message
 from .peers import Peers, Replies
 from .rank_state import RankState
@@ -24,7 +24,7 @@ _SAVE = "save(sharded=True)"
 class Saving:
     """One save. The index names the files only when every rank has reported its own as whole."""
 
-    def __init__(self, folder: Path, layout: Callable[[], StateLayout], progress: Progress) -> None:
+    def __init__(self, folder: Path, layout: Callable[[], StateLayout], progress: TrainingProgress) -> None:
         self._folder, self._layout, self._progress = folder, layout, progress
         self._draft: Draft | None = None  # only rank 0 has one
         self._tensors: dict[str, StoredTensor] = {}
@@ -67,7 +67,9 @@ def _write(task: Mapping[str, Any], held: RankState, rank: int) -> Digest | None
         return shard_files.write(path, task["declared"], lambda key: held.read([key])[key])
 
 
-def plan_load(folder: Path, layout: StateLayout, ranks: int) -> tuple[list[str], Progress, Callable[[int], Any]]:
+def plan_load(
+    folder: Path, layout: StateLayout, ranks: int
+) -> tuple[list[str], TrainingProgress, Callable[[int], Any]]:
     """On rank 0: the keys that the checkpoint sets, its progress, and each rank's task for `Loading`."""
     index = read_index(folder)
     stored, files = index["tensors"], list(index["files"].items())
@@ -89,7 +91,7 @@ def plan_load(folder: Path, layout: StateLayout, ranks: int) -> tuple[list[str],
                 }
         return {"folder": os.path.realpath(folder), "parts": parts, "checked": dict(files[rank::ranks])}
 
-    return list(origins), Progress(index["updates"], index.get("seed")), task
+    return list(origins), TrainingProgress(index["updates"], index.get("seed")), task
 
 
 class Loading:

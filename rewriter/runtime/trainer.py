@@ -21,7 +21,7 @@ from ..ir.schedule import with_ranges
 from . import refusals
 from .backend import Array
 from .batches import Feed, micro_batches, open_sizes, sample_counts
-from .checkpoints import Progress
+from .checkpoints import TrainingProgress
 from .connections import Message
 from .device import open_device
 from .device.half import half_dtypes
@@ -180,20 +180,20 @@ class Trainer:
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Replace some or all of `state` or `state_dict`. Rank 0's values go to every rank; the others may give {}."""
-        self._resume(self._state.set(state, Progress(self.updates, self._seeds.seed)))
+        self._resume(self._state.set(state, TrainingProgress(self.updates, self._seeds.seed)))
 
     def save(self, path: str | os.PathLike[str], *, sharded: bool = False) -> None:
         """Write a checkpoint. An earlier one there is replaced in one step.
 
         Rank 0 writes it as one file. With `sharded`, each rank writes its own shards into a folder on a shared disk.
         """
-        self._state.save(Path(path), Progress(self.updates, self._seeds.seed), sharded)
+        self._state.save(Path(path), TrainingProgress(self.updates, self._seeds.seed), sharded)
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Resume from a checkpoint of any job of the same serial program, in either form."""
         self._resume(self._state.load(Path(path)))
 
-    def _resume(self, progress: Progress) -> None:
+    def _resume(self, progress: TrainingProgress) -> None:
         self.updates = progress.updates
         if progress.seed is not None:
             self._seeds.seed = progress.seed
