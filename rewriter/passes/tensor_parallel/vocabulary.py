@@ -19,8 +19,8 @@ def vocabulary_mappings(edit: Edit, step: Step, regions: Regions, group: Process
     for logits in (op.inputs["Logits"][0] for op in losses if op.inputs["Logits"][0] in regions.users):
         layers |= regions.around((logits, len(step.vars[logits].shape) - 1)).columns
     has_loss = bool(layers)
-    if not has_loss and regions.products:
-        layers = regions.around([each for each in regions.products if not each.is_row][-1].dimension).columns
+    if not has_loss and (columns := [each for each in regions.products if not each.is_row]):
+        layers = regions.around(columns[-1].dimension).columns
 
     sizes = {name: step.vars[name].shape[dim] for name, dim in (layers | tables).items()}
     if not sizes:
