@@ -25,7 +25,8 @@ def print_tables(page: Page, *tables: Table) -> None:
         grid = Grid(box=_RULED, show_edge=False, pad_edge=False)
         for column, title in enumerate(table.header):
             right, style = column in table.numeric, _COLOURS.get(title)
-            grid.add_column(title, justify="right" if right else "left", style=style, overflow="fold", no_wrap=right)
+            heading = Text(encodable(title))  # it may name a user's file, which is no markup
+            grid.add_column(heading, justify="right" if right else "left", style=style, overflow="fold", no_wrap=right)
         for row in table.rows:
             grid.add_row(*(Text(encodable(cell)) for cell in row))
         if index:

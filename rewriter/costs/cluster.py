@@ -113,9 +113,10 @@ def _described(table: dict[str, Any], name: str) -> Cluster:
 def _checked(key: str, value: Any) -> Any:
     if key == "memory":
         try:
-            return parse_size(value if isinstance(value, str) else "")
+            has_unit = isinstance(value, str) and value.strip()[-1:].isalpha()  # nobody means 80 bytes by "80"
+            return parse_size(value if has_unit else "")
         except ValueError:
-            raise MeshpassError('memory must be a quoted size, as in "80GB"') from None
+            raise MeshpassError('memory must be a quoted size with its unit, as in "80GB"') from None
     if key == "bfloat16":
         fits, wanted = isinstance(value, bool), "true or false"
     elif key in ("devices", "per_node"):
@@ -123,5 +124,5 @@ def _checked(key: str, value: Any) -> Any:
     else:
         fits, wanted = type(value) in (int, float) and 1e-3 <= value <= 1e6, "a number from 0.001 to 1000000"
     if not fits:
-        raise MeshpassError(f"{key} must be {wanted}")
+        raise MeshpassError(f"{key} must be {wanted}{', without quotes' * isinstance(value, str)}")
     return value

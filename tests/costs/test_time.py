@@ -85,6 +85,12 @@ def test_every_command_gives_the_time_of_the_whole_job():
     assert "has 4 ranks, and 2xT4-16GB has room for 2" in refusal("stats", job, "--cluster", "2xT4")
 
 
+def test_the_name_of_a_file_is_no_markup(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "[old]:smile:.toml").write_text('devices = 1\ndevice = "T4"')
+    assert "on [old]:smile:.toml" in run("stats", "example:mlp", "--cluster", "[old]:smile:.toml").stdout
+
+
 @pytest.mark.parametrize("name", ["8xH100-80GB", "8 x h100", "8\u00d7H100 80gb"])
 def test_a_name_may_be_typed_loosely(name):
     assert report("stats", "example:mlp", "--cluster", name)["cluster"] == "8xH100-80GB"
@@ -112,6 +118,8 @@ def test_a_bad_name_is_refused(name, message):
         ("devices = 8", "must name a device, or give memory, half_tflops"),
         ('devices = 8\ndevice = "T4"\nlink = 3', "It has devices, device, per_node"),
         ('devices = 8\ndevice = "T4"\nmemory = 16', "quoted size"),
+        ('devices = 8\ndevice = "T4"\nmemory = "16"', "with its unit"),
+        ('devices = "8"\ndevice = "T4"', "without quotes"),
         ('devices = 8\ndevice = "T4"\nlaunch_us = nan', "launch_us must be a number"),
         ('devices = true\ndevice = "T4"', "devices must be a whole number"),
     ],
