@@ -1,5 +1,6 @@
 """`meshpass plan`."""
 
+from math import ceil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +12,9 @@ from .shared import cluster_option, format_option, print_json, say, say_all, sta
 
 if TYPE_CHECKING:
     from meshpass.costs.cluster import Cluster
-    from meshpass.planner import Outcome, Trial
+    from meshpass.ir.job import Job
+    from meshpass.planner import Finalist, SearchResult
+    from meshpass.planner.candidates import Request
 
 _SAMPLES = click.IntRange(1, 2**32)
 _PRECISIONS = click.Choice(["bfloat16", "float16", "float32"], case_sensitive=False)
@@ -69,24 +72,37 @@ def plan(
     request = Request(cluster, global_batch, _precision(precision, cluster), memory, pinned)
     with Progress() as progress:
         progress.stage("reading")
-        outcome = search(load_job(program, startup), request, progress.stage)
+        job = load_job(program, startup)
+        outcome = search(job, request, progress.stage)
     best = outcome.fitting(memory)[:SHOWN]
     if output_format == "json":
         print_json(plans_json(request, outcome, best))
     elif best:
         print_plans(request, outcome, best)
-    say_all([f"left out {refusal}" for refusal in outcome.refusals[:SHOWN]], best[0].warnings if best else ())
+    say_all(_notes(job, request, outcome), best[0].warnings if best else ())
     if not best:
         least = min(outcome.trials, key=lambda trial: trial.needs)
         say(
             "error",
             f"nothing fits in {format_size(memory)} a device. The least found is {format_size(least.needs)}, with "
-            f"{' '.join(least.candidate.passes)} on {least.candidate.mesh}. To keep {headroom}% free, that takes "
-            f"devices of {format_size(least.needs * 100 // (100 - headroom))}",
+            f"{least.candidate}. To keep {headroom}% free, that takes devices of "
+            f"{format_size(ceil(least.needs * 100 / (100 - headroom)))}",
         )
         raise SystemExit(1)
     if out is not None:
         _write_recipe(best[0], outcome, out, force)
+
+
+def _notes(job: "Job", request: "Request", outcome: "SearchResult") -> list[str]:
+    from meshpass.ir import HALF
+    from meshpass.planner import SHOWN
+
+    from .budget import cost_notes
+
+    notes = [f"left out {refusal}" for refusal in outcome.refusals[:SHOWN]]
+    if request.precision == "float32" and any(var.dtype in HALF for var in job.main.vars.values()):
+        notes.append("the program has values in half precision, which --precision float32 leaves as they are")
+    return notes + cost_notes(outcome.trials[0].costs, None)
 
 
 def _require_output(out: Path | None, force: bool, cluster: "Cluster") -> None:
@@ -119,7 +135,7 @@ def _precision(given: str | None, cluster: "Cluster") -> str:
     return given or ("bfloat16" if cluster.bfloat16 else "float16")
 
 
-def _write_recipe(trial: "Trial", outcome: "Outcome", out: Path, force: bool) -> None:
+def _write_recipe(trial: "Finalist", outcome: "SearchResult", out: Path, force: bool) -> None:
     from meshpass.files.atomic import staged
     from meshpass.files.recipe import recipe_text
     from meshpass.files.save import require_replaceable

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from meshpass.diffing import printable
-from meshpass.planner import Outcome, Trial
+from meshpass.planner import Finalist, SearchResult
 from meshpass.planner.candidates import Request
 from meshpass.syntax import format_size
 
@@ -13,13 +13,13 @@ from .tables import Table, format_seconds
 from .terminal import print_tables
 
 
-def plans_json(request: Request, outcome: Outcome, best: Sequence[Trial]) -> dict[str, Any]:
+def plans_json(request: Request, outcome: SearchResult, best: Sequence[Finalist]) -> dict[str, Any]:
     plans = [
         {
             "mesh": trial.candidate.mesh.sizes(),
             "passes": trial.candidate.passes,
             "batch": trial.candidate.batch,
-            "peak_bytes": trial.peak_bytes,
+            "peak_bytes": trial.costs.fullest.peak_bytes,
             **trial.time.to_json(),
             "limited_by": _largest_part(trial),
             "warnings": trial.warnings,
@@ -30,7 +30,7 @@ def plans_json(request: Request, outcome: Outcome, best: Sequence[Trial]) -> dic
     return {"precision": request.precision, "allowed_bytes": request.memory, "plans": plans, **least}
 
 
-def print_plans(request: Request, outcome: Outcome, best: Sequence[Trial]) -> None:
+def print_plans(request: Request, outcome: SearchResult, best: Sequence[Finalist]) -> None:
     page, masters = Page(), "" if request.precision == "float32" else " with master weights"
     page.line(
         f"{printable(request.cluster.name)}, a global batch of {request.global_batch:,}, {request.precision}{masters}, "
@@ -40,14 +40,18 @@ def print_plans(request: Request, outcome: Outcome, best: Sequence[Trial]) -> No
     page.line(f"{len(outcome.trials):,} of {outcome.considered:,} candidates were rewritten in full", "plain")
     page.line()
     header = ["mesh", "micro-batch", "an update", "peak", "limited by", "passes"]
-    print_tables(page, Table(header, [*map(_row, best)], range(1, 4)))
+    rows = [*map(_row, best)]
+    if any(trial.warnings for trial in best):
+        header, rows = [*header, "warnings"], [[*row, str(len(trial.warnings))] for row, trial in zip(rows, best)]
+    print_tables(page, Table(header, rows, range(1, 4)))
 
 
-def _row(trial: Trial) -> list[str]:
+def _row(trial: Finalist) -> list[str]:
     chosen, part, seconds = trial.candidate, _largest_part(trial), trial.time.seconds
-    figures = f"{chosen.batch:,}", format_seconds(seconds), format_size(trial.peak_bytes)
-    return [str(chosen.mesh), *figures, f"{part}, {trial.time.parts[part] / seconds:.0%}", " ".join(chosen.passes)]
+    figures = f"{chosen.batch:,}", format_seconds(seconds), format_size(trial.costs.fullest.peak_bytes)
+    limit = f"{part}, {trial.time.parts[part] / seconds:.0%}"
+    return [chosen.place, *figures, limit, " ".join(chosen.passes) or "none"]
 
 
-def _largest_part(trial: Trial) -> str:
+def _largest_part(trial: Finalist) -> str:
     return max(trial.time.parts, key=trial.time.parts.__getitem__)

@@ -51,7 +51,7 @@ def recipe_text(mesh: Mesh, specs: Sequence[str], batch: int | None) -> str:
 
 def _recipe(table: dict[str, Any]) -> Recipe:
     passes, batch = table.get("passes"), table.get("batch")
-    if not isinstance(passes, list) or not passes:
+    if not isinstance(passes, list):
         raise MeshpassError("it lists no passes. Add a [[passes]] table with a name for each")
     if batch is not None and not (type(batch) is int and 0 < batch <= 2**40):
         raise MeshpassError("batch must be a whole number of samples, as in batch = 4")

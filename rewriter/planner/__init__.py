@@ -1,13 +1,10 @@
 """The search for the fastest job that fits a cluster. Formulas rank all candidates, and the best are rewritten."""
 
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from ..analysis.memory import Timeline
 from ..analysis.sizes import require_known
-from ..analysis.step import step_of
-from ..costs import costs_of
+from ..costs import Costs, costs_of
 from ..costs.time import StepTime
 from ..driver import rewrite
 from ..emit.lowered import Lowered
@@ -16,52 +13,62 @@ from ..ir.job import Job
 from ..registry import parse_pass
 from .candidates import Candidate, Request, candidates
 from .estimate import Estimate, estimate
-from .samples import Samples
+from .samples import Refusal, ReplicaSamples
+from .serial import fixed_batch, obstacle, serial_job
 
 SHOWN = 3
 _OPS_REWRITTEN = 20_000  # by all finalists together. A count, and not the clock, so that every run gives the same plan
 _MARGIN = 1.1  # a formula may be this much too high
+# For each choice that not every mesh has: the value that needs nothing, and what the others need.
+_NEEDS = {
+    "sharding": (0, "Sharding needs dp"),
+    "accumulate": ("owner", "Replicas accumulate only at stage 2 or 3 of sharding, with several micro-batches"),
+    "vocab": (False, "--vocab needs mp"),
+    "sequence": (False, "--sequence needs mp"),
+}
 
 
 @dataclass(frozen=True)
-class Trial:
+class Finalist:
     """A candidate with the figures of its real rewrite."""
 
     candidate: Candidate
+    costs: Costs
     time: StepTime
-    peak_bytes: int
     needs: int  # the higher of the peaks of a step and of startup
     warnings: tuple[str, ...]
 
 
 @dataclass
-class Outcome:
+class SearchResult:
     takes_batch: bool  # False if the file fixes the micro-batch
     considered: int
-    refusals: list[str]
-    trials: list[Trial] = field(default_factory=list)
+    trials: list[Finalist] = field(default_factory=list)
+    refusals: list[Refusal] = field(default_factory=list)  # one for each reason, with those that matter most first
 
-    def fitting(self, memory: int) -> list[Trial]:
+    def fitting(self, memory: int) -> list[Finalist]:
         """The fastest first."""
         return sorted((trial for trial in self.trials if trial.needs <= memory), key=lambda trial: trial.time.seconds)
 
 
-def search(job: Job, request: Request, announce: Callable[[str], None]) -> Outcome:
-    fixed = _fixed_batch(job)
+def search(job: Job, request: Request, announce: Callable[[str], None]) -> SearchResult:
+    job = serial_job(job)
+    fixed = fixed_batch(job)
     wanted = _candidates(request, fixed)
-    samples = Samples(job, request.cluster, wanted, announce)
+    wanted, obstacles = _runnable(job, wanted) if fixed is None else (wanted, [])
+    samples = ReplicaSamples(job, request.cluster, wanted, announce)
     replicas = ((each, samples.replica(each)) for each in wanted)
     left = {each: estimate(each, replica, request.cluster) for each, replica in replicas if replica is not None}
-    outcome = Outcome(fixed is None, len(left), samples.refusals)
+    outcome = SearchResult(fixed is None, len(left))
     most = max(_OPS_REWRITTEN // len(job.main.ops), SHOWN + 1)
 
     def attempt(candidate: Candidate) -> None:
-        announce(f"rewriting finalist {len(outcome.trials) + 1}: {candidate.mesh}")
+        announce(f"rewriting finalist {len(outcome.trials) + 1}: {candidate.place}")
         expected = left.pop(candidate)
         try:
             outcome.trials.append(trial := try_in_full(job, request, candidate))
         except MeshpassError as error:
-            outcome.refusals.append(f"{' '.join(candidate.passes)} on {candidate.mesh}: {error}")
+            outcome.refusals.append(Refusal(str(candidate), str(error)))
             for each in [each for each in left if _same_but_for_the_batch(each, candidate)]:
                 del left[each]
         else:
@@ -79,30 +86,22 @@ def search(job: Job, request: Request, announce: Callable[[str], None]) -> Outco
     enough = len(outcome.trials) + SHOWN
     while left and not outcome.fitting(request.memory) and len(outcome.trials) < enough:
         attempt(min(left, key=lambda each: left[each].memory))
+    by_reason: dict[str, Refusal] = {}
+    for refusal in obstacles + outcome.refusals + samples.refusals:
+        by_reason.setdefault(refusal.reason.split(": ", 1)[-1], refusal)  # whichever pass gave it
+    outcome.refusals = list(by_reason.values())
     if not outcome.trials:
         raise MeshpassError(f"the passes refuse every candidate, such as {outcome.refusals[0]}")
     return outcome
 
 
-def try_in_full(job: Job, request: Request, candidate: Candidate) -> Trial:
+def try_in_full(job: Job, request: Request, candidate: Candidate) -> Finalist:
     lowered = Lowered(rewrite(job, [*map(parse_pass, candidate.passes)], candidate.mesh))
     costs = costs_of(lowered, candidate.batch, cluster=request.cluster)
     require_known(costs.unknown, "a plan")
     assert costs.time is not None
     peak, at_startup = costs.fullest.peak_bytes, costs.fullest_at_startup.startup_peak_bytes or 0
-    return Trial(candidate, costs.time, peak, max(peak, at_startup), lowered.job.warnings)
-
-
-def _fixed_batch(job: Job) -> int | None:
-    """The first size of most feeds, if the file leaves it open in none."""
-    if not step_of(job.main).gradients:
-        raise MeshpassError("a plan needs a training program, and this one has no gradients of parameters")
-    line = Timeline(job.main, 1)
-    require_known(line.unknown_sizes(), "a plan")
-    sizes = Counter(var.shape[0] for var in job.main.vars.values() if var.is_feed and var.shape)
-    if not line.sizes.takes_batch and not sizes:
-        raise MeshpassError("the file marks no feed, so its batch size is not known. Export it with an open batch size")
-    return None if line.sizes.takes_batch else sizes.most_common(1)[0][0]
+    return Finalist(candidate, costs, costs.time, max(peak, at_startup), lowered.job.warnings)
 
 
 def _candidates(request: Request, fixed: int | None) -> list[Candidate]:
@@ -112,11 +111,27 @@ def _candidates(request: Request, fixed: int | None) -> list[Candidate]:
     if found := list(candidates(replace(request, pinned=pinned))):
         return found
     choices = ", ".join(f"{name}={str(value).lower()}" for name, value in pinned.items())
+    rules = [
+        "The axes must multiply to the devices, and dp times the micro-batch must divide the global batch",
+        *[f"The file fixes the micro-batch at {fixed}"] * (fixed is not None),
+        *[rule for name, (plain, rule) in _NEEDS.items() if pinned.get(name, plain) != plain],
+    ]
     raise MeshpassError(
         f"no mesh of {request.cluster.devices} devices takes a global batch of {request.global_batch} with {choices}. "
-        "The axes must multiply to the devices, and dp times the micro-batch must divide the global batch. "
-        "Sharding needs dp, and vocab and sequence need mp"
+        + ". ".join(rules)
     )
+
+
+def _runnable(job: Job, wanted: list[Candidate]) -> tuple[list[Candidate], list[Refusal]]:
+    """The candidates whose micro-batch the program can take, and why it takes no other."""
+    ops = {batch: op for batch in sorted({each.batch for each in wanted}) if (op := obstacle(job, batch))}
+    if not ops:
+        return wanted, []
+    sizes = ", ".join(map(str, ops))
+    reason = f"the operands of {ops[max(ops)]} do not fit there. Export the model with no batch size in its constants"
+    if runnable := [each for each in wanted if each.batch not in ops]:
+        return runnable, [Refusal(f"micro-batches of {sizes}", reason)]
+    raise MeshpassError(f"the micro-batch would have to be one of {sizes}, and {reason}")
 
 
 def _same_but_for_the_batch(one: Candidate, other: Candidate) -> bool:

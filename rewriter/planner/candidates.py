@@ -42,8 +42,14 @@ class Candidate:
             f"gradient-merge:steps={self.micro_steps}": self.pp == 1 and self.micro_steps > 1,
             f"pipeline:micro_batches={self.micro_steps}": self.pp > 1,
         }
-        # A recipe needs a pass, and this one changes nothing.
-        return [spec for spec, is_used in specs.items() if is_used] or ["gradient-merge:steps=1"]
+        return [spec for spec, is_used in specs.items() if is_used]
+
+    @property
+    def place(self) -> str:
+        return str(self.mesh) if self.mesh.axes else "one device"
+
+    def __str__(self) -> str:
+        return f"{' '.join(self.passes) or 'no pass'} on {self.place}"
 
 
 @dataclass(frozen=True)

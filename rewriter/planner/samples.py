@@ -1,6 +1,6 @@
 """A few real rewrites of one replica, from which the figures of every other follow by interpolation."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -19,6 +19,14 @@ from ..registry import parse_pass
 from .candidates import Candidate
 
 _LARGE_BATCH = 16  # the second size at which a sample is measured. Time and memory are near linear in the batch
+
+
+class Refusal(NamedTuple):
+    what: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.what}: {self.reason}"
 
 
 class Replica(NamedTuple):
@@ -49,22 +57,26 @@ class _Sample(NamedTuple):
         return self.small.towards(self.large, (batch - 1) / (_LARGE_BATCH - 1))
 
 
-class Samples:
+class ReplicaSamples:
     """Each set of the options of tensor-parallel is rewritten once, on the largest axis that it accepts."""
 
-    def __init__(self, job: Job, cluster: Cluster, wanted: Iterable[Candidate], announce: Callable[[str], None]):
+    def __init__(self, job: Job, cluster: Cluster, wanted: Sequence[Candidate], announce: Callable[[str], None]):
         self._job, self._cluster = job, cluster
         self._samples: dict[tuple[bool, bool, bool, bool], _Sample] = {}
-        self.refusals: list[str] = []
+        self._recomputes = any(each.recompute for each in wanted)
+        self.refusals: list[Refusal] = []
         replicas = {Candidate(each.precision, mp=each.mp, vocab=each.vocab, sequence=each.sequence) for each in wanted}
-        replicas |= {Candidate(each.precision) for each in replicas}
-        for each in sorted(replicas, key=lambda each: (-each.mp, each.vocab, each.sequence)):
+        whole = Candidate(wanted[0].precision)
+        announce("sampling one device")
+        self._take(whole)  # every candidate needs this one, so its refusal ends the search
+        for each in sorted(replicas, key=lambda each: (each.vocab + each.sequence, each.sequence, -each.mp)):
             if _key(each) not in self._samples:
-                announce(f"sampling {_described(each)}")
+                described = f"{each.passes[0]} on {each.mesh}"
+                announce(f"sampling {described}")
                 try:
                     self._take(each)
                 except MeshpassError as error:
-                    self.refusals.append(f"{_described(each)}: {error}")
+                    self.refusals.append(Refusal(described, str(error)))
 
     def replica(self, candidate: Candidate) -> Replica | None:
         """None if the passes refuse it."""
@@ -83,8 +95,14 @@ class Samples:
     def _take(self, candidate: Candidate) -> None:
         job = rewrite(self._job, [*map(parse_pass, candidate.passes)], candidate.mesh)
         self._samples[_key(candidate)] = self._measured(job, candidate.mp)
-        recomputed = run_passes(job, [parse_pass("recompute")])
-        self._samples[_key(replace(candidate, recompute=True))] = self._measured(recomputed, candidate.mp)
+        if not self._recomputes:
+            return
+        try:
+            recomputed = run_passes(job, [parse_pass("recompute")])
+        except MeshpassError as error:
+            self.refusals.append(Refusal("replaying activations", str(error)))
+        else:
+            self._samples[_key(replace(candidate, recompute=True))] = self._measured(recomputed, candidate.mp)
 
     def _measured(self, job: Job, mp: int) -> _Sample:
         lowered = Lowered(job)
@@ -97,10 +115,6 @@ class Samples:
 
 def _key(candidate: Candidate) -> tuple[bool, bool, bool, bool]:
     return candidate.mp > 1, candidate.vocab, candidate.sequence, candidate.recompute
-
-
-def _described(candidate: Candidate) -> str:
-    return f"{candidate.passes[0]} on {candidate.mesh}" if candidate.mp > 1 else "one rank"
 
 
 def _replica(meter: Meter) -> Replica:

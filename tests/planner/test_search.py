@@ -11,7 +11,7 @@ from meshpass.files.load import load_job
 from meshpass.planner import search, try_in_full
 from meshpass.planner.candidates import Request, candidates
 from support import feeds
-from support.commands import refusal, report, run
+from support.commands import refusal, report, rewrite, run
 from support.compare import serial_run
 from support.launcher import played
 from support.models.parts import adamw, classify, features, linear, momentum
@@ -128,6 +128,62 @@ def test_the_warnings_of_the_best_plan_are_shown(model):
     done = run("plan", model(normalised), *EIGHT, "--global-batch", 16, "--mesh", "dp=8")
     assert "warning: " in done.stderr
     assert "batch_norm" in done.stderr
+    header, _, *rows = done.stdout.splitlines()[3:]
+    assert header.endswith("warnings")
+    assert [row.split()[-1] for row in rows] == ["1"] * 3
+
+
+def test_a_program_that_merges_micro_batches_is_refused():
+    merging = rewrite("example:mlp", "-p", "gradient-merge:steps=4")
+    assert "already merges micro-batches" in refusal("plan", merging, *EIGHT, "--global-batch", 8)
+
+
+def test_a_program_with_collectives_of_its_own_is_refused(model):
+    def communicating():
+        hidden = linear(features(), 8)
+        ends = {"inputs": {"X": hidden}, "outputs": {"Out": hidden}}
+        hidden.block.append_op(type="c_allreduce_sum", attrs={"ring_id": 0}, **ends)
+        return hidden.mean(), momentum()
+
+    assert "already has a mesh" in refusal("plan", model(communicating), *EIGHT, "--global-batch", 8)
+
+
+def test_float32_says_that_it_keeps_mixed_precision():
+    arguments = "plan", rewrite("example:mlp", "-p", "amp"), "--cluster", "1xT4", "--global-batch", 1
+    assert "already in mixed precision" in refusal(*arguments)
+    assert "values in half precision" in run(*arguments, "--precision", "float32").stderr
+
+
+def test_a_refusal_of_recompute_leaves_the_other_candidates():
+    replaying = rewrite("example:mlp", "-p", "recompute")
+    done = run("plan", replaying, "--cluster", "2xT4", "--global-batch", 1, "--mesh", "mp=2", "--no-sequence")
+    assert "tensor-parallel amp" in done.stdout
+    assert done.stderr.count("left out") == done.stderr.count("left out replaying activations") == 1
+
+
+def test_a_model_that_the_passes_refuse_still_fits_one_device(model):
+    def sparse():
+        words = paddle.nn.Embedding(16, 8, sparse=True)(paddle.static.data("x", [-1], "int64"))
+        return classify(words), paddle.optimizer.SGD(0.1)
+
+    done = run("plan", model(sparse), "--cluster", "1xT4", "--global-batch", 4, "--precision", "float32")
+    assert done.stderr.count("left out") == done.stderr.count("sparse=False") == 1
+    assert done.stdout.splitlines()[5].split()[:3] == ["one", "device", "4"]
+
+
+def test_a_model_without_layers_to_split_is_planned(model):
+    done = run("plan", model("line"), "--cluster", "2xT4", "--global-batch", 2)
+    assert "data-parallel" in done.stdout
+    assert done.stderr.count("found no pair") == 1
+    assert "no embedding and no output layer" in done.stderr
+
+
+@pytest.mark.parametrize("holding_four", [lambda x: x.reshape([4, 8]), lambda x: x + paddle.ones([4, 8])])
+def test_a_micro_batch_that_a_constant_fixes_is_kept(model, holding_four):
+    folder = model(lambda: (classify(holding_four(linear(features(), 8))), momentum()))
+    arguments = "plan", folder, "--cluster", "2xT4", "--mesh", "dp=2", *PINNED[2:], "--global-batch"
+    assert {plan["batch"] for plan in report(*arguments, 16)["plans"]} == {4}
+    assert "would have to be one of 1, 3" in refusal(*arguments, 6)
 
 
 @pytest.mark.parametrize(
@@ -136,10 +192,14 @@ def test_the_warnings_of_the_best_plan_are_shown(model):
         (("--mesh", "dp=3"), "no mesh of 8 devices takes a global batch of 8 with dp=3"),
         (("--mesh", "tp=2"), "no tp"),
         (("--mesh", "dp=1", "--sharding", 2), "Sharding needs dp"),
+        (("--sharding", 1, "--accumulate", "replica"), "only at stage 2 or 3"),
         (("-o", "plan.json"), "must end in .toml"),
         (("--force",), "nothing to replace"),
         (("--cluster", "8xT4", "--precision", "bfloat16"), "has no bfloat16"),
-        (("--cluster", "64xT4", "--mesh", "pp=64"), "refuse every candidate"),
+        (
+            ("--cluster", "64xT4", "--mesh", "pp=64"),
+            "every candidate, such as amp:dtype=float16,level=o2 pipeline",
+        ),
     ],
 )
 def test_what_cannot_be_planned_is_refused(arguments, message):
