@@ -63,15 +63,11 @@ class SavedWeights:
         if written or (not self._files and is_training(program)):
             return None
         was, now = self._variables, stored_variables(program)
-        altered = {
-            name
-            for name in now.keys() & was
-            if (now[name].dtype, now[name].shape) != (was[name].dtype, was[name].shape)
-        }
+        same = {n for n in now.keys() & was if (now[n].dtype, now[n].shape) == (was[n].dtype, was[n].shape)}
         groups = {
             "dropped": [name for name in was if name not in now],
             "new": [name for name in now if name not in was],
-            "changed": [name for name in now if name in altered or (name in was and name in self._made)],
+            "changed": [name for name in now if name in was and (name not in same or name in self._made)],
         }
         if not any(groups.values()):
             return None

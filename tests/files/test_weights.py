@@ -62,8 +62,34 @@ def test_a_job_folder_carries_them_and_check_compares_them(path, tmp_path):
     assert "main.pdiparams differs" in run("apply", path, *HALF, "-o", job, "--check", status=1).stderr
 
 
-def test_it_says_when_weights_in_another_layout_no_longer_match(path, tmp_path):
-    path.with_suffix(".pdiparams").rename(path.with_name("__params__"))
+def in_old_layout(path, folder, model="__model__", weights=None):
+    """As Paddle 1 saved it. With no name for the weights, each has a file of its own."""
+    executor, io = paddle.static.Executor(paddle.CPUPlace()), paddle.static.io
+    with paddle.static.scope_guard(paddle.static.Scope()):
+        program, _, _ = paddle.static.load_inference_model(str(path.with_suffix("")), executor)
+        folder.mkdir()
+        io.save_vars(executor, str(folder), program, predicate=io.is_persistable, filename=weights)
+    return shutil.copy(path, folder / model)
+
+
+@pytest.mark.parametrize("names", [("__model__", "__params__"), ("model", "params"), ("__model__", None)])
+def test_the_layouts_of_paddle_1_are_rewritten_with_their_weights(path, tmp_path, names):
+    old = in_old_layout(path, tmp_path / "old", *names)
+    run("apply", path, *HALF, "-o", tmp_path / "expected/model.pdmodel")
+    run("apply", old.parent if old.name == "__model__" else old, *HALF, "-o", tmp_path / "new/model.pdmodel")
+    run("apply", old, *HALF, "-o", tmp_path / "same/__model__")
+    assert contents(tmp_path / "new") == contents(tmp_path / "expected")
+    assert (tmp_path / "same/__params__").read_bytes() == (tmp_path / "expected/model.pdiparams").read_bytes()
+
+
+def test_a_missing_file_for_one_weight_is_named(path, tmp_path):
+    old = in_old_layout(path, tmp_path / "old")
+    (old.parent / "linear_1.w_0").unlink()
+    assert "none for linear_1.w_0" in refusal("apply", old, *HALF, "-o", tmp_path / "half.pdmodel")
+
+
+def test_it_says_when_weights_under_another_name_no_longer_match(path, tmp_path):
+    path.with_suffix(".pdiparams").rename(path.with_name("weights.bin"))
     old_style = path.rename(path.with_name("__model__"))
     assert "no longer match (changed: " in run("apply", old_style, *HALF, "-o", tmp_path / "half.pdmodel").stderr
     assert "match" not in run("apply", old_style, "-p", "amp", "-o", tmp_path / "cast.pdmodel").stderr
