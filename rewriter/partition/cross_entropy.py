@@ -9,6 +9,7 @@ from collections.abc import Callable
 from .. import ops as table
 from ..ir import DType, Layout, Op, ProcessGroup, Role, Var, build
 from ..ir.layout import Reduction
+from ..ir.variable import HALF
 from ..ops import Trait
 from .replicas import ReplicaPartition
 from .share_ops import Scalars
@@ -41,32 +42,38 @@ class _Expansion:
         self.softmax, self.label = _softmax(partition, op), self.vars[op.inputs["Label"][0]]
         self.group: ProcessGroup = partition.job.mesh.group(str(self.softmax.mapping[-1]))
         self.resharder = partition.resharder(self.role)
-        self.ops = Scalars(partition.edit.main, Var("", self.label.dtype, (1,)), self.role)
+        self.ops = Scalars(partition.edit.main, Var("", DType.INT64, (1,)), self.role)
+        if not op.attr("soft_label"):  # a narrow type may hold neither every class nor ignore_index
+            self.label = self.ops.cast(self.label, DType.INT64)
+        # The sum over a large vocabulary overflows in float16. Paddle's kernel also adds in float32.
+        self.wide = DType.FLOAT32 if self.softmax.dtype in HALF else self.softmax.dtype
         shape, mapping = (*self.softmax.shape[:-1], 1), (*self.softmax.mapping[:-1], None)
-        self.per_token = Var("", self.softmax.dtype, shape, layout=Layout(mapping))
+        self.per_token = Var("", self.wide, shape, layout=Layout(mapping))
 
     def forward(self) -> list[Op]:
-        ops, logits = self.ops, self.vars[self.op.inputs["Logits"][0]]
+        ops = self.ops
+        logits = ops.cast(self.vars[self.op.inputs["Logits"][0]], self.wide)
         largest = self._over_classes(build.max_along_last, "logits.max", logits, Reduction.MAX)
         shifted = ops.binary(build.subtract, "logits.shifted", logits, largest)
         powers = self._unary(build.exp, "logits.exp", shifted)
         total = self._over_classes(build.sum_along_last, "logits.total", powers, Reduction.SUM)
-        ops.ops.append(build.divide(powers.name, total.name, self.softmax.name, self.role))
+        self._give("Softmax", build.divide, powers, total)
         log_softmax = ops.binary(
             build.subtract, "logits.normalised", shifted, self._unary(build.log, "logits.log", total)
         )
         # Classes are picked first, since a product with 0 would turn a logit of minus infinity into NaN.
         terms, zeros = ops.new("log_softmax.picked", logits), self._unary(build.zeros_like, "zeros", logits)
         if self.op.attr("soft_label"):
-            is_label = ops.binary(build.not_equal, "label.picked", self.label, zeros, DType.BOOL)
+            target = ops.cast(self.label, self.wide)
+            is_label = ops.binary(build.not_equal, "label.picked", target, zeros, DType.BOOL)
         else:
             is_label = ops.binary(build.logical_and, "label.picked", self._one_hot(), self._is_counted())
         ops.ops.append(build.where(is_label.name, log_softmax.name, zeros.name, terms.name, self.role))
         if self.op.attr("soft_label"):
-            terms = ops.binary(build.multiply, "log_softmax.weighted", terms, self.label)
+            terms = ops.binary(build.multiply, "log_softmax.weighted", terms, target)
         picked = self._over_classes(build.sum_along_last, "log_likelihood", terms, Reduction.SUM)
-        sign = ops.constant(-1, Var("", picked.dtype, (1,)))
-        return [*ops.take(), build.multiply(picked.name, sign.name, self.op.outputs["Loss"][0], self.role)]
+        self._give("Loss", build.multiply, picked, ops.constant(-1, Var("", self.wide, (1,))))
+        return ops.take()
 
     def gradient(self) -> list[Op]:
         ops, incoming = self.ops, self.vars[self.op.inputs["Loss" + table.GRAD][0]]
@@ -77,6 +84,15 @@ class _Expansion:
         error = ops.binary(build.subtract, "softmax.error", self.softmax, target)
         result = self.op.outputs["Logits" + table.GRAD][0]
         return [*ops.take(), build.multiply(error.name, weight.name, result, self.role)]
+
+    def _give(self, slot: str, make: Callable[[str, str, str, int], Op], x: Var, y: Var) -> None:
+        """Compute one of the op's results, in the dtype that it is declared with."""
+        result = self.vars[self.op.outputs[slot][0]]
+        if result.dtype == x.dtype:
+            self.ops.ops.append(make(x.name, y.name, result.name, self.role))
+        else:
+            wide = self.ops.binary(make, f"{result.name}.wide", x, y)
+            self.ops.ops.append(build.cast(wide, result, self.role))
 
     def _unary(self, make: Callable[[str, str, int], Op], hint: str, source: Var) -> Var:
         result = self.ops.new(hint, source)

@@ -2,12 +2,14 @@
 
 from collections import Counter
 
+import numpy as np
 import paddle
 import pytest
 from paddle import nn
 from paddle.nn import functional
 
 from support import feeds
+from support.cluster import Cluster
 from support.commands import manifest_of, passes, refusal, report, rewrite, run
 from support.compare import assert_trains_alike
 from support.models import variants
@@ -49,6 +51,10 @@ def soft_with_a_banned_word(logits, labels):
     return functional.cross_entropy(without_last_word(logits), targets, soft_label=True)
 
 
+def with_byte_labels(logits, labels):
+    return functional.softmax_with_cross_entropy(logits, labels.unsqueeze(-1).astype("uint8")).mean()
+
+
 MODELS = {
     "untied": language_model(),
     "tied, with padding": language_model(tied=True, padding=7),
@@ -59,6 +65,7 @@ MODELS = {
     "soft labels": language_model(loss=smoothed),
     "a banned word": language_model(loss=with_a_banned_word),
     "soft labels, and a banned word": language_model(loss=soft_with_a_banned_word),
+    "labels of one byte": language_model(loss=with_byte_labels),
 }
 
 
@@ -85,6 +92,21 @@ def test_both_options_combine_with_the_other_passes(model, name):
     assert_trains_alike(serial, job, "float16", mean_loss=False)
     assert report("check", job)["findings"] == []
     assert report("verify", serial, job, "--updates", 2)["ok"]
+
+
+@pytest.mark.parametrize("soft", [False, True])
+def test_a_cross_entropy_in_half_adds_up_more_words_than_half_can_count(model, soft):
+    def builder():
+        words, labels = 2**17, paddle.static.data("labels", [-1], "int64")
+        logits = linear(nn.Embedding(words, 1)(labels), words)
+        targets = functional.one_hot(labels, words) if soft else labels
+        return functional.cross_entropy(logits, targets, soft_label=soft), momentum()
+
+    serial, amp = model(builder), "amp:custom_white_list=softmax_with_cross_entropy,init_loss_scaling=64"
+    job = rewrite(serial, *MESH, *passes("tensor-parallel:vocab=true,search=false", amp))
+    batch = {"labels": np.array([3, 100_000])}
+    assert Cluster(job).step(batch) == pytest.approx(Cluster(serial).step(batch), rel=2e-3)
+    assert report("check", job)["findings"] == []
 
 
 def test_another_loss_gets_gathered_logits_and_a_note(model):
