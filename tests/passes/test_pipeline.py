@@ -208,3 +208,21 @@ def test_sends_straight_after_each_pass_would_deadlock():
     last = ["receive 0", "forward 0", "backward 0", "send_gradients 0", "receive 1"]
     turns = [[schedule.Turn(turn.split()[0], int(turn[-1])) for turn in each] for each in (first, last)]
     assert list(map(len, schedule.end_times(turns, lambda *_: 1))) == [3, 3]
+
+
+def averaged():
+    loss = classify(linear(linear(features(), WIDTH).tanh(), WIDTH))
+    momentum(paddle.optimizer.lr.StepDecay(0.1, 2)).minimize(loss)
+    paddle.static.ExponentialMovingAverage(0.9).update()
+    return loss
+
+
+@pytest.mark.parametrize(
+    ("name", "specs"),
+    [("gpt", [AMP, "recompute", "pipeline:micro_batches=2"]), (averaged, ["pipeline"])],
+)
+def test_the_diff_names_a_pass_for_every_change(model, name, specs):
+    for rank in range(2):
+        changes = report("apply", model(name), "--mesh", "pp=2", *passes(*specs), "--rank", rank)["changes"]
+        assert changes
+        assert [change["op"] for change in changes if "pass" not in change] == []

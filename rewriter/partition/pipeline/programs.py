@@ -53,7 +53,7 @@ class StagePrograms:
         placement, renames = self.placement, {}
         if len(placement.runs[op]) > 1 and op in placement.bound and table.has(op, Trait.SUMS_INPUTS):
             own = [name for name in op.reads if stage in (placement.source(name, op) or {stage})]
-            return op.replace(inputs={"X": tuple(own)})
+            return self.edit.explained(op.replace(inputs={"X": tuple(own)}), "adds up this stage's summands")
         for name in dict.fromkeys(placement.reads(op)):
             if (name, stage) in placement.originals:
                 renames[name] = placement.originals[name, stage]
@@ -65,7 +65,7 @@ class StagePrograms:
                 step = 1 if min(sources) < stage else -1
                 for sender in range(min(sources), stage, step):
                     self._sent[sender, sender + step][name] = None
-        return op.renamed(renames, {}) if renames else op
+        return self.edit.explained(op.renamed(renames, {}), "reads what this stage received") if renames else op
 
     def _transfer(self, var: Var, sender: int, receiver: int) -> None:
         forward = sender < receiver
@@ -128,10 +128,30 @@ class StagePrograms:
             raise MeshpassError(f"{op} moves state that the next forward pass reads, so they cannot overlap")
         saves = [build.assign(name, copy, Role.FORWARD) for name, copy in copies.items()]
         forward += self.edit.signed(saves, "the backward pass needs the state as it is now", Placement())
-        backward[:] = [op.renamed(copies, {}) if copies.keys() & op.reads else op for op in backward]
+        for position, op in enumerate(backward):
+            if copies.keys() & op.reads:
+                backward[position] = self.edit.explained(op.renamed(copies, {}), "reads its own micro-batch's state")
+
+    @cached_property
+    def _moved(self) -> set[Op]:
+        """The ops that the serial order has outside their part of the step, such as a late metric."""
+        parts, position = self.parts, self.flow.position
+        start, end = position[parts.backward[0]], position[parts.backward[-1]]
+        late, early = (
+            [op for op in parts.forward if position[op] > start],
+            [op for op in parts.update if position[op] < end],
+        )
+        return {op.source or op for op in late + early}
+
+    def _in_range(self, op: Op, name: str) -> Op:
+        if (op.source or op) in self._moved:
+            op = self.edit.explained(
+                op, "runs once for each update" if name == UPDATE else "runs with the forward pass"
+            )
+        return op.placed(op_range=name)
 
     def _program(self, ranges: dict[str, list[Op]]) -> Program:
-        ops = [op.placed(op_range=name) for name, listed in ranges.items() for op in listed]
+        ops = [self._in_range(op, name) for name, listed in ranges.items() for op in listed]
         feeds = (name for name, var in self.edit.vars.items() if var.is_feed)  # every rank takes the whole feed
         return part_of(self.edit, ops, feeds)
 

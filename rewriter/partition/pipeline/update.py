@@ -38,8 +38,9 @@ class StageUpdates:
                 self._draw_once(op, stages)
             else:
                 renames = {name: copy for name in lacking if (copy := self._spread(op, name, inputs[name])) != name}
+                reading = edit.explained(op.renamed(renames, {}), "reads another stage's value") if renames else op
                 for stage in stages:
-                    self.ops[stage].append(op.renamed(renames, {}) if renames else op)
+                    self.ops[stage].append(reading)
                 self._agree_on_draws(op, stages)
 
     def _insert(self, stages: StageSet, ops: list[Op], reason: str, anchor: Op) -> None:
@@ -113,7 +114,7 @@ class StageUpdates:
         adding, result = with_addends(op, self.edit.vars[op.writes[0]], addends)
         self.edit.declare(result)
         for ops in self.ops:
-            ops.append(adding)
+            ops.append(self.edit.explained(adding, "takes the sum over all stages"))
 
     def _on_own_gradients(self, op: Op, inputs: dict[str, StageSet]) -> None:
         names, flag = op.inputs["X"], op.output("FoundInfinite")
@@ -121,7 +122,7 @@ class StageUpdates:
             raise MeshpassError(f"{op} does not work in place. Start from the fp32 program, and use the amp pass")
         for stage in self.placement.every:
             if own := [name for name in names if stage in inputs.get(name, {stage})]:
-                self.ops[stage].append(restricted(op, own))
+                self.ops[stage].append(self.edit.explained(restricted(op, own), "works on this stage's gradients"))
                 continue
             spare = self.edit.temporary("no_gradient", Var("", DType.FLOAT32, (1,)))  # the op insists on a tensor
             ops = [build.fill(spare, 0.0, ROLE), restricted(op, [spare.name])]
