@@ -12,7 +12,7 @@ from ..analysis.phases import Phase
 from ..errors import MeshpassError
 from ..ir import DType, Layout, Op, ProcessGroup, RankMask, Role, Var, build
 from ..ir.layout import REPLICATED, Groups, Reduction
-from ..ir.variable import Identity
+from ..ir.variable import HALF, Identity
 from ..ops import Trait
 from .replicas import ReplicaPartition
 from .update_ops import adds_up, restricted, with_addends
@@ -150,8 +150,13 @@ class _Update:
     def _clip_by_whole_norm(self, op: Op, groups: Groups, mask: RankMask | None) -> None:
         """Paddle's op would take the norm of this rank's shard."""
         (source,), (target,) = op.inputs["X"], op.outputs["Out"]
-        like = Var("", self.step.vars[source].dtype, (1,))
         self.edit.pass_name = self.blame[min(groups)]
+        widen, narrow = [], []
+        if self.vars[source].dtype in HALF:  # as in Paddle's op, since a norm above 256 has no square in float16
+            wide = self.edit.temporary(f"{source}.wide", self.vars[source], dtype=DType.FLOAT32)
+            widen, narrow = [build.cast(self.vars[source], wide, ROLE)], [build.cast(wide, self.vars[target], ROLE)]
+            source = target = wide.name
+        like = Var("", self.vars[source].dtype, (1,))
         hints = ".square", ".norm", ".limit", ".larger", ".factor"
         square, norm, limit, larger, factor = (self.edit.temporary(target + hint, like) for hint in hints)
         ops = [
@@ -163,7 +168,7 @@ class _Update:
             build.divide(limit.name, larger.name, factor.name, ROLE),
             build.multiply(source, factor.name, target, ROLE),
         ]
-        self.edit.before(op, build.masked(ops, mask), "clip by the norm of the whole tensor")
+        self.edit.before(op, build.masked([*widen, *ops, *narrow], mask), "clip by the norm of the whole tensor")
         self.edit.remove(op, "it would take the norm of one shard")
 
     def _complete(self, reader: Op, names: Iterable[str]) -> None:

@@ -1,5 +1,7 @@
 """ZeRO with tensors that are too large for one owner, and with accumulators that only owners keep."""
 
+import numpy as np
+import paddle
 import pytest
 
 from support import descs, feeds
@@ -31,6 +33,25 @@ def test_a_sliced_tensor_keeps_the_norm_of_the_whole(model, optimizer):
     entry = manifest_of(job)["state"][LARGE]
     assert (entry["dims_mapping"], entry["slices"], manifest_of(job)["format"]) == ([-1, 0], 4, 2)
     assert max(state_bytes(job)) < 0.27 * state_bytes(serial)[0]
+
+
+def test_a_half_gradient_is_clipped_though_its_squared_norm_overflows(model):
+    class InHalf(paddle.nn.ClipGradByNorm):
+        def __call__(self, pairs):
+            with paddle.static.default_main_program()._optimized_guard([]):
+                clipped = self._static_clip([(weight, gradient.astype("float16")) for weight, gradient in pairs])
+                return [(weight, gradient.astype("float32")) for weight, gradient in clipped]
+
+    def builder():
+        zeros = paddle.nn.initializer.Constant(0)
+        weight = paddle.static.create_parameter([8, 2**17], "float32", "weight", default_initializer=zeros)
+        return paddle.matmul(features(), weight).sum(1).mean(), paddle.optimizer.SGD(1.0, grad_clip=InHalf(100))
+
+    job = rewrite(model(builder), "--mesh", "dp=2", "-p", "sharding:stage=3")
+    assert report("check", job)["findings"] == []
+    cluster = Cluster(job)
+    cluster.step({"x": np.ones([2, 8], "float32")})  # a gradient of ones, with a norm of 1024
+    np.testing.assert_allclose(cluster.state()["weight"], -100 / 1024, rtol=2e-3)
 
 
 @pytest.mark.parametrize(
