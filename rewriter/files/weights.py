@@ -60,7 +60,7 @@ class SavedWeights:
         return found
 
     def caveat(self, program: Program, *, written: bool) -> str | None:
-        if written or (not self._files and is_training(program)):
+        if written or (not self._files and is_training(self._program)):
             return None
         was, now = self._variables, stored_variables(program)
         same = {n for n in now.keys() & was if (now[n].dtype, now[n].shape) == (was[n].dtype, was[n].shape)}

@@ -19,6 +19,7 @@ from .queries import (
     frozen_statistics,
     fused_buffers,
     gradient_shapes,
+    in_test_mode,
     largest_shapes,
     local_attrs,
     output_numbers,

@@ -19,6 +19,7 @@ from .traits import Trait
 
 _ORDERING = types_with(Trait.ORDERING)
 _LEAVING_EMPTY = types_with(Trait.LEAVES_OUTPUTS_EMPTY)
+_TEST_MODE = {"is_test": True, "trainable_statistics": False}
 _X_SHAPE = frozenset({"XShape"})
 # Slots of any op.
 NO_DATA = _X_SHAPE | {"x_shape"}  # they hold a shape, and no memory
@@ -81,6 +82,12 @@ def effect(op: Op) -> Effect:
     if has(op, Trait.DROPS_INSIDE) and (op.attr("is_test") or not op.attr(dropout_attr(op))):
         return Effect.PURE
     return row(op.type).effect
+
+
+def in_test_mode(op: Op) -> Op:
+    """With its dropout off, and its running statistics in place of the batch's. Any other op comes back as it is."""
+    changes = {name: value for name, value in _TEST_MODE.items() if name in op.attrs and op.attr(name) != value}
+    return op.with_attrs(changes) if changes and not (is_gradient(op.type) or op.blocks) else op
 
 
 def fused_buffers(ops: Iterable[Op]) -> set[str]:

@@ -8,12 +8,10 @@ from ..analysis.liveness import live_ops
 from ..analysis.phases import Phase
 from ..analysis.step import step_of
 from ..errors import MeshpassError
-from ..ir import Op, Program
+from ..ir import Program
 from ..ir.blocks import in_use, renumbered
 from ..ir.schedule import FORWARD, RECEIVE, SEND, ops_by_range
 from ..ops import Trait
-
-_TEST_MODE = {"is_test": True, "trainable_statistics": False}
 
 
 def forward_program(main: Program, wanted: Sequence[str]) -> Program:
@@ -35,10 +33,4 @@ def forward_program(main: Program, wanted: Sequence[str]) -> Program:
     kept.update(op for op in flow.ops if table.has(op, Trait.ORDERING) and made.issuperset(op.reads + op.writes))
     ops = tuple(op for op in flow.ops if op in kept and not table.has(op, Trait.INPUT))
     blocks = renumbered(in_use([replace(main.blocks[0], ops=ops), *main.blocks[1:]]))
-    return Program(blocks, main.extra).map_ops(_in_test_mode)
-
-
-def _in_test_mode(op: Op) -> Op:
-    if table.is_gradient(op.type) or op.blocks:
-        return op
-    return op.with_attrs({name: value for name, value in _TEST_MODE.items() if name in op.attrs})
+    return Program(blocks, main.extra).map_ops(table.in_test_mode)

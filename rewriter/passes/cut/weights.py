@@ -1,0 +1,107 @@
+"""The weights of a cut, from an .npz file of arrays by name."""
+
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ... import ops as table
+from ...analysis.liveness import live_ops, names_changed
+from ...diffing import elided
+from ...errors import MeshpassError
+from ...ir import Op, Program, Shape, Var, dtype_name
+from ...ir.attrs import STATE_DICT_KEYS
+from ...ir.job import Job
+from ...ir.numbers import NUMPY_TYPES, Array
+from ...ir.tensor import LazyTensor, in_memory
+from ...simulate.machine import Machine, RunError
+from ...syntax import suggestion
+
+_IN_CHECKPOINT = "state/"  # Trainer.save puts it before each name
+
+
+def weights_from(path: Path, job: Job, variables: list[Var]) -> dict[str, LazyTensor]:
+    """A tensor for each variable. All are checked now, one at a time, and read again when they are written."""
+    found = _constants(job, variables)
+    with _opened(path) as archive:
+        members = {member.removeprefix(_IN_CHECKPOINT): member for member in archive.files}
+        keys = {var.name: [members[key] for key in _keys(var) if key in members] for var in variables}
+        if missing := [name for name in keys if not keys[name] and name not in found]:
+            hint = suggestion(missing[0], members.keys() - keys.keys()) or " Its keys must be the program's names"
+            raise MeshpassError(f"it lacks {elided(missing)}.{hint}")
+        for var in variables:
+            if keys[var.name]:
+                first, *tied = keys[var.name]
+                values = np.asarray(archive[first])
+                _require_fit(var, values)
+                for key in tied:
+                    if not np.array_equal(values, archive[key]):
+                        raise MeshpassError(f"{first} and {key} are one tensor in the program, and their values differ")
+                found[var.name] = _lazy(path, first, var)
+    return found
+
+
+def _keys(var: Var) -> list[str]:
+    """A tied weight has several in the state_dict of its layer."""
+    return list(dict.fromkeys([var.name, *filter(None, str(var.attr(STATE_DICT_KEYS, "")).split(","))]))
+
+
+def _require_fit(var: Var, values: Array) -> None:
+    wanted = NUMPY_TYPES.get(var.dtype)
+    if wanted is None or values.dtype.kind.replace("u", "i") != wanted.kind.replace("u", "i"):
+        raise MeshpassError(f"{var.name} is {values.dtype}, but {dtype_name(var.dtype)} in the program. Convert it")
+    if values.shape != var.shape and not {values.shape, var.shape} <= {(), (1,)}:  # Paddle 2.5 changed its scalars
+        raise MeshpassError(f"{var.name} has the shape {list(values.shape)}, but {list(var.shape)} in the program")
+
+
+def _lazy(path: Path, member: str, var: Var) -> LazyTensor:
+    def pieces() -> list[Array]:
+        with _opened(path) as archive:
+            return [np.asarray(archive[member], NUMPY_TYPES[var.dtype]).ravel()]
+
+    assert var.dtype is not None
+    return LazyTensor(var.dtype, var.shape, pieces)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        if not path.is_file():
+            raise MeshpassError("it is not a file" if path.exists() else "there is no such file")
+        if not zipfile.is_zipfile(path):
+            raise MeshpassError(
+                "it is not an .npz archive. To convert a .pdparams file: "
+                "numpy.savez('weights.npz', **paddle.load(FILE, return_numpy=True))"
+            )
+        with np.load(path, allow_pickle=False) as archive:
+            yield archive
+    except Exception as error:  # zipfile, zlib and the parser of numpy's headers each raise kinds of their own
+        cause = str(error).partition("\n")[0] or "it is damaged"
+        raise MeshpassError(f"cannot take the weights from {path}: {cause}") from error
+
+
+def _constants(job: Job, variables: list[Var]) -> dict[str, LazyTensor]:
+    """An exported layer may read tensors that its state_dict lacks, such as a mask. Its startup has their values."""
+    if not any(STATE_DICT_KEYS in var.attrs for var in job.main.vars.values()):
+        return {}
+    changed = {name for op in job.main.ops for name in names_changed(job.main, op)}
+    constant = [var for var in variables if not (STATE_DICT_KEYS in var.attrs or var.name in changed)]
+    values = _initial_values(job.startup, [var.name for var in constant])
+    return {v.name: in_memory(values[v.name], v.dtype) for v in constant if v.name in values and v.dtype is not None}
+
+
+def _initial_values(startup: Program, names: list[str]) -> dict[str, Array]:
+    def draw(machine: Machine, op: Op, shape: Shape) -> Array:
+        raise AssertionError("no pure op draws")
+
+    live, machine = live_ops(startup, startup.ops, names), Machine(0, draw, rounds=True)
+    if any(table.effect(op) is not table.Effect.PURE for op in live):
+        return {}
+    try:
+        list(machine.play(startup, [op for op in startup.ops if op in live]))
+    except RunError as error:
+        raise MeshpassError(f"the startup fails at {error.op}: {error}") from error
+    return machine.values
