@@ -41,7 +41,7 @@ if TYPE_CHECKING:
 @click.option("--shard", "shards", metavar="GLOB=SPEC", multiple=True, help="Split variables, as in '*.up.w=-,mp'.")
 @click.option("-p", "--pass", "specs", metavar="PASS[:KEY=VALUE,...]", multiple=True, help="A pass. They run in order.")
 @click.option("--recipe", type=Path, metavar="FILE", help="A TOML file with the mesh, the shards and the passes.")
-@click.option("-o", "--out", type=Path, metavar="OUT", help="A job folder, or one .pdmodel or .pbtxt file.")
+@click.option("-o", "--out", type=Path, metavar="OUT", help="A job folder, or one .pdmodel, .pbtxt or .json file.")
 @click.option("--force", is_flag=True, help="Replace an earlier output or report.")
 @click.option("--rank", type=int, help="Write and show this rank alone.")
 @click.option(

@@ -35,7 +35,7 @@ def apply(job: Job, passes: Sequence[str | Pass], *, mesh: str | None = None, sh
 def save(
     job: Job, out: str | os.PathLike[str], *, force: bool = False, rank: int | None = None, target: Target = "current"
 ) -> list[str]:
-    """Write a job folder, or one file if `out` ends in .pdmodel or .pbtxt. Returns the notes that `apply` prints."""
+    """Write a job folder, or one .pdmodel, .pbtxt or .json file. Returns the notes that `apply` prints."""
     if target not in ("current", "legacy"):
         raise MeshpassError(f"target must be current or legacy, not {target!r}")
     lowered = Lowered(job, target)

@@ -73,7 +73,7 @@ _LISTS: dict[str, tuple[AttrKind, Callable[[Number], Number]]] = {
 }
 LIST_KINDS = frozenset(_LISTS)
 # Paddle 2.6 lists the values of a tensor under a name for each dtype, and Paddle 3 as scalars.
-_TYPED_LISTS: dict[int | None, tuple[str, AttrKind]] = {
+TYPED_LISTS: dict[int | None, tuple[str, AttrKind]] = {
     DType.BOOL: ("bool_values", AttrKind.INTS),
     DType.INT32: ("int32_values", AttrKind.INTS),
     DType.INT64: ("int64_values", AttrKind.LONGS),
@@ -103,9 +103,9 @@ def _attributes(name: str, kind: str, value: Any, dtype: int | None) -> list[Att
         number = in_dtype(value, dtype)
         return [make_attr(name, _float32(number)), make_attr("str_value", str(number + 0))]
     if kind == "numbers":
-        if dtype not in _TYPED_LISTS:
+        if dtype not in TYPED_LISTS:
             raise MeshpassError("listed values of a dtype that is not bool, int32, int64, float32 or float64")
-        typed, plural = _TYPED_LISTS[dtype]
+        typed, plural = TYPED_LISTS[dtype]
         numbers = tuple(in_dtype(each, dtype) for each in value)
         return [make_attr(name, numbers, AttrKind.SCALARS), make_attr(typed, numbers, plural)]
     return [make_attr(name, value)]

@@ -11,7 +11,7 @@ from ..validate import DEEPEST_BLOCK, check_shape
 
 T = TypeVar("T")
 VERSIONS = range(1, 5)
-_DTYPES = {
+DTYPES = {
     "bool": DType.BOOL,
     "ui8": DType.UINT8,
     "i8": DType.INT8,
@@ -164,7 +164,7 @@ def _values(described: dict[str, Any]) -> Values:
     dtype, sizes, *_ = described["D"]
     shape = tuple(max(_checked(size, int), -1) for size in sizes)
     check_shape(shape)
-    return (Value(_DTYPES.get(dtype["#"].removeprefix("0.t_")), shape),)
+    return (Value(DTYPES.get(dtype["#"].removeprefix("0.t_")), shape),)
 
 
 def _attributes(listed: list[dict[str, Any]]) -> dict[str, Any]:

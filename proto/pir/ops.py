@@ -23,8 +23,8 @@ def forward_op(node: PirOp, row: Translation) -> Op:
     dtype = node.writes[0].dtype
     attrs = [make_attr(name, value) for name, value in row.fixed.items()]
     for name, value in node.attrs.items():
-        if name in row.attrs:
-            attrs += attributes(*row.attrs[name], value, dtype)
+        if name in row.attrs and name not in row.fixed:
+            attrs += attributes(row.attrs[name].name, row.attrs[name].kind, value, dtype)
         elif name not in row.fixed or value != row.fixed[name]:
             raise MeshpassError(f"{name}={value!r:.40}")
     inputs: Slots = {}
@@ -87,7 +87,7 @@ def _completed(op: Op, node: PirOp) -> Op:
     source, result = (node.reads or node.writes)[0], node.writes[0]
     added: dict[str, object] = {}
     if op.type == "cast":
-        added = {"in_dtype": source.dtype}
+        added = {"in_dtype": source.dtype, "use_mkldnn": False}  # without it, jit.load fails in Paddle 2.6
     elif op.type == "assign_value":
         added = {"shape": result.shape}
     elif op.type == "set_value":

@@ -1,4 +1,4 @@
-"""Each PIR op as a ProgramDesc op. row.py explains the notation."""
+"""Each PIR op as a ProgramDesc op. row.py explains the notation, and `writing` reads the rows backwards."""
 
 from functools import partial
 
@@ -12,7 +12,7 @@ _ELEMENTWISE = {
     "softsign square tan tanh_shrink": _of_input(),
     "erfinv exp expm1 reciprocal relu rsqrt sigmoid sqrt tanh": _of_output(),
     "ceil floor": row("X -> Out", grad=""),
-    "round": row("X -> Out", grad="", decimals=0),
+    "round": row("X -> Out", "decimals", grad="", decimals=0),
     "sign": row("X -> Out", adjoint="scale"),
     "celu": _of_input("alpha"),
     "elu": row("X -> Out", "alpha", grad="X Out"),
@@ -21,8 +21,8 @@ _ELEMENTWISE = {
     "hardsigmoid=hard_sigmoid": _of_output("slope offset"),
     "hardswish=hard_swish": _of_input(threshold=6.0, scale=6.0, offset=3.0),
     "hardtanh=brelu": _of_input("t_min t_max"),
-    "leaky_relu": _of_input("negative_slope=alpha"),
-    "logit": _of_input("eps"),
+    "leaky_relu": _of_input("negative_slope=alpha/f64"),
+    "logit": _of_input("eps/f64"),
     "mish": _of_input("lambda=threshold"),
     "pow": _of_input("y=factor:float"),
     "prelu": row("X Alpha -> Out", "data_format mode", grad="X Alpha"),
@@ -30,11 +30,11 @@ _ELEMENTWISE = {
     "rrelu": row("X -> Out Noise", "lower upper is_test", grad="X Noise"),
     "selu": _of_output("scale alpha"),
     "silu": row("X -> Out", grad="X Out"),
-    "softplus": _of_input("beta threshold"),
+    "softplus": _of_input("beta/f64 threshold/f64"),
     "softshrink": _of_input("threshold=lambda"),
     "stanh": _of_input("scale_a scale_b"),
     "swish": _of_input(beta=1.0),
-    "thresholded_relu": _of_input("threshold", value=0.0),
+    "thresholded_relu": _of_input("threshold value", value=0.0),
     "assign": row("X -> Out", adjoint="assign"),
     "assign_out_=assign": row("X _ -> Out", adjoint="assign", overwrites=1),
     "share_data": row("X -> Out"),
@@ -42,7 +42,7 @@ _ELEMENTWISE = {
     "clip": row("X min:float|Min max:float|Max -> Out", grad="X Min Max"),
     "increment": row("X -> Out", "value=step"),
     "scale": row("X scale:float|ScaleTensor -> Out", "bias:float bias_after_scale", adjoint="scale"),
-    "add_n=sum": row("X -> Out", adjoint="scale"),
+    "add_n=sum": row("X+ -> Out", adjoint="scale"),
     "add=elementwise_add subtract=elementwise_sub multiply=elementwise_mul maximum=elementwise_max "
     "minimum=elementwise_min elementwise_pow fmax=elementwise_fmax fmin=elementwise_fmin": row(
         "X Y -> Out", grad="X Y", axis=-1
@@ -58,26 +58,26 @@ _ELEMENTWISE = {
 
 _SHAPE = "shape:longs|ShapeTensor|ShapeTensorList+"
 _CREATION = {
-    "full=fill_constant": row("-> Out", "shape:longs value:number dtype:dtype"),
+    "full=fill_constant": row("-> Out", "shape:longs/intarray value:number dtype:dtype place"),
     "full_with_tensor=fill_constant": row(f"value:number|ValueTensor {_SHAPE} -> Out", "dtype:dtype"),
-    "full_like=fill_any_like": row("X value:float -> Out", "dtype:dtype"),
+    "full_like=fill_any_like": row("X value:float -> Out", "dtype:dtype place"),
     "full_batch_size_like=fill_constant_batch_size_like": row(
-        "Input -> Out", "shape value:number dtype:dtype input_dim_idx output_dim_idx"
+        "Input -> Out", "shape value:number dtype:dtype input_dim_idx output_dim_idx place"
     ),
-    "full_int_array=assign_value": row("-> Out", "value=values:numbers dtype:dtype"),
-    "assign_value": row("_ -> Out", "shape values:numbers dtype:dtype"),
-    "empty": row(f"{_SHAPE} -> Out", "dtype:dtype"),
-    "eye": row("num_rows:long num_columns:long -> Out", "dtype:dtype"),
-    "arange=range": row("Start End Step -> Out", "dtype:dtype"),
-    "linspace": row("Start Stop Num -> Out", "dtype:dtype"),
+    "full_int_array=assign_value": row("-> Out", "value=values:numbers dtype:dtype place"),
+    "assign_value": row("_ -> Out", "shape values:numbers dtype:dtype place"),
+    "empty": row(f"{_SHAPE} -> Out", "dtype:dtype place"),
+    "eye": row("num_rows:long num_columns:long -> Out", "dtype:dtype place"),
+    "arange=range": row("Start End Step -> Out", "dtype:dtype place"),
+    "linspace": row("Start Stop Num -> Out", "dtype:dtype place"),
     "one_hot=one_hot_v2": row("X depth:int|depth_tensor -> Out"),
     "sequence_mask": row("X maxlen:int|MaxLenTensor -> Y", "out_dtype:dtype"),
     "shape numel=size": row("Input -> Out"),
-    "uniform=uniform_random": row(f"{_SHAPE} min:float max:float -> Out", "seed dtype:dtype"),
-    "gaussian=gaussian_random": row(f"{_SHAPE} -> Out", "mean std seed dtype:dtype"),
-    "truncated_gaussian_random": row("-> Out", "shape mean std seed a b dtype:dtype"),
-    "randint": row(f"{_SHAPE} -> Out", "low high dtype:dtype"),
-    "randperm": row("-> Out", "n dtype:dtype"),
+    "uniform=uniform_random": row(f"{_SHAPE} min:float max:float -> Out", "seed dtype:dtype place"),
+    "gaussian=gaussian_random": row(f"{_SHAPE} -> Out", "mean std seed dtype:dtype place"),
+    "truncated_gaussian_random": row("-> Out", "shape mean std seed a b dtype:dtype place"),
+    "randint": row(f"{_SHAPE} -> Out", "low high dtype:dtype place"),
+    "randperm": row("-> Out", "n dtype:dtype place"),
     "bernoulli poisson": row("X -> Out"),
     "exponential_": row("X -> Out", "lam=lambda"),
     "multinomial": row("X num_samples:int -> Out", "replacement"),
@@ -98,25 +98,27 @@ _LAYOUT = {
     "squeeze=squeeze2 unsqueeze=unsqueeze2": row("X axes:ints -> Out XShape", grad="XShape"),
     "transpose=transpose2": row("X -> Out XShape", "perm=axis", grad="XShape"),
     "expand=expand_v2": row("X shape:ints|Shape|expand_shapes_tensor+ -> Out", grad="X Shape expand_shapes_tensor"),
-    "expand_as=expand_as_v2": row("X Y -> Out", "target_shape", grad="X"),
+    "expand_as=expand_as_v2": row("X Y -> Out", "target_shape/i64", grad="X"),
     "tile": row(
         "X repeat_times:ints|RepeatTimes|repeat_times_tensor+ -> Out", grad="X RepeatTimes repeat_times_tensor"
     ),
-    "broadcast_tensors": _of_input(),
+    "broadcast_tensors": row("X+ -> Out+", grad="X"),
     "repeat_interleave": _of_input("repeats=Repeats axis=dim output_size:long"),
     "flip": row("X -> Out", "axis", adjoint="flip"),
     "roll": row("X shifts:longs|ShiftsTensor -> Out", "axis:longs", grad="X ShiftsTensor"),
     "tril=tril_triu": row("X -> Out", "diagonal", grad="", lower=True),
     "triu=tril_triu": row("X -> Out", "diagonal", grad="", lower=False),
-    "concat": row("X axis:int|AxisTensor -> Out", grad="X AxisTensor"),
-    "stack": row("X -> Y", "axis", grad="X"),
-    "split": row("X sections:ints|SectionsTensorList+ axis:int|AxisTensor -> Out", adjoint="concat", num=0),
-    "split_with_num=split": row("X axis:int|AxisTensor -> Out", "num", adjoint="concat", sections=()),
-    "unbind": row("X -> Out", "axis", adjoint="stack"),
-    "unstack": row("X -> Y", "axis num", grad=""),
+    "concat": row("X+ axis:int|AxisTensor -> Out", grad="X AxisTensor"),
+    "stack": row("X+ -> Y", "axis", grad="X"),
+    "split": row("X sections:ints|SectionsTensorList+ axis:int|AxisTensor -> Out+", adjoint="concat", num=0),
+    "split_with_num=split": row("X axis:int|AxisTensor -> Out+", "num", adjoint="concat", sections=()),
+    "unbind": row("X -> Out+", "axis", adjoint="stack"),
+    "unstack": row("X -> Y+", "axis num", grad=""),
     "pad": row("X pad_value:float -> Out", "paddings", grad=""),
-    "pad3d": row("X paddings:ints|Paddings -> Out", "mode pad_value=value data_format", grad="X Paddings"),
-    "slice": row(f"Input {_BOUNDS} -> Out", "axes:ints infer_flags decrease_axis", grad=f"Input {_BOUND_SLOTS}"),
+    "pad3d": row("X paddings:ints|Paddings -> Out", "mode pad_value=value/f64 data_format", grad="X Paddings"),
+    "slice": row(
+        f"Input {_BOUNDS} -> Out", "axes:ints/i64 infer_flags/i64 decrease_axis/i64", grad=f"Input {_BOUND_SLOTS}"
+    ),
     "strided_slice": row(
         f"Input {_BOUNDS} strides:indices|StridesTensor|StridesTensorList+ -> Out",
         "axes:ints",
@@ -127,14 +129,14 @@ _LAYOUT = {
     "set_value_with_tensor=set_value": row(
         f"Input ValueTensor {_REGION} -> Out", _REGION_AXES, grad=f"ValueTensor {_REGION_SLOTS}"
     ),
-    "embedding=lookup_table_v2": row("Ids W -> Out", "padding_idx:long", grad="Ids W -> W", sparse=False),
+    "embedding=lookup_table_v2": row("Ids W -> Out", "padding_idx:long sparse", grad="Ids W -> W", sparse=False),
     "gather": row("X Index axis:int|Axis -> Out", grad="X Index Axis"),
     "gather_nd": row("X Index -> Out", grad="X Index"),
     "index_sample": row("X Index -> Out", grad="X Index"),
     "index_select": row("X Index -> Out", "axis=dim", grad="X Index"),
     "take_along_axis": row("Input Index -> Result", "axis=Axis", grad="Input Index"),
     "scatter": row("X Ids Updates -> Out", "overwrite", grad="Ids Updates -> X Updates"),
-    "index_put": row("x indices value -> out", "accumulate", grad="x indices value -> x value"),
+    "index_put": row("x indices+ value -> out", "accumulate", grad="x indices value -> x value"),
     "masked_select": row("X Mask -> Y", grad="X Mask"),
     "nonzero=where_index": row("Condition -> Out"),
     "argsort": row("X -> Out Indices", "axis descending stable", grad="X Indices"),
@@ -157,11 +159,13 @@ _REDUCTIONS = {
     "clip_by_norm": row("X -> Out", "max_norm"),
     "argmax=arg_max argmin=arg_min": row("X axis:long -> Out", "keepdims flatten dtype:dtype"),
     "cumsum": row("X axis:int -> Out", "flatten exclusive reverse", grad="X"),
-    "cumprod": row("X -> Out", "dim", grad="X Out", exclusive=False, reverse=False),
+    "cumprod": row("X -> Out", "dim exclusive reverse", grad="X Out", exclusive=False, reverse=False),
 }
 
 _CONVOLUTION = "strides paddings padding_algorithm dilations groups data_format"
-_POOL = "strides paddings ceil_mode exclusive data_format pooling_type global_pooling adaptive padding_algorithm"
+_POOL = (
+    "strides/i64 paddings/i64 ceil_mode exclusive data_format pooling_type global_pooling adaptive padding_algorithm"
+)
 _convolution = partial(row, grad="Input Filter", use_cudnn=False)  # as a CPU build saves it. The runtime chooses anew
 _LAYERS = {
     "matmul=matmul_v2": row("X Y -> Out", "transpose_x=trans_x transpose_y=trans_y", grad="X Y"),
@@ -169,7 +173,7 @@ _LAYERS = {
     "bmm dot": row("X Y -> Out", grad="X Y"),
     "addmm": row("Input X Y -> Out", "beta=Beta alpha=Alpha", grad="Input X Y"),
     "bilinear=bilinear_tensor_product": row("X Y Weight Bias -> Out", grad="X Y Weight"),
-    "einsum": row("Operands -> Out InnerCache XShape", "equation", grad="InnerCache x_shape=XShape"),
+    "einsum": row("Operands+ -> Out InnerCache+ XShape+", "equation", grad="InnerCache x_shape=XShape"),
     "softmax log_softmax": _of_output("axis"),
     "maxout": row("X -> Out", "groups axis", grad="X Out"),
     "conv2d conv3d depthwise_conv2d": _convolution("Input Filter -> Output", _CONVOLUTION),
@@ -178,14 +182,17 @@ _LAYERS = {
     ),
     "conv3d_transpose": _convolution("Input Filter -> Output", f"{_CONVOLUTION} output_padding output_size"),
     "pool2d": row("X ksize:ints -> Out", _POOL, grad="X Out", use_cudnn=False),
-    "pool3d": row("X -> Out", f"kernel_size=ksize {_POOL}", grad="X Out", use_cudnn=False),
+    "pool3d": row("X -> Out", f"kernel_size=ksize/i64 {_POOL}", grad="X Out", use_cudnn=False),
     "max_pool2d_with_index max_pool3d_with_index": row(
-        "X -> Out Mask", "kernel_size=ksize strides paddings global_pooling adaptive", grad="X Mask", ceil_mode=False
+        "X -> Out Mask",
+        "kernel_size=ksize strides paddings global_pooling adaptive ceil_mode",
+        grad="X Mask",
+        ceil_mode=False,
     ),
     "bicubic_interp=bicubic_interp_v2 bilinear_interp=bilinear_interp_v2 linear_interp=linear_interp_v2 "
     "nearest_interp=nearest_interp_v2 trilinear_interp=trilinear_interp_v2": row(
-        "X OutSize SizeTensor Scale -> Out",
-        "data_format=data_layout out_d out_h out_w scale:floats interp_method align_corners align_mode",
+        "X OutSize SizeTensor+ Scale -> Out",
+        "data_format=data_layout out_d out_h out_w scale:floats/f64 interp_method align_corners align_mode",
         grad="X OutSize SizeTensor Scale",
     ),
     "pixel_shuffle": row("X -> Out", "upscale_factor data_format", grad=""),
@@ -201,13 +208,15 @@ _LAYERS = {
     ),
     "layer_norm": row("X Scale Bias -> Y Mean Variance", "epsilon begin_norm_axis", grad="X Scale Bias Mean Variance"),
     "group_norm": row(
-        "X Scale Bias -> Y Mean Variance", "epsilon groups data_format=data_layout", grad="X Scale Bias Y Mean Variance"
+        "X Scale Bias -> Y Mean Variance",
+        "epsilon/f64 groups data_format=data_layout",
+        grad="X Scale Bias Y Mean Variance",
     ),
     "instance_norm": row(
         "X Scale Bias -> Y SavedMean SavedVariance", "epsilon", grad="X Scale Bias SavedMean SavedVariance"
     ),
     "rnn": row(
-        "Input PreState WeightList SequenceLength _ -> Out DropoutState State Reserve",
+        "Input PreState+ WeightList+ SequenceLength _ -> Out DropoutState State+ Reserve",
         "dropout_prob is_bidirec input_size hidden_size num_layers mode seed is_test",
         grad="Input PreState WeightList SequenceLength Out DropoutState Reserve",
     ),
@@ -248,7 +257,7 @@ _LOSSES = {
         "X Label pos_weight -> Out", "normalize ignore_index", grad="X Label pos_weight"
     ),
     "huber_loss": row("X Y -> Out Residual", "delta", grad="Residual"),
-    "kldiv_loss": row("X Target -> Loss", "reduction", grad="X Target", log_target=False),
+    "kldiv_loss": row("X Target -> Loss", "reduction log_target", grad="X Target", log_target=False),
     "log_loss": row("Predicted Labels -> Loss", "epsilon", grad="Predicted Labels"),
     "label_smooth": row("X PriorDist -> Out", "epsilon", grad=""),
     "accuracy": row("Out Indices Label -> Accuracy Correct Total"),

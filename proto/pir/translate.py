@@ -52,13 +52,18 @@ def _problem(node: PirOp) -> str | None:
 
 def _refusal(graph: Graph, problems: list[str]) -> MeshpassError:
     parts = [f"{version}. Save it with Paddle 3.0 to 3.3"] if (version := version_problem(graph)) else []
-    if distinct := sorted(set(problems)):
-        more = [f"and {len(distinct) - _MOST_SHOWN} more"] if len(distinct) > _MOST_SHOWN else []
+    if problems:
         parts.append(
-            f"meshpass cannot translate these ops of Paddle 3: {'; '.join(distinct[:_MOST_SHOWN] + more)}. "
+            f"meshpass cannot translate these ops of Paddle 3: {listed_once(problems)}. "
             "Write the model without them, or export it with Paddle 2.6"
         )
     return MeshpassError(". Also, ".join(parts))
+
+
+def listed_once(problems: list[str]) -> str:
+    distinct = sorted(set(problems))
+    more = [f"and {len(distinct) - _MOST_SHOWN} more"] if len(distinct) > _MOST_SHOWN else []
+    return "; ".join(distinct[:_MOST_SHOWN] + more)
 
 
 def _translated(graph: Graph) -> dict[PirOp, Op]:

@@ -11,11 +11,13 @@ from ..emit.lowered import Lowered
 from ..errors import MeshpassError
 from ..ir import Program
 from .atomic import durable, staged, staged_together
+from .json_model import json_of
 from .locate import MANIFEST, is_pir
 from .manifest import manifest_text, parse_manifest
 from .weight_files import OLD_MODEL, OLD_WEIGHTS, SUFFIX
 
-_WRITERS = {".pdmodel": write_program, ".pbtxt": write_text}
+_JSON = ".json"
+_WRITERS = {".pdmodel": write_program, ".pbtxt": write_text, _JSON: json_of}
 _JOB_ENTRY = re.compile(r"meshpass\.json|main\.pdiparams(\.info)?|rank\d+|(rank\d+/)?(main|startup)\.pdmodel")
 
 Content = Iterable[bytes]
@@ -28,9 +30,12 @@ def save_job(lowered: Lowered, out: Path, *, force: bool = False, rank: int | No
     if not _is_one_file(out):
         require_whole(job)
     if _is_one_file(out):
-        _save_files(dict(output_files(lowered, out, rank)), out, force)
+        files = dict(output_files(lowered, out, rank))
+        if _shares_weights(lowered, out):
+            files = {out: files[out]}
+        _save_files(files, out, force)
         notes = [f"the weights that match are in {next(iter(weights))}"] if weights else []
-        if any(op.origin or op.changes for op in lowered.programs(rank or 0)["startup"].ops):
+        if _kind(out) != _JSON and any(op.origin or op.changes for op in lowered.programs(rank or 0)["startup"].ops):
             advice = "It needs the rewritten startup too: write a folder to get both"
             notes.append(f"{out} holds the main program alone. {advice}")
     else:
@@ -44,6 +49,8 @@ def output_files(lowered: Lowered, out: Path, only: int | None) -> Iterator[tupl
     """One rank at a time, and weights in pieces, so that memory grows with neither."""
     yield from _weights(lowered, out).items()
     if _is_one_file(out):
+        if lowered.ranks > 1 and _kind(out) == _JSON:
+            raise MeshpassError(f"a job of {lowered.ranks} ranks cannot be written as JSON. Write a folder")
         if lowered.ranks > 1 and only is None:
             raise MeshpassError(f"one file cannot hold {lowered.ranks} ranks. Write a folder, or pick one with --rank")
         yield out, [_WRITERS[_kind(out)](lowered.programs(only or 0)["main"])]
@@ -61,10 +68,32 @@ def _weights(lowered: Lowered, out: Path) -> dict[Path, Iterator[bytes]]:
     if weights is None or lowered.ranks > 1 or out.suffix.lower() == ".pbtxt":
         return {}
     companions = weights.companions(lowered.job.main)
-    if out.name == OLD_MODEL:
-        return {out.with_name(OLD_WEIGHTS): companions[SUFFIX]} if companions else {}
+    if out.name == OLD_MODEL or _kind(out) == _JSON:
+        path = out.with_name(OLD_WEIGHTS) if out.name == OLD_MODEL else out.with_suffix(SUFFIX)
+        return {path: companions[SUFFIX]} if companions else {}
     main = out if _is_one_file(out) else out / "main.pdmodel"
     return {main.with_suffix(suffix): content for suffix, content in companions.items()}
+
+
+def _twin(out: Path) -> Path | None:
+    """The program in the other format, if one lies beside `out`. Paddle gives both the same file of weights."""
+    if _kind(out) == _JSON:
+        return twin if (twin := out.with_suffix(".pdmodel")).is_file() else None
+    return twin if is_pir(twin := out.with_suffix(_JSON)) else None
+
+
+def _shares_weights(lowered: Lowered, out: Path) -> bool:
+    """Whether the twin's weights are the very ones that `out` needs, as after a plain conversion."""
+    content = _weights(lowered, out).get(path := out.with_suffix(SUFFIX))
+    try:
+        return content is not None and _twin(out) is not None and path.is_file() and holds(path, content)
+    except OSError as error:
+        raise MeshpassError(f"cannot write {out}: {error.strerror}") from error
+
+
+def holds(path: Path, content: Content) -> bool:
+    with path.open("rb") as stream:
+        return all(stream.read(len(piece)) == piece for piece in content) and not stream.read(1)
 
 
 class AsWritten:
@@ -86,6 +115,8 @@ def require_rank(ranks: int, rank: int | None) -> None:
 
 def require_writable(out: Path, force: bool) -> None:
     """Only an earlier output of the same kind is ever replaced, and nothing that the user put in it."""
+    if out.name == MANIFEST:
+        raise MeshpassError(f"{MANIFEST} is the name of a job's manifest. Choose another name")
     try:
         if not out.exists() or (out.is_dir() and not _is_one_file(out) and not any(out.iterdir())):
             return
@@ -147,8 +178,8 @@ def _save_files(files: dict[Path, Content], out: Path, force: bool) -> None:
 
     def require() -> None:
         require_writable(out, force)
-        if (weights := out.with_suffix(SUFFIX)) in files and weights.exists() and is_pir(out.with_suffix(".json")):
-            raise MeshpassError(f"{weights} holds the weights of {out.with_suffix('.json')}. Choose another name")
+        if (weights := out.with_suffix(SUFFIX)) in files and weights.exists() and (twin := _twin(out)):
+            raise MeshpassError(f"{weights} holds the weights of {twin}. Choose another name")
         for path in files:
             require_replaceable(path, force)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..emit.lowered import Lowered
 from .locate import MANIFEST, read_bytes
-from .save import Content, output_files
+from .save import Content, holds, output_files
 
 
 def stale_files(lowered: Lowered, out: Path, rank: int | None) -> list[str]:
@@ -18,16 +18,15 @@ def stale_files(lowered: Lowered, out: Path, rank: int | None) -> list[str]:
         expected.add(path)
         if not path.is_file():
             found.append(f"{path} is missing")
-        elif not _holds(path, content):
+        elif not _is_current(path, content):
             found.append(f"{path} differs")
     return found + [f"{path} is left over" for path in sorted(out.rglob("*.pdmodel")) if path not in expected]
 
 
-def _holds(path: Path, content: Content) -> bool:
+def _is_current(path: Path, content: Content) -> bool:
     if path.name == MANIFEST:
         return bool(_essence(read_bytes(path)) == _essence(b"".join(content)))
-    with path.open("rb") as stream:
-        return all(stream.read(len(piece)) == piece for piece in content) and not stream.read(1)
+    return holds(path, content)
 
 
 def _essence(data: bytes) -> Any:

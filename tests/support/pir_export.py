@@ -49,6 +49,19 @@ def built(case, update=lambda: paddle.optimizer.SGD(0.5)):
     return main, startup, named
 
 
+def exported(case, path):
+    """Saves the case as an inference model, in the running Paddle's own format."""
+    main, startup = paddle.static.Program(), paddle.static.Program()
+    paddle.seed(0)
+    with building(main, startup), paddle.static.scope_guard(core.Scope()):
+        x, y = paddle.static.data("x", [-1, 4, 6, 6]), paddle.static.data("y", [-1, 6], "int64")
+        results = [*paddle.utils.flatten(case(x * weight(4, 6, 6), y)), y + 1, x + 1]  # so that both feeds stay
+        executor = paddle.static.Executor(paddle.CPUPlace())
+        executor.run(startup)
+        paddle.static.save_inference_model(str(path.with_suffix("")), [x, y], results, executor, program=main)
+    return path
+
+
 def reference(main, startup, named, feeds):
     """The state after startup, and the last results with the state after training."""
     roots = [op.result(0) for op in main.global_block().ops if op.name() in ("builtin.parameter", "pd_op.data")]

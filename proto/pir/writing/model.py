@@ -1,0 +1,65 @@
+"""From an inference model's program to its JSON."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from meshpass.errors import MeshpassError
+from meshpass.ir import Op, Program, Shape
+
+from ..translate import listed_once
+from .document import JsonValue
+from .older import has_translation, respelled
+from .rows import write_op
+from .values import Bindings
+
+
+class Interface(NamedTuple):
+    feeds: Sequence[str]
+    fetches: Sequence[str]
+    weights: Sequence[str]  # every tensor in the weights file
+    # A variable that is written several times declares only one shape. These are the shapes that each op gives it.
+    reused: Mapping[Op, Mapping[str, Shape]]
+
+
+def write_json(program: Program, interface: Interface) -> bytes:
+    bindings = Bindings(program.vars)
+    document, problems = bindings.document, []
+    try:
+        for name in interface.weights:
+            if name in program.vars:  # any other belongs to a block, whose op is refused
+                bindings.add_weight(name)
+        for name in interface.feeds:
+            bindings.add_feed(name)
+    except MeshpassError as error:
+        problems.append(f"the input {error}")
+    for op in program.ops:
+        for name, shape in interface.reused.get(op, {}).items():
+            bindings.variables[name] = bindings.variables[name].replace(shape=shape)
+        if op.type not in ("feed", "fetch") and (problem := _write(op, bindings)):
+            problems.append(problem)
+            # Later ops are tried too, so that one message names all that stands in the way.
+            failed = (bindings.variables[name] for name in op.writes if name in bindings.variables)
+            bindings.tensors.update({var.name: JsonValue(0, var.dtype, var.shape) for var in failed})
+    problems += [f"the output {name}, which nothing computes" for name in {*interface.fetches} - {*bindings.tensors}]
+    if problems:
+        raise MeshpassError(
+            f"meshpass cannot translate these into Paddle 3's JSON: {listed_once(problems)}. "
+            "Leave them out with -p cut, or write a .pdmodel file, which paddle.inference also loads in Paddle 3"
+        )
+    for column, name in enumerate(interface.fetches):
+        document.fetch(bindings.read(name), name, column)
+    return document.encoded()
+
+
+def _write(op: Op, bindings: Bindings) -> str | None:
+    """Gives the problem, if there is one."""
+    if not has_translation(op.type):
+        return op.type + " (control flow)" * bool(op.blocks)
+    try:
+        for each in respelled(op, bindings):
+            write_op(each, bindings)
+    except MeshpassError as error:
+        return f"{op.type} with {error}"
+    except (AttributeError, LookupError, OverflowError, TypeError, ValueError):
+        return f"{op.type} with inputs or attributes that it cannot have"
+    return None
