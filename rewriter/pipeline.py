@@ -9,6 +9,7 @@ from .errors import MeshpassError
 from .ir.edit import Edit
 from .ir.job import Job
 from .ir.tracing import observed
+from .outputs import with_marked_outputs
 from .partition.stages import shard_model
 from .passes.base import Pass
 from .passes.options import format_pass
@@ -23,7 +24,7 @@ def run_passes(job: Job, passes: Sequence[Pass]) -> Job:
 def run_pass(job: Job, instance: Pass, edits: Callable[[Job], Edit]) -> Job:
     """`edits` is the pass's `run`, or what stands in for it."""
     try:
-        result = observed(instance.name, edits(job).apply())
+        result = observed(instance.name, with_marked_outputs(edits(job).apply(), instance.name))
         if result.plan.chosen is not None:  # later passes work on one rank's shards
             result = shard_model(result)
         check_structure(job, result)

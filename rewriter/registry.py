@@ -18,6 +18,7 @@ _ORDER = (
     "cut",
     "set-shape",
     "dead-code",
+    "fold",
     "annotate",
     "tensor-parallel",
     "amp",

@@ -14,7 +14,20 @@ from support.commands import ROOT
 # A layer may import itself and those before it.
 LAYERS = [
     *("version", "errors", "ir", "proto", "diffing", "ops", "analysis", "simulate", "syntax", "passes", "registry"),
-    *("partition", "emit", "files", "pipeline", "budget", "driver", "costs", "planner", "check", "runtime", "verify"),
+    *(
+        "partition",
+        "emit",
+        "files",
+        "outputs",
+        "pipeline",
+        "budget",
+        "driver",
+        "costs",
+        "planner",
+        "check",
+        "runtime",
+        "verify",
+    ),
     *("api", "cli"),
 ]
 FOLDERS = {"rewriter": (), "cli": ("cli",), "proto": ("proto",)}

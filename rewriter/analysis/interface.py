@@ -5,6 +5,7 @@ from ..ir import AttrKind, Op, Program, Role, Var, VarKind
 from ..ops import Trait
 from .dataflow import flow_of
 
+MARKED_OUTPUT = "save_infer_model/scale_"  # how the name of an output starts that Paddle 2 has marked
 _NAMING = (AttrKind.VAR, AttrKind.VARS)
 _NAMING_FOR_BLOCKS = (*_NAMING, AttrKind.STRING, AttrKind.STRINGS)
 _NO_WEIGHTS = (VarKind.FEED_MINIBATCH, VarKind.FETCH_LIST, VarKind.READER, VarKind.RAW, VarKind.STEP_SCOPES)
@@ -37,6 +38,11 @@ def needed_inputs(program: Program) -> list[Var]:
 
 def fetch_names(program: Program) -> list[str]:
     return _by_column(table.having(program.ops, Trait.FETCH), "X")
+
+
+def marks_output(op: Op) -> bool:
+    """Paddle 2 ends each output in a scale by 1. `paddle.jit.load` finds the outputs by those ops, in their order."""
+    return table.has(op, Trait.SCALES) and (op.output("Out") or "").startswith(MARKED_OUTPUT)
 
 
 def _by_column(ops: list[Op], slot: str) -> list[str]:

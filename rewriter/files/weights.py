@@ -1,5 +1,6 @@
 """The weights beside an inference program, and the file that matches its rewrite."""
 
+import pickle
 from collections.abc import Iterator, Mapping
 from copy import copy
 from functools import cached_property
@@ -54,9 +55,12 @@ class SavedWeights:
         if not ((self._files or self._made) and self._serves(program)):
             return {}
         found = {SUFFIX: self._rewritten(program)}
-        # paddle.jit.save's pickle of each weight's name in the model. It may list more than there are, or fewer.
+        # paddle.jit.save's pickle about each weight. paddle.jit.load needs it to list them all, and allows more.
         if (names := self._model.with_name(self._model.stem + _NAMES_SUFFIX)).is_file():
-            found[_NAMES_SUFFIX] = iter([read_bytes(names)])
+            stored = stored_variables(program)
+            found[_NAMES_SUFFIX] = iter(
+                [read_bytes(names) if stored.keys() <= self._variables.keys() else _listed(stored)]
+            )
         return found
 
     def caveat(self, program: Program, *, written: bool) -> str | None:
@@ -97,6 +101,12 @@ class SavedWeights:
                 yield from _encoded(self._made[name], var)
             else:
                 yield from stored.as_it_is() if stored.record.dtype == var.dtype else _encoded(stored.lazy(), var)
+
+
+def _listed(variables: Mapping[str, Var]) -> bytes:
+    """A new list. The old one cannot be extended, since reading a pickle runs its code."""
+    entry = {"stop_gradient": True, "trainable": False}
+    return pickle.dumps({name: dict(entry) for name in variables}, protocol=2)
 
 
 def _largest(tensor: "LazyTensor") -> float:

@@ -2,11 +2,13 @@
 
 from .collectives import Exchange, Pattern, current_form, exchange_of, legacy_form
 from .factoring import class_factors, factors
+from .filters import Filter, bias_fits, channel_before, filter_of
 from .fused import fused_factors, with_scaled_bounds
 from .fusion import ALIGNMENT, offsets, padded
+from .identities import holds_exactly, is_identity
 from .indexing import index_bound
 from .linearity import gives_zeros, linear_operands, operands_read, truncates
-from .norms import is_frozen
+from .norms import channel_axis, is_frozen
 from .queries import (
     ANY_DTYPE,
     MAY_BE_EMPTY,
@@ -20,6 +22,7 @@ from .queries import (
     fused_buffers,
     gradient_shapes,
     in_test_mode,
+    is_quantized,
     largest_shapes,
     local_attrs,
     output_numbers,

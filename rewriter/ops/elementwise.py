@@ -91,7 +91,9 @@ ROWS = {
         alike("X Out Mask"), like("X", "Out Mask"), FOLLOW, effect=Effect.RANDOM, traits={Trait.TAKES_SEED}
     ),
     "rrelu": pure(alike("X Out Noise"), like("X", "Out Noise"), effect=Effect.RANDOM),
-    "elementwise_add": _of_two(FOLLOW, grad_shape_only="X Y", traits={Trait.LINEAR, Trait.ADDS_HALF_TO_FLOAT}),
+    "elementwise_add": _of_two(
+        FOLLOW, grad_shape_only="X Y", traits={Trait.LINEAR, Trait.ADDS, Trait.ADDS_HALF_TO_FLOAT}
+    ),
     "elementwise_sub": _of_two(FOLLOW, grad_shape_only="X Y", traits={Trait.LINEAR}),
     "elementwise_mul": _of_two(FOLLOW, traits={Trait.MULTIPLIES}),
     "elementwise_div": _of_two(FOLLOW, traits={Trait.DIVIDES}),
@@ -106,6 +108,6 @@ ROWS = {
     "fake_dequantize_max_abs": pure(shapes=like("X"), effect=Effect.STATEFUL, traits={Trait.DEQUANTIZES}),
     # In training they move their scales.
     "fake_quantize_dequantize_moving_average_abs_max fake_quantize_moving_average_abs_max": pure(
-        shapes=like("X"), effect=Effect.STATEFUL
+        shapes=like("X"), effect=Effect.STATEFUL, traits={Trait.QUANTIZES}
     ),
 }

@@ -21,6 +21,9 @@ _ORDERING = types_with(Trait.ORDERING)
 _LEAVING_EMPTY = types_with(Trait.LEAVES_OUTPUTS_EMPTY)
 _TEST_MODE = {"is_test": True, "trainable_statistics": False}
 _X_SHAPE = frozenset({"XShape"})
+_QUANTIZATION_ATTRS = frozenset(
+    {"enable_int8", "out_threshold", "quantization_type", "weight_scale", "with_quant_attr"}
+)
 # Slots of any op.
 NO_DATA = _X_SHAPE | {"x_shape"}  # they hold a shape, and no memory
 MAY_BE_EMPTY = NO_DATA | {"InnerCache", "ReserveSpace"}
@@ -88,6 +91,12 @@ def in_test_mode(op: Op) -> Op:
     """With its dropout off, and its running statistics in place of the batch's. Any other op comes back as it is."""
     changes = {name: value for name, value in _TEST_MODE.items() if name in op.attrs and op.attr(name) != value}
     return op.with_attrs(changes) if changes and not (is_gradient(op.type) or op.blocks) else op
+
+
+def is_quantized(op: Op) -> bool:
+    """Whether the op quantises, or carries scales that were measured for its operands."""
+    marked = any(map(op.attr, _QUANTIZATION_ATTRS))
+    return marked or has(op, Trait.QUANTIZES) or has(op, Trait.DEQUANTIZES)
 
 
 def fused_buffers(ops: Iterable[Op]) -> set[str]:

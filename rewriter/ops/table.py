@@ -40,7 +40,13 @@ _SIGNATURES, _KERNELS = by_type(slots.SIGNATURES), by_type(gpu.EXCEPTIONS)
 _BOUNDS, _NUMBERS, _RISING = by_type(bounds.BOUNDS), by_type(numbers.RULES), by_type(numbers.RISING)
 ROWS = {name: _completed(name, found) for family in FAMILIES for name, found in by_type(family.ROWS).items()}
 # Nothing else is known of these, so they count as unknown ops.
+_QUANTIZERS = (
+    "dequantize dequantize_linear fake_channel_wise_quantize_abs_max fake_channel_wise_quantize_dequantize_abs_max "
+    "fake_quantize_abs_max fake_quantize_dequantize_abs_max fake_quantize_range_abs_max moving_average_abs_max_scale "
+    "quantize quantize_linear requantize"
+)
 _TRAITS_ALONE = {
+    **by_type({_QUANTIZERS: Row(traits={Trait.QUANTIZES})}),
     "data": Row(traits={Trait.INPUT}),
     "data_norm": Row(shapes=like("X", "Y"), traits={Trait.STATISTICS_AS_GRADIENTS}),
     "fake_channel_wise_dequantize_max_abs": Row(traits={Trait.DEQUANTIZES}),

@@ -35,6 +35,7 @@ class Trait(IntEnum):
     SUMS_ELEMENTS = auto()
     AVERAGES = auto()
     SCALES = auto()  # multiplies by an attribute, and may add another
+    ADDS = auto()  # X and Y, which broadcast
     MULTIPLIES = auto()
     DIVIDES = auto()
     CLAMPS = auto()  # its constants bound its result
@@ -47,6 +48,7 @@ class Trait(IntEnum):
     BOUNDED = auto()  # its result fits any half type, whatever its input
     COUNTS = auto()  # its result is an evenly spaced sequence, such as positions
     ADDS_HALF_TO_FLOAT = auto()  # has a kernel for a float32 X with a half Y
+    QUANTIZES = auto()  # or observes, or undoes that. A deployment tool matches it with the ops beside it
     DEQUANTIZES = auto()  # its input holds sums of quantised values
     UNSCALES = auto()  # divides gradients by the loss scale, and looks for overflow
     MOVES_LOSS_SCALE = auto()

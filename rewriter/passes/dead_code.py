@@ -2,18 +2,13 @@
 
 from dataclasses import dataclass
 
-from .. import ops as table
 from ..analysis.interface import feed_names, fetch_names, is_training
-from ..analysis.liveness import live_ops
-from ..analysis.step import role_pairs
 from ..errors import MeshpassError
-from ..ir import Op, Program, Role
 from ..ir.edit import Edit
-from ..ir.identity import gradients_in
 from ..ir.job import Job
 from ..syntax import matching
 from .base import Pass, option
-from .pruning import prune
+from .pruning import dead_ops, prune
 
 
 @dataclass(frozen=True)
@@ -35,22 +30,9 @@ class DeadCode(Pass):
         if not (wanted or trains or fetch_names(program)):
             raise MeshpassError("the program fetches nothing and trains nothing. Name its outputs with keep=")
         state = {var.name for var in program.all_vars() if var.persistable}
-        dead = _dead_ops(program, wanted | state)
+        dead = dead_ops(program, wanted | state)
         if dead and not fetch_names(program):
             edit.note("the file has no fetch ops. If your script fetches a removed value, such as a metric, add keep=")
         # A parameter that training never touches is still loaded and saved.
         prune(edit, dead, "nothing uses its result", wanted | {*feed_names(program)} | (state if trains else set()))
         return edit
-
-
-def _dead_ops(program: Program, wanted: set[str]) -> list[Op]:
-    # A gradient block hands its results over by name alone.
-    nested = {name for block in program.blocks[1:] for op in block.ops for name in op.writes}
-    handed_over = gradients_in(program).keys() & nested
-    live = live_ops(program, program.all_ops(), wanted | handed_over, _acts)
-    return [op for op in program.all_ops() if op not in live]
-
-
-def _acts(op: Op) -> bool:
-    row = table.row(op.type)
-    return bool(row.effect is table.Effect.STATEFUL or row.collective or op.role & Role.LOSS or role_pairs(op))

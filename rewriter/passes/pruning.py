@@ -2,9 +2,25 @@
 
 from collections.abc import Container, Iterable
 
+from .. import ops as table
 from ..analysis.liveness import live_ops, names_used, with_inner_ops
-from ..ir import Op
+from ..analysis.step import role_pairs
+from ..ir import Op, Program, Role
 from ..ir.edit import Edit, ProgramEdit
+from ..ir.identity import gradients_in
+
+
+def dead_ops(program: Program, wanted: set[str]) -> list[Op]:
+    # A gradient block hands its results over by name alone.
+    nested = {name for block in program.blocks[1:] for op in block.ops for name in op.writes}
+    handed_over = gradients_in(program).keys() & nested
+    live = live_ops(program, program.all_ops(), wanted | handed_over, _acts)
+    return [op for op in program.all_ops() if op not in live]
+
+
+def _acts(op: Op) -> bool:
+    row = table.row(op.type)
+    return bool(row.effect is table.Effect.STATEFUL or row.collective or op.role & Role.LOSS or role_pairs(op))
 
 
 def prune(edit: Edit, dead: Iterable[Op], reason: str, keep: Container[str]) -> None:
