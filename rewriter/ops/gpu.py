@@ -25,7 +25,11 @@ EXCEPTIONS = {
     "fake_quantize_dequantize_moving_average_abs_max fake_quantize_moving_average_abs_max": GpuKernels(
         frozenset({DType.FLOAT16, DType.FLOAT32})
     ),
+    "affine_channel affine_grid anchor_generator box_clip box_coder collect_fpn_proposals deformable_conv "
+    "deformable_conv_v1 density_prior_box distribute_fpn_proposals grid_sampler iou_similarity nms prior_box "
+    "psroi_pool roi_align roi_pool yolo_box": GpuKernels(_WIDE),
+    "generate_proposals generate_proposals_v2 multiclass_nms3": GpuKernels(frozenset({DType.FLOAT32})),
     "decayed_adagrad ftrl log_loss lrn": GpuKernels(frozenset({DType.FLOAT32})),
     # The GPU build lists no kernel for these. They are kept out of half, and left to the CPU.
-    "dpsgd transpose": GpuKernels(_WIDE),
+    "dpsgd matrix_nms multiclass_nms multiclass_nms2 transpose": GpuKernels(_WIDE),
 }

@@ -66,7 +66,7 @@ def _convolution(o: Operands, *, transposed: bool = False) -> Factors:
     return relate(o, Input=image, Filter=weights, Output=result, summed=["Output"])
 
 
-def _convolution_shapes(o: Operands) -> Shapes:
+def convolution_shapes(o: Operands) -> Shapes:
     batch, channels, space = _parts(o, "Input")
     filters, channels_in_group = o.shape("Filter")[:2]
     same_size(channels, channels_in_group * o.static("groups", 1))
@@ -86,7 +86,7 @@ def _transposed_shapes(o: Operands) -> Shapes:
     return {"Output": [_image(o, batch, filters, o.static("output_size", ()) or grown)]}
 
 
-def _filter_flops(slot: str) -> Callable[[Operands, int], int]:
+def filter_flops(slot: str) -> Callable[[Operands, int], int]:
     return per_element(2, lambda o: o.shape(slot) + o.shape("Filter")[1:])
 
 
@@ -169,9 +169,9 @@ def _fold_shapes(o: Operands) -> Shapes:
 
 
 ROWS = {
-    "conv2d conv3d depthwise_conv2d": pure(_convolution, _convolution_shapes, HALF, flops=_filter_flops("Output")),
+    "conv2d conv3d depthwise_conv2d": pure(_convolution, convolution_shapes, HALF, flops=filter_flops("Output")),
     "conv2d_transpose conv3d_transpose depthwise_conv2d_transpose": pure(
-        partial(_convolution, transposed=True), _transposed_shapes, HALF, flops=_filter_flops("Input")
+        partial(_convolution, transposed=True), _transposed_shapes, HALF, flops=filter_flops("Input")
     ),
     "pool2d pool3d": pure(_each_channel, _pool_shapes, FOLLOW),
     "max_pool2d_with_index": pure(_each_channel, _pool_shapes, HALF),

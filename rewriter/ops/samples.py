@@ -156,14 +156,17 @@ def _sequence_mask(o: Operands) -> Factors | None:
 _RULES: dict[str, FactorRule] = by_type(
     {
         "batch_norm": alike("X Y", lambda o, rank: (channel_axis(o),)),  # its statistics are a caveat of their own
+        "affine_channel": _first_dimension("X Out"),
         "bernoulli exponential memcpy poisson share_data": alike("X Out"),
         "bilinear_tensor_product": _first_dimension("X Y Out"),
         "broadcast_tensors": _broadcast,
         "cross_entropy2": _first_dimension("X Label Y MatchX"),
+        "deformable_conv deformable_conv_v1": _first_dimension("Input Offset Mask Output"),
         "dropout_nd": alike("X Out", _masked_axes),
         "expand_as_v2": _expand_as,
         "fold unfold": _first_dimension("X Y"),
         "gather": _gather,
+        "grid_sampler": _first_dimension("X Grid Output"),
         "gumbel_softmax multinomial": alike("X Out", along()),
         "index_sample": _first_dimension("X Index Out"),
         "lookup_table lookup_table_v2": _lookup,
@@ -174,6 +177,7 @@ _RULES: dict[str, FactorRule] = by_type(
         "set_value": _set_value,
         "squeeze2": squeezed_factors,
         "take_along_axis": alike("Input Index Result", along("Axis", 0)),
+        "yolo_box": _first_dimension("X ImgSize Boxes Scores"),
     }
 )
 

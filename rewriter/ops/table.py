@@ -13,7 +13,8 @@ from .traits import Trait
 
 T = TypeVar("T")
 _NAMES = (
-    "attention control creation elementwise images indexing layout linear losses norms optimizers reductions reshapes"
+    "attention control creation detection elementwise images indexing layout linear losses "
+    "norms optimizers reductions reshapes"
 )
 FAMILIES = [import_module(f".{name}", __package__) for name in _NAMES.split()]
 _GRADIENT = "_grad"
