@@ -102,6 +102,7 @@ class _Apply:
     output_format: str
 
     def run(self, plan: "Recipe") -> None:
+        from meshpass.analysis.interface import is_training
         from meshpass.driver import rewrite
         from meshpass.emit.lowered import Lowered
         from meshpass.files.load import load_job
@@ -127,11 +128,12 @@ class _Apply:
             failures = [*filter(None, [over_budget(costs[1], self.batch, self.max_memory)])]
             if self.strict and lowered.job.warnings:
                 failures.append("--strict allows no warning")
-            verdict = _verified(before, lowered, progress) if self.verify else None
+            verdict = _verified(before, lowered, self.out, progress) if self.verify else None
+            acts = "train" if is_training(before.main) else "compute"
             if verdict is not None and verdict.mismatch is not None:
-                failures.append("the rewrite does not train as the original does")
+                failures.append(f"the rewrite does not {acts} as the original does")
             elif verdict is not None and verdict.doubt is not None:
-                failures.append("--verify cannot tell whether the rewrite trains as the original does")
+                failures.append(f"--verify cannot tell whether the rewrite {acts}s as the original does")
             if self.out is not None:
                 progress.stage("checking the output" if self.check else "writing")
                 self._deliver(lowered, self.out, notes, failures)
@@ -230,9 +232,12 @@ class _Apply:
             say("wrote", f"{self.out}, {ranks} ranks; the ops counted are rank 0's")
 
 
-def _verified(before: "Job", lowered: "Lowered", progress: "Progress") -> "Verdict":
+def _verified(before: "Job", lowered: "Lowered", out: Path | None, progress: "Progress") -> "Verdict":
     from meshpass.files.save import AsWritten
     from meshpass.verify import Settings, verify
+    from meshpass.verify.inference import are_models, verify_rewrite
 
     progress.stage("verifying")
+    if lowered.ranks == 1 and are_models(before.main):
+        return verify_rewrite(before, lowered, out, progress.show)
     return verify(before.programs, AsWritten(lowered), Settings(), progress.show)

@@ -102,6 +102,12 @@ class Stored:
             require_pair(programs["main"], programs["startup"], located.main, found["startup"][1])
         return programs
 
+    def job(self, programs: dict[str, Program]) -> Job:
+        """The programs that were read for a single rank, with the weights beside them."""
+        assert self._located.main is not None
+        main = programs["main"]
+        return Job(main, programs.get("startup", Program.empty()), weights=SavedWeights(self._located.main, main))
+
     def sha256(self) -> str:
         """Of the programs that were read last, as a manifest's `source` has it."""
         return hashlib.sha256(b"".join(self._last_read)).hexdigest()

@@ -57,4 +57,5 @@ def _written(scope: Any, slot: str, name: str) -> Array | None:
     if tensor._is_initialized():
         return np.array(tensor)
     # XShape has a shape and no data, and gradient ops read it. An empty result has no data either.
-    return np.zeros(tensor.shape(), "float32") if slot == "XShape" or 0 in tensor.shape()[1:] else None
+    shape = tensor.shape()  # [0] if nothing wrote it
+    return np.zeros(shape, "float32") if slot == "XShape" or (len(shape) > 1 and 0 in shape) else None

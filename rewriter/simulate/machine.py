@@ -116,7 +116,7 @@ class Machine:
                 results = function(Call(op, inputs, self.variables, partial(self._draw, self, op)))
             except UnsupportedError as form:
                 results, from_paddle = foreign.run(op, self.variables, self.values, str(form)), True
-        except (ValueError, IndexError, KeyError, TypeError) as error:
+        except (ValueError, IndexError, KeyError, TypeError, ZeroDivisionError) as error:
             raise RunError(f"its operands do not fit it ({error})", self.rank, op) from error
         self._store(op, results, from_paddle)
 

@@ -1,23 +1,21 @@
 """Batches: made up from a seed, or from the user's file."""
 
 import copy
-import zipfile
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 
-from ..analysis.interface import needed_inputs
 from ..analysis.samples import batched_feeds
 from ..errors import MeshpassError
-from ..ir import FLOATS, Program, Var
+from ..ir import Program, Var
 from ..ir.numbers import NUMPY_TYPES, Array
+from ..simulate.samples import Batch, feed_variables, in_dtype_of, read_arrays
 from .made_up import Domain, domain_of, made_up
 from .result import UnfitBatchError
 
 T = TypeVar("T")
-Batch = dict[str, Array]
 
 OPEN_SIZE = 4  # for a size that the file leaves open, other than the batch's
 
@@ -32,10 +30,6 @@ def joined(micro_batches: list[Batch], settings: Collection[str]) -> Batch:
 def _fits(steps: Array, shape: Sequence[int]) -> bool:
     """Whether the array of each step has this shape, whose open sizes are negative."""
     return steps.ndim == len(shape) + 1 and all(want < 0 or want == has for want, has in zip(shape, steps.shape[1:]))
-
-
-def feed_variables(program: Program) -> list[Var]:
-    return [var for var in needed_inputs(program) if var.dtype in NUMPY_TYPES]
 
 
 class Feeds:
@@ -116,19 +110,12 @@ class Feeds:
 
     def _read(self, path: Path) -> dict[str, Array]:
         """Each array is [step, batch, ...], or [batch, ...] for one batch that is used at every step."""
-        try:
-            if not zipfile.is_zipfile(path):
-                raise ValueError("it is not an .npz archive" if path.is_file() else "there is no such file")
-            with np.load(path, allow_pickle=False) as archive:
-                arrays = dict(archive)
-        except Exception as error:  # zipfile, zlib and the parser of numpy's headers each raise kinds of their own
-            cause = str(error).partition("\n")[0] or "it is damaged"
-            raise MeshpassError(f"cannot read the feeds in {path}: {cause}") from error
+        arrays = read_arrays(path)
         wanted = [var.name for var in self.variables]
         unknown = arrays.keys() - self.program.vars.keys()
         if unknown or not arrays.keys() >= set(wanted):
             raise MeshpassError(f"{path} holds {', '.join(arrays) or 'nothing'}, but the feeds are {', '.join(wanted)}")
-        return {var.name: self._fitted(var, np.asarray(arrays[var.name]), path) for var in self.variables}
+        return {var.name: self._fitted(var, arrays[var.name], path) for var in self.variables}
 
     def _fitted(self, var: Var, array: Array, path: Path) -> Array:
         steps = array[None] if array.ndim == len(var.shape) else array
@@ -139,6 +126,4 @@ class Feeds:
                 f"{var.name} in {path} has the shape {list(array.shape)}. It must be [step, batch, ...] for the "
                 f"variable's {list(var.shape)}, with a batch that splits into {self.count} micro-batches"
             )
-        if steps.dtype.kind not in ("fiub" if var.dtype in FLOATS else "iub"):
-            raise MeshpassError(f"{var.name} in {path} is {steps.dtype}, but the variable is {NUMPY_TYPES[var.dtype]}")
-        return steps.astype(NUMPY_TYPES[var.dtype])
+        return in_dtype_of(var, steps, path)

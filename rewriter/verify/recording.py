@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..errors import MeshpassError
+from ..simulate.samples import Batch
 from . import launcher
-from .feeds import Batch, joined
+from .feeds import joined
 from .reference import Jitter, Values
 from .result import UnfitBatchError
 from .tolerance import NOISY_RUNS, gradient_scales

@@ -12,8 +12,9 @@ from ..ir import Mesh, Op, Program, Shape
 from ..ir.numbers import Array
 from ..simulate.machine import Hook, Machine, RunError
 from ..simulate.ranks import run_together
+from ..simulate.samples import Batch
 from .draws import Draws
-from .feeds import Batch, Feeds, joined
+from .feeds import Feeds, joined
 from .result import UnfitBatchError
 from .split import Split
 from .whole import MicroBatch, WholeBatch, is_batch_norm

@@ -25,6 +25,17 @@ def require_feasible(serial: Program, rank: Program, ranks: int, micro_steps: in
         )
 
 
+def require_feasible_runs(programs: list[Program], batch: int, runs: int) -> None:
+    """For inference models, each of which runs this often."""
+    sizes, times = zip(*(_cost(program, batch) for program in programs))
+    if sum(sizes) > MOST_BYTES or runs * sum(times) > MOST_SECONDS:
+        raise MeshpassError(
+            f"these models are too large to simulate: it would take about {format_size(sum(sizes))} and "
+            f"{runs * sum(times) / 60:.0f} minutes, where the limits are {format_size(MOST_BYTES)} and "
+            f"{MOST_SECONDS // 60} minutes. Nothing was verified. Use fewer or smaller inputs, or cut both models"
+        )
+
+
 def _cost(program: Program, batch: int) -> tuple[int, float]:
     """Bytes and seconds for one run. The simulator keeps every value of a run, as float32."""
     elements = sum(var.elements(batch) for var in program.all_vars())

@@ -17,8 +17,8 @@ from ..ir.schedule import FORWARD, Schedule, ops_by_range, with_ranges
 from ..ir.shards import Sharding, shard_index, whole_shape
 from ..simulate.machine import Hook, Machine, Run, RunError
 from ..simulate.ranks import run_together
+from ..simulate.samples import Batch
 from .draws import Draws
-from .feeds import Batch
 
 
 class LocalTensor(NamedTuple):
