@@ -115,11 +115,6 @@ def fill_by_position(var: Var, values: Sequence[int], group: ProcessGroup, role:
     return ops[0].placed(varies=(group, tuple((op.attrs["value"], op.attrs["str_value"]) for op in ops)))
 
 
-def add_bias(source: str, bias: str, target: str, axis: int, role: int) -> Op:
-    """The bias is a vector, and `axis` is the dimension of the source along which it lies."""
-    return add(source, bias, target, role).with_attrs({"axis": axis})
-
-
 def sum_elements(source: str, target: str, role: int) -> Op:
     """The result has no dimensions."""
     return make_op("reduce_sum", {"X": source}, {"Out": target}, role, dim=(0,), keep_dim=False, reduce_all=True)

@@ -71,6 +71,9 @@ def _merge(edit: Edit, norm: Op, values: Values) -> None:
         raise _StaysError("its layer's weight is in half precision. Fold the model before -p amp")
     biases = [bias for _, bias in steps if bias is not None]
     scale, shift = _scale_and_shift(norm, biases, layout.groups * layout.channels, values)
+    rank = len(uses.vars[norm.inputs["X"][0]].shape)
+    if axis < rank - 1:  # the form that Paddle gives a convolution's bias, and that its deployment passes fuse
+        shift = shift.reshape([-1 if dim == axis else 1 for dim in range(rank)])
 
     scaled = new_weight(edit, f"{weight.name}.folded", weight, _scaled(values.weights[weight.name], layout, scale))
     bias = new_weight(edit, f"{weight.name}.folded_bias", weight, in_memory(shift, weight.dtype))
@@ -84,9 +87,7 @@ def _merge(edit: Edit, norm: Op, values: Values) -> None:
         else:
             names[old] = current
             main.remove(op, "its bias is merged with a batch norm's")
-    main.before(
-        norm, [build.add_bias(current, bias.name, result, axis, norm.role)], "it adds a merged batch norm's bias"
-    )
+    main.before(norm, [build.add(current, bias.name, result, norm.role)], "it adds a merged batch norm's bias")
     main.remove(norm, "it is merged into the layer before it")
 
 
