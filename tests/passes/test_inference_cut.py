@@ -34,6 +34,13 @@ def predict(path, feed):
     return {name: predictor.get_output_handle(name).copy_to_cpu() for name in predictor.get_output_names()}
 
 
+def call(path, *arguments):
+    with paddle.base.dygraph.guard():
+        layer = paddle.jit.load(str(path.with_suffix("")))
+        layer.eval()
+        return [result.numpy() for result in paddle.utils.flatten(layer(*map(paddle.to_tensor, arguments)))]
+
+
 def assert_same(found, expected):
     assert list(found) == list(expected)
     for name, value in expected.items():
@@ -78,6 +85,23 @@ def test_paddle_reports_the_new_names(cut, way):
     assert [variables[name].identity.stands_for for name in ("scores", "encoded")] == [first, second]
 
 
+def test_every_loader_takes_the_feeds_in_the_order_given(cut):
+    whole = saved("resnet")
+    add = next(op for op in descs.load(whole).blocks[0].ops if op.type == "elementwise_add")
+    names = descs.inputs(add)["X"] + descs.inputs(add)["Y"]
+    path = cut(whole, f"inputs={'+'.join(names)},outputs=relu_4.tmp_0+{names[0]}")
+    feed = serve(whole, batch("resnet"), names)
+    with paddle.static.scope_guard(paddle.static.Scope()):
+        assert paddle.static.load_inference_model(str(path.with_suffix("")), paddle.static.Executor())[1] == names
+    expected = serve(path, feed)
+    assert_same(dict(zip(expected, call(path, *feed.values()))), expected)
+
+
+def test_jit_load_keeps_the_order_where_one_output_is_renamed(cut):
+    whole, feed = saved("transformer", "jit"), batch("transformer")
+    assert [each.ndim for each in call(cut(whole, f"rename={fetched(whole)[0]}:scores"), feed["x"])] == [2, 3]
+
+
 def test_any_output_can_be_renamed(cut):
     """A feed, a weight, a tensor that a loop writes, and one that later ops read."""
     whole, feed = saved("loop"), batch("loop")
@@ -98,6 +122,7 @@ def test_any_output_can_be_renamed(cut):
         ("rename=a+b", "2 names for 1 output"),
         ("rename=x", "another variable has the name x"),
         ("rename=tanh_0.tmp_0", "another variable has the name"),
+        ("rename=save_infer_model/scale_7", "Choose another"),
         ("rename=x:y", "x is not among the outputs"),
         ("outputs=x+sigmoid_0.tmp_0,rename=a+a", "twice"),
         ("outputs=x+sigmoid_0.tmp_0,rename=x:a+b", "write b as OLD:NEW"),
@@ -129,10 +154,7 @@ def test_a_trained_program_serves_what_it_evaluates(cut, model, tmp_path, name):
     assert path.with_suffix(".pdiparams").read_bytes() == other.with_suffix(".pdiparams").read_bytes()
     assert_same(serve(path, feed), expected)
     assert_same(predict(path, feed), expected)
-    with paddle.base.dygraph.guard():
-        layer = paddle.jit.load(str(path.with_suffix("")))
-        layer.eval()
-        assert_same({"logits": layer(*map(paddle.to_tensor, feed.values())).numpy()}, expected)
+    assert_same({"logits": call(path, *feed.values())[0]}, expected)
 
 
 class Siamese(nn.Layer):

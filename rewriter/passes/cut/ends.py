@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from ... import ops as table
 from ...analysis.dataflow import flow_of
-from ...analysis.interface import named_in_attributes
+from ...analysis.interface import MARKED_OUTPUT, named_in_attributes
 from ...diffing import counted, elided
 from ...errors import MeshpassError
 from ...ir import Op, Role, Var, VarKind, build
@@ -49,6 +49,8 @@ def rename_outputs(edit: ProgramEdit, kept: Collection[Op], names: dict[str, str
     """
     flow, copied = flow_of(edit.program), []
     for old, new in names.items():
+        if new.startswith(MARKED_OUTPUT):
+            raise MeshpassError(f"paddle.jit.load drops the op that writes a name like {new}. Choose another")
         if new in build.HOLDERS.values() or edit.temporary(new, edit.vars[old]).name != new:
             raise MeshpassError(f"another variable has the name {new}. Choose a new one")
         users = [op for op in kept if old in (*flow.reads[op], *flow.writes[op])]
@@ -70,12 +72,13 @@ def rewire(edit: ProgramEdit, names: list[str], *, feeding: bool) -> list[Op]:
     holder = holder or edit.temporary(build.HOLDERS[kind], Var("", kind=kind), persistable=True, attrs={}).name
     own = [op for op in ops if table.has(op, Trait.FEED if feeding else Trait.FETCH)]
     ends = [(op.writes if feeding else op.reads)[:1] for op in own]
-    if ends == [(name,) for name in names] and [op.attr("col") for op in own] == list(range(len(names))):
+    # The executor goes by the columns. paddle.jit.load goes by the order of the ops, and expects the last feed first.
+    columns = sorted(enumerate(names), reverse=feeding)
+    if [(op.attr("col"), *end) for op, end in zip(own, ends)] == columns:
         return own
-    # Paddle's loaders go by the order of these ops, and its executor by their columns, so both are made anew.
     for op in own:
         edit.remove(op, f"the {'inputs' if feeding else 'outputs'} are others now")
-    made = [(build.feed if feeding else build.fetch)(holder, name, column) for column, name in enumerate(names)]
+    made = [(build.feed if feeding else build.fetch)(holder, name, column) for column, name in columns]
     if feeding and ops:
         edit.before(ops[0], made, "an input of the cut")
     else:
