@@ -104,9 +104,10 @@ def _store_weights(edit: Edit, path: Path) -> None:
 
 
 def _is_in_training_mode(op: Op) -> bool:
-    drops = table.has(op, Trait.TAKES_SEED) or table.has(op, Trait.DROPS_INSIDE) or table.row(op.type).draws
-    matters = table.row(op.type).statistics or (drops and table.effect(op) is not table.Effect.PURE)
-    return bool(matters) and "is_test" in op.attrs and not table.is_frozen(op)
+    """Some pure ops have a mode too, which does not change their results."""
+    matters = bool(table.row(op.type).statistics) or table.effect(op) is not table.Effect.PURE
+    is_idle = table.is_frozen(op) or op.attr(table.dropout_attr(op)) == 0
+    return matters and not is_idle and table.in_test_mode(op) is not op
 
 
 def _caveats(program: Program, kept: Collection[Op], named: list[str]) -> Iterator[str]:
