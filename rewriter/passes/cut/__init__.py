@@ -16,7 +16,6 @@ from ...errors import MeshpassError
 from ...ir import HALF, Op, Program, build, dtype_name
 from ...ir.edit import Edit
 from ...ir.job import Job
-from ...ops import Trait
 from ..base import Pass, option
 from ..pruning import prune
 from .ends import new_names, rename_outputs, rewire, shield_inputs
