@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from ..errors import MeshpassError
 from ..ir import Mesh
 from ..ir.plan import ShardRule
 from ..passes.base import Pass
-from ..passes.options import build
+from ..passes.options import build, with_files_in
 from ..registry import parse_pass, pass_class
 from ..syntax import checked_mesh, parse_mesh, parse_shard
 from .toml import read_toml
@@ -38,7 +38,8 @@ def gather(path: Path | None, mesh: str | None, shards: Sequence[str], specs: Se
 
 
 def read_recipe(path: Path) -> Recipe:
-    return read_toml(path, "recipe", _KEYS, _recipe)
+    recipe = read_toml(path, "recipe", _KEYS, _recipe)
+    return replace(recipe, passes=tuple(with_files_in(path.parent, each) for each in recipe.passes))
 
 
 def recipe_text(mesh: Mesh, specs: Sequence[str], batch: int | None) -> str:

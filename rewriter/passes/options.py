@@ -1,9 +1,11 @@
 """A pass's options: from text or TOML values to its typed fields, and back."""
 
 import dataclasses
+import os
 import types
 import typing
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, NewType
 
 from ..errors import MeshpassError
@@ -58,6 +60,13 @@ def build(cls: type[Pass], given: Iterable[tuple[str, object]]) -> Pass:
     return cls(**values)
 
 
+def with_files_in(folder: Path, instance: Pass) -> Pass:
+    """The pass with its relative paths taken from this folder."""
+    values = {field.name: getattr(instance, field.name) for field in dataclasses.fields(instance)}
+    files: dict[str, Any] = {name: folder / value for name, value in values.items() if isinstance(value, Path)}
+    return dataclasses.replace(instance, **files)
+
+
 def format_pass(instance: Pass) -> str:
     """The pass as `-p` takes it, with the options that are not at their defaults."""
     values = ((option, getattr(instance, option.name)) for option in options_of(type(instance)))
@@ -79,7 +88,7 @@ def describe(kind: Any) -> str:
     if typing.get_origin(kind) is tuple:
         return f"a list joined by +, each {describe(typing.get_args(kind)[0])}"
     words = {bool: "true or false", int: "a whole number", float: "a number", Size: "a size such as 40GB or 512MiB"}
-    return words.get(kind, "a name")
+    return words.get(kind, "a file" if kind is Path else "a name")
 
 
 def _without_none(kind: Any) -> Any:
@@ -102,6 +111,8 @@ def _convert(kind: Any, value: object) -> Any:
         if word not in choices:
             raise ValueError(text)
         return choices[word]
+    if kind is Path:
+        return Path(os.path.expanduser(text))  # a shell leaves a ~ inside a word as it is
     converted = parse_size(text) if kind is Size else kind(text)
     if kind in _LARGEST and not abs(converted) <= _LARGEST[kind]:  # nor is NaN
         raise ValueError(text)

@@ -16,9 +16,9 @@ def require_runnable(op: Op, variables: Mapping[str, Var], form: str = "") -> No
     dense = all(name in variables and variables[name].kind == VarKind.DENSE for name in op.reads + op.writes)
     row = table.row(op.type)
     if op.blocks or not dense or draws_anew(op) or row.collective or table.Trait.NO_CPU_KERNEL in row.traits:
-        raise MeshpassError(f"{lacking}, and it cannot be run on its own. Nothing was verified; `check` still applies")
+        raise MeshpassError(f"{lacking}, and it cannot be run on its own. `check` needs no run")
     if find_spec("paddle") is None:
-        raise MeshpassError(f"{lacking}. Nothing was verified. Install meshpass[paddle], and Paddle will run it")
+        raise MeshpassError(f"{lacking}. Install meshpass[paddle], and Paddle will run it")
 
 
 def run(op: Op, variables: Mapping[str, Var], values: Mapping[str, Array], form: str) -> Results:

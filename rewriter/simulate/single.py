@@ -1,5 +1,6 @@
 """One run of a program that has one rank."""
 
+import zlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
@@ -8,7 +9,7 @@ from ..analysis.liveness import live_ops, names_used, with_inner_ops
 from ..ir import Op, Program, Shape
 from ..ir.numbers import Array
 from .foreign import require_runnable
-from .machine import Hook, Machine, Run, is_simulated
+from .machine import Hook, Machine, Run, Variables, is_simulated
 from .ranks import run_together
 
 Values = dict[str, Array]
@@ -35,18 +36,12 @@ def run_once(
     *,
     rounds: bool = False,
     keep: Collection[str] | None = None,
+    before: Hook | None = None,
     after: Hook | None = None,
 ) -> Values:
     """The last value of every variable, or of those in `keep`: the others are then freed after their last use."""
-    stream = np.random.default_rng(0)
-
-    def draw(_: Machine, op: Op, shape: Shape) -> Array:
-        seed = op.attr("seed")
-        source = np.random.default_rng(abs(seed)) if seed and isinstance(seed, int) else stream
-        return np.asarray(source.uniform(1e-12, 1, shape))
-
-    machine = Machine(0, draw, rounds=rounds)
-    machine.values, machine.after = dict(given), after
+    machine = Machine(0, _draw, rounds=rounds)
+    machine.values, machine.before, machine.after = dict(given), before, after
     used = {op: names_used(with_inner_ops(program, [op])) for op in ops}
     last_use = {name: op for op, names in used.items() for name in names}
 
@@ -59,3 +54,17 @@ def run_once(
 
     run_together([play()], {})
     return {name: value for name, value in machine.values.items() if keep is None or name in keep}
+
+
+def run_alone(op: Op, variables: Variables, operands: Mapping[str, Array]) -> Values:
+    """The operands, and the results of one op on them."""
+    machine = Machine(0, _draw, rounds=False)
+    machine.variables, machine.values = variables, dict(operands)
+    machine.compute(op)
+    return machine.values
+
+
+def _draw(_: Machine, op: Op, shape: Shape) -> Array:
+    """An op draws the same values each time that it runs."""
+    seed = op.attr("seed") or op.writes
+    return np.asarray(np.random.default_rng(zlib.crc32(ascii(seed).encode())).uniform(1e-12, 1, shape))

@@ -1,6 +1,8 @@
 """Mixed precision: choose each op's precision, insert the casts, keep masters, scale the loss."""
 
 from dataclasses import dataclass, fields, replace
+from functools import partial
+from pathlib import Path
 from typing import Literal
 
 from ... import ops as table
@@ -8,7 +10,7 @@ from ...analysis.interface import is_training
 from ...analysis.requirements import require_dense, require_one_update
 from ...analysis.step import step_of
 from ...errors import MeshpassError
-from ...ir import DType, Program
+from ...ir import DType, Op, Program
 from ...ir.edit import Edit
 from ...ir.job import Job
 from ...ir.plan import LossScaling
@@ -47,6 +49,7 @@ class Amp(Pass):
     incr_ratio: float = option(2.0, "The factor by which it grows")
     decr_ratio: float = option(0.8, "The factor by which it shrinks")
     stop_update: bool = option(False, "Freeze the scale and its counters")
+    calibrate: Path | None = option(None, "An .npz file of samples. Ops that half would spoil on them stay fp32")
 
     def run(self, job: Job) -> Edit:
         self._check_options()
@@ -82,7 +85,13 @@ class Amp(Pass):
 
         edit = Edit(job, self.name)
         late = self.defer_grad_cast or self.level == "o2"
-        policy = Policy(job, step, half, lists, unscaled.ops, eager=self.level == "o2", late=late)
+        choose = partial(Policy, job, step, half, lists, eager=self.level == "o2", late=late)
+        policy, reasons = choose(unscaled.ops), dict[Op, str]()
+        if self.calibrate is not None:
+            from .calibration import calibrate  # the simulator is slow to import
+
+            reasons = calibrate(edit, step, policy, self.calibrate)
+            policy = choose(unscaled.ops.union(reasons))
         if not policy.in_half:
             edit.note("no op of this program can run in half precision")
         for op_type in sorted(lists.white - {op.type for op in policy.in_half}):
@@ -99,7 +108,7 @@ class Amp(Pass):
         if policy.in_half and not trains and self.level == "o1":
             edit.note("the weights stay fp32, and are cast at each run. level=o2 stores them in half")
         refreshes = store_in_half(edit, step, policy) if self.level == "o2" else {}
-        insert_casts(edit.main, step, policy)
+        insert_casts(edit.main, step, policy, reasons)
         predicate: tuple[str, ...] = ()
         if scales:
             scaling = LossScaling(*(getattr(self, name) for name in _SCALING))

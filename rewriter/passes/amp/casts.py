@@ -1,5 +1,7 @@
 """Give every op its operands in its own precision, with one cast for each value."""
 
+from collections.abc import Mapping
+
 from ... import ops as table
 from ...analysis.dataflow import outer_effects
 from ...analysis.phases import Phase
@@ -10,9 +12,10 @@ from ...ops import Trait
 from .policy import Policy
 
 
-def insert_casts(edit: ProgramEdit, step: Step, policy: Policy) -> None:
+def insert_casts(edit: ProgramEdit, step: Step, policy: Policy, reasons: Mapping[Op, str]) -> None:
+    """`reasons` says why some ops stay fp32."""
     for block in edit.program.blocks:
-        _BlockCasts(edit, step, policy, block).insert()
+        _BlockCasts(edit, step, policy, block).insert(reasons)
 
 
 def _only_update_reads(step: Step, gradient: Gradient) -> bool:
@@ -29,7 +32,7 @@ class _BlockCasts:
         self.copies: dict[str, str] = {}  # the current value of a variable, in the other dtype
         self.deferred = {g.name: g.writer for g in step.gradients if policy.late and _only_update_reads(step, g)}
 
-    def insert(self) -> None:
+    def insert(self, reasons: Mapping[Op, str]) -> None:
         for op in self.block.ops:
             computes = self.step.phase.get(op) not in (Phase.SCHEDULE, Phase.UPDATE)
             if computes and table.has(op, Trait.CASTS):
@@ -44,6 +47,8 @@ class _BlockCasts:
                 if self.policy.half in table.row(op.type).gpu.cudnn_only:
                     new = new.with_attrs({"use_cudnn": True})
                 self.edit.change(op, new, f"runs in {dtype_name(self.policy.half)}")
+            elif op in reasons:
+                self.edit.change(op, op.replace(inputs=inputs), f"stays in float32: {reasons[op]}")
             elif inputs != op.inputs:
                 self.edit.change(op, op.replace(inputs=inputs), "stays in float32")
 

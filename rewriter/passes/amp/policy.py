@@ -14,6 +14,7 @@ from ...ir.attrs import RECOMPUTED
 from ...ir.job import Job
 from ...ops import Precision, Trait
 from .ranges import Ranges
+from .sizes import size_ops
 from .state import state_ops
 
 _KEEP_SIZE = table.types_with(Trait.LINEAR, Trait.CLAMPS, Trait.MULTIPLIES)
@@ -29,7 +30,8 @@ class Policy:
     """White ops run in half, and black ones in fp32. A gray op follows its activations, not its weights.
 
     Where they differ it stays fp32, or if `eager` goes to half unless a value might not fit.
-    Whatever their colour, the ops in `exact` stay fp32, as do those that move state or read no weight or activation.
+    Whatever their colour, the ops in `exact` stay fp32, as do those that move state, compute a size, or read
+    no weight or activation.
     An op that has no fp32 kernel runs in half before all that.
     """
 
@@ -40,6 +42,7 @@ class Policy:
         self.half, self.late, self._gradient_of = half, late, step.gradient_of
         self.serves = not is_training(program)
         self.in_half: set[Op] = set()
+        self.forced: set[Op] = set()  # those of them that have no fp32 kernel
         self.overflowing: dict[str, Op] = {}  # values that may not fit, and an op that takes only half
         self.floats = {v.name for v in program.all_vars() if v.dtype == DType.FLOAT32 and v.kind == VarKind.DENSE}
         self.parameters = _parameters(program, step)
@@ -54,7 +57,7 @@ class Policy:
         self._made_by: dict[str, Op] = {}
         self._halves: set[str] = set()
         self.state_ops = state_ops(program, step)
-        self._exact = exact | self.state_ops
+        self._exact = exact | self.state_ops | size_ops(program)
         self._ranges = Ranges(job, half, self.parameters)
         self._neutral = self.parameters - self._ranges.unsure  # weights, modest constants, and what only they make
         self._sources: dict[str, str] = {}  # for a value that is about linear in one activation, that activation
@@ -118,6 +121,7 @@ class Policy:
             way_out = f"{named[0]} off custom_black_varnames" if named else "it off custom_black_list"
             raise MeshpassError(f"{op} has no float32 kernel on a GPU. Take {way_out}")
         self.overflowing.update(dict.fromkeys(sorted(self._ranges.huge.intersection(inputs)), op))
+        self.forced.add(op)
         return True
 
     def _may_be_half(self, op: Op) -> bool:

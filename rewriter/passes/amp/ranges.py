@@ -17,7 +17,7 @@ class Format(NamedTuple):
 
 
 FORMATS = {DType.FLOAT16: Format(2.0**-14, 2.0**15, 2**11), DType.BFLOAT16: Format(2.0**-126, 2.0**127, 2**8)}
-_LONG_INTEGERS = (DType.INT16, DType.INT32, DType.INT64)
+LONG_INTEGERS = (DType.INT16, DType.INT32, DType.INT64)
 
 
 class Ranges:
@@ -31,6 +31,7 @@ class Ranges:
         self.huge = {name for name, size in stored.items() if size > self._format.most}
         # Rounding would spoil these, though not what is computed from them: positions, or a stored epsilon.
         self.delicate = {name for name, size in stored.items() if 0 < size < self._format.least}
+        self.delicate |= self._stored_positions(job, half, stored)
         self.unsure = {name for name in unwritten - parameters if self._vars[name].dtype == DType.FLOAT32}
         self.unsure |= self.huge | self.delicate
         # What comes from integers, shapes and constants alone, with an estimate of its size. A buffer is a constant.
@@ -48,6 +49,20 @@ class Ranges:
                     sizes.pop(name, None)
         sizes |= {} if job.weights is None else job.weights.largest()
         return {name: size for name, size in sizes.items() if name in self._floats and self._vars[name].persistable}
+
+    def _stored_positions(self, job: Job, half: DType, sizes: dict[str, float]) -> set[str]:
+        """The saved tensors of whole numbers that rounding would change, such as the anchors that a fold computed."""
+        large = {name for name, size in sizes.items() if size > self._format.whole}
+        if not large or job.weights is None:
+            return set()
+        from ...ir.numbers import rounded  # numpy is slow to import, and most rewrites read no values
+
+        return {
+            name
+            for name, tensor in job.weights.tensors().items()
+            if name in large and all((piece == piece.round()).all() for piece in tensor.pieces())
+            if name not in self.huge and any((rounded(piece, half) != piece).any() for piece in tensor.pieces())
+        }
 
     def is_fixed(self, op: Op) -> bool:
         """Whether the op computes from integers, shapes and constants alone."""
@@ -69,7 +84,8 @@ class Ranges:
         bounded, misfit = table.has(op, Trait.BOUNDED), self.misfit(op)
         huge = misfit is not None and misfit > 1 and not table.has(op, Trait.CLAMPS)
         huge = huge or (passes_on and not bounded and not self.huge.isdisjoint(op.reads))
-        delicate = False
+        moves = table.has(op, Trait.REARRANGES) or table.has(op, Trait.JOINS)
+        delicate = moves and not self.delicate.isdisjoint(table.operands_read(op))
         if self.is_fixed(op):
             size = _size(op, self._fixed) if (passes_on and not bounded) or table.has(op, Trait.CONSTANT) else 1.0
             self._fixed.update(dict.fromkeys(results, size))
@@ -91,7 +107,7 @@ class Ranges:
     def _gives_positions(self, op: Op, size: float) -> bool:
         """Whether the results are, or follow from, whole numbers of which neighbours may round to one value."""
         if table.has(op, Trait.CASTS) and any(
-            n in self._vars and self._vars[n].dtype in _LONG_INTEGERS for n in op.reads
+            n in self._vars and self._vars[n].dtype in LONG_INTEGERS for n in op.reads
         ):
             return True
         if table.has(op, Trait.CONSTANT):
