@@ -39,6 +39,7 @@ class Value:
     persistable: bool = False
     is_parameter: bool = False
     stop_gradient: bool = False
+    is_saved: bool = False  # a parameter that says that it is in the weights file
     is_kept: bool = False  # the program hands it out under a name
     first_version: "Value | None" = None  # what stood in its memory before any op worked in place
     gradient_of: "Value | None" = None
@@ -126,7 +127,8 @@ def _add(op: dict[str, Any], graph: Graph, bound: dict[int, Values]) -> None:
     if op["#"] == "p":
         (value,) = bound[op["O"]["%"]] = _values(op["O"]["TT"])
         value.name, value.persistable, value.is_parameter = _checked(op["A"][3], str), True, bool(op["A"][1])
-        value.stop_gradient = "OA" in op and bool(op["OA"][1])
+        if "OA" in op:
+            value.is_saved, value.stop_gradient = bool(op["OA"][0]), bool(op["OA"][1])
         graph.inputs.append(value)
         return
     dialect, _, name = op["#"].partition(".")

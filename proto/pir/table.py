@@ -103,6 +103,7 @@ _LAYOUT = {
         "X repeat_times:ints|RepeatTimes|repeat_times_tensor+ -> Out", grad="X RepeatTimes repeat_times_tensor"
     ),
     "broadcast_tensors": row("X+ -> Out+", grad="X"),
+    "meshgrid": row("X+ -> Out+"),
     "repeat_interleave": _of_input("repeats=Repeats axis=dim output_size:long"),
     "flip": row("X -> Out", "axis", adjoint="flip"),
     "roll": row("X shifts:longs|ShiftsTensor -> Out", "axis:longs", grad="X ShiftsTensor"),
@@ -136,6 +137,8 @@ _LAYOUT = {
     "index_select": row("X Index -> Out", "axis=dim", grad="X Index"),
     "take_along_axis": row("Input Index -> Result", "axis=Axis", grad="Input Index"),
     "scatter": row("X Ids Updates -> Out", "overwrite", grad="Ids Updates -> X Updates"),
+    "scatter_nd_add": row("X Index Updates -> Out"),
+    "put_along_axis": row("Input Index Value -> Result", "axis=Axis reduce=Reduce include_self=Include_self"),
     "index_put": row("x indices+ value -> out", "accumulate", grad="x indices value -> x value"),
     "masked_select": row("X Mask -> Y", grad="X Mask"),
     "nonzero=where_index": row("Condition -> Out"),
@@ -222,6 +225,32 @@ _LAYERS = {
     ),
 }
 
+_DETECTION = {
+    "prior_box": row(
+        "Input Image -> Boxes Variances",
+        "min_sizes:floats max_sizes:floats aspect_ratios:floats variances:floats flip clip step_w step_h offset "
+        "min_max_aspect_ratios_order",
+    ),
+    "box_coder": row("PriorBox PriorBoxVar TargetBox -> OutputBox", "code_type box_normalized axis variance:floats"),
+    "yolo_box": row(
+        "X ImgSize -> Boxes Scores",
+        "anchors class_num conf_thresh downsample_ratio clip_bbox scale_x_y iou_aware iou_aware_factor",
+    ),
+    "nms": row("Boxes -> KeepBoxesIdxs", "threshold=iou_threshold"),
+    "multiclass_nms3": row(
+        "BBoxes Scores RoisNum -> Out Index NmsRoisNum",
+        "score_threshold nms_top_k keep_top_k nms_threshold normalized nms_eta background_label",
+    ),
+    "matrix_nms": row(
+        "BBoxes Scores -> Out Index RoisNum",
+        "score_threshold nms_top_k keep_top_k post_threshold use_gaussian gaussian_sigma background_label normalized",
+    ),
+    "roi_align": row("X ROIs RoisNum -> Out", "pooled_height pooled_width spatial_scale sampling_ratio aligned"),
+    "deformable_conv": row(
+        "Input Offset Filter Mask -> Output", "strides paddings dilations deformable_groups groups im2col_step"
+    ),
+}
+
 _FUSED = {
     "flash_attn": row(
         "q k v fixed_seed_offset attn_mask -> out softmax softmax_lse seed_offset",
@@ -301,8 +330,12 @@ _OPTIMIZERS = {
     ),
 }
 
-TRANSLATIONS = by_pir_type(_ELEMENTWISE | _CREATION | _LAYOUT | _REDUCTIONS | _LAYERS | _FUSED | _LOSSES | _OPTIMIZERS)
+TRANSLATIONS = by_pir_type(
+    _ELEMENTWISE | _CREATION | _LAYOUT | _REDUCTIONS | _LAYERS | _DETECTION | _FUSED | _LOSSES | _OPTIMIZERS
+)
 OPTIMIZERS = frozenset(by_pir_type(_OPTIMIZERS))
+# Paddle 3 registers these as ProgramDesc ops too. Paddle 2.6 lacks them, or has another op of that name.
+NOT_IN_PADDLE2 = frozenset({"swiglu", "rms_norm", "fused_rms_norm_ext", "fused_rms_norm_quant"})
 
 
 def translation_of(op_type: str) -> Translation | None:

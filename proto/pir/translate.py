@@ -1,23 +1,23 @@
 """From a JSON program to a ProgramDesc program."""
 
 from meshpass.errors import MeshpassError
-from meshpass.ir import AttrKind, Block, Op, Program, Role, Var, VarKind, make_op
+from meshpass.ir import AttrKind, Block, Op, Program, Var
 from meshpass.ir.attrs import make_attr
 
 from .backward import recover_step
 from .constants import FOLDED
 from .decompose import decompose
 from .graph import Graph, PirOp, Value, parse_graph, version_problem
+from .inference import inference_ops
 from .names import GRAD, name_values
 from .ops import XSHAPE, forward_op, gradient_op
 from .row import GRADIENT
 from .state import FETCH, bind_state
 from .table import OPTIMIZERS, translation_of
 
-_FEED = "feed"
 _CONTROL_FLOW = ("if", "while", "pylayer")
 _MOST_SHOWN = 30
-_NEVER_SAVED = "__non_persistable"  # ends the name of a parameter that Paddle leaves out of the weights file
+_NEVER_SAVED = "__non_persistable"  # ends the name of a parameter that paddle.jit.save leaves out of the weights file
 
 
 def translate_json(data: bytes) -> Program:
@@ -31,9 +31,9 @@ def translate_json(data: bytes) -> Program:
     recover_step(graph)
     name_values(graph)
     ops = _without_folded(_translated(graph))
-    variables, listed = _variables(graph, ops), [*ops.values()]
-    if fetches := [node for node in graph.nodes if node.type == FETCH]:
-        listed = _with_feeds_and_fetches(variables, listed, fetches)
+    fetches = [node.reads[0].name for node in graph.nodes if node.type == FETCH]
+    variables = _variables(graph, ops, is_served=bool(fetches))
+    listed = inference_ops(variables, ops, fetches) if fetches else ops.values()
     return Program((Block(0, -1, variables, tuple(listed)),))
 
 
@@ -100,11 +100,11 @@ def _without_folded(ops: dict[PirOp, Op]) -> dict[PirOp, Op]:
     return dict(reversed(kept.items()))
 
 
-def _variables(graph: Graph, ops: dict[PirOp, Op]) -> dict[str, Var]:
+def _variables(graph: Graph, ops: dict[PirOp, Op], is_served: bool) -> dict[str, Var]:
     variables: dict[str, Var] = {}
     read = {name for op in ops.values() for name in op.reads}
     for value in graph.inputs:
-        if value.name in read or not value.name.endswith(_NEVER_SAVED):
+        if value.name in read or not value.name.endswith(_NEVER_SAVED) or (is_served and value.is_saved):
             _declare(variables, value, is_feed=not value.persistable)
     for node, op in ops.items():
         for value in node.writes:
@@ -122,17 +122,3 @@ def _declare(variables: dict[str, Var], value: Value, is_feed: bool = False) -> 
     var = Var(value.name, value.dtype, value.shape, value.persistable, is_parameter=value.is_parameter, is_feed=is_feed)
     if variables.setdefault(value.name, var).dtype != var.dtype:
         raise MeshpassError(f"two values of different dtypes have the name {value.name!r}")
-
-
-def _with_feeds_and_fetches(variables: dict[str, Var], ops: list[Op], fetches: list[PirOp]) -> list[Op]:
-    """An inference model lists its inputs and outputs in ops. This declares the two variables that those use."""
-    if taken := variables.keys() & {_FEED, FETCH}:
-        raise MeshpassError(f"a value has the name {min(taken)}, which ProgramDesc reserves. Give it another")
-    fed = [name for name, var in variables.items() if var.is_feed]
-    variables[_FEED] = Var(_FEED, persistable=True, kind=VarKind.FEED_MINIBATCH)
-    variables[FETCH] = Var(FETCH, persistable=True, kind=VarKind.FETCH_LIST)
-    return [
-        *(make_op(_FEED, {"X": _FEED}, {"Out": name}, Role.FORWARD, col=i) for i, name in enumerate(fed)),
-        *ops,
-        *(make_op(FETCH, {"X": n.reads[0].name}, {"Out": FETCH}, Role.FORWARD, col=i) for i, n in enumerate(fetches)),
-    ]

@@ -11,13 +11,13 @@ from ..emit.lowered import Lowered
 from ..errors import MeshpassError
 from ..ir import Program
 from .atomic import durable, staged, staged_together
-from .json_model import json_of
+from .conversion import json_of, pdmodel_of
 from .locate import MANIFEST, is_pir
 from .manifest import manifest_text, parse_manifest
 from .weight_files import OLD_MODEL, OLD_WEIGHTS, SUFFIX
 
 _JSON = ".json"
-_WRITERS = {".pdmodel": write_program, ".pbtxt": write_text, _JSON: json_of}
+_WRITERS = {".pdmodel": pdmodel_of, ".pbtxt": write_text, _JSON: json_of}
 _JOB_ENTRY = re.compile(r"meshpass\.json|main\.pdiparams(\.info)?|rank\d+|(rank\d+/)?(main|startup)\.pdmodel")
 
 Content = Iterable[bytes]

@@ -17,6 +17,7 @@ MASTER_OF = PREFIX + "master_of"
 MICRO_STEPS = PREFIX + "micro_steps"
 STATE_DICT_KEYS = PREFIX + "state_dict_keys"
 STAND_IN = PREFIX + "stand_in"  # startup's value only serves `verify`
+PADDLE3_ONLY = PREFIX + "paddle3_only"  # on an op of a JSON inference model that Paddle 2.6 lacks
 MESH_SHAPE = PREFIX + "mesh_shape"
 MESH_AXES = PREFIX + "mesh_axes"
 DIMS_MAPPING = PREFIX + "dims_mapping"

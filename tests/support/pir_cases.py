@@ -8,6 +8,7 @@ import numpy as np
 import paddle
 import paddle.nn.functional as F
 from paddle import nn, optimizer
+from paddle.vision import ops as vision
 
 init = nn.initializer
 
@@ -221,6 +222,59 @@ LAYERS = {
     ],
     "swiglu": lambda x, y: [F.swiglu(x), F.swiglu(x, x * 2)],
 }
+
+
+def legacy(op_type, inputs, outputs, **attrs):
+    """An op that Paddle 2.6 has no function for. `outputs` gives each slot's dtype."""
+    helper = paddle.base.layer_helper.LayerHelper(op_type)
+    results = {slot: helper.create_variable_for_type_inference(dtype) for slot, dtype in outputs.items()}
+    helper.append_op(type=op_type, inputs=inputs, outputs=results, attrs=attrs)
+    return [*results.values()]
+
+
+def boxes_and_scores(x):
+    corners = unit(x).reshape([0, 4, 36]).transpose([0, 2, 1]) + paddle.to_tensor([0.0, 0.0, 1.0, 1.0])
+    return corners, unit(x * 3).reshape([0, 4, 36])
+
+
+def suppressed(x, y):
+    boxes, scores = boxes_and_scores(x)
+    attrs = {"score_threshold": 0.6, "nms_top_k": 20, "keep_top_k": 7, "nms_threshold": 0.4}
+    attrs |= {"normalized": True, "nms_eta": 1.0, "background_label": -1}
+    if paddle.framework.in_pir_mode():
+        kept = paddle._C_ops.multiclass_nms3(boxes, scores, None, *attrs.values())
+    else:
+        outputs = {"Out": "float32", "Index": "int32", "NmsRoisNum": "int32"}
+        kept = legacy("multiclass_nms3", {"BBoxes": boxes, "Scores": scores}, outputs, **attrs)
+    return *kept, *vision.matrix_nms(boxes, scores, 0.6, 0.3, 20, 7, return_index=True), vision.nms(boxes[0], 0.5)
+
+
+def anchored(x, y):
+    priors, variances = vision.prior_box(x, x.tile([1, 1, 4, 4]), [4.0], [8.0], [1.0, 2.0], flip=True)
+    priors, shifts = priors.reshape([-1, 4]), x.reshape([0, 36, 4]).tile([1, 4, 1])
+    sizes = (y[:, :2] * 8 + 32).astype("int32")
+    return [
+        *(priors, variances, vision.box_coder(priors, [0.1, 0.1, 0.2, 0.2], shifts, "decode_center_size")),
+        *vision.yolo_box(x.tile([1, 3, 1, 1]), sizes, [10, 13, 16, 30], 1, 0.4, 8),
+        *paddle.meshgrid(x[0, 0, 0], x[0, :, 0, 0]),
+    ]
+
+
+def sampled(x, y):
+    regions, counts = boxes_and_scores(x)[0][:, :2].reshape([-1, 4]) * 2, (y[:, 0] * 0 + 2).astype("int32")
+    offsets, mask = x.tile([1, 2, 1, 1])[:, :, 1:, 1:], unit(x)[:, :, 1:, 1:]
+    return vision.roi_align(x, regions, counts, 2), vision.deform_conv2d(x, offsets, weight(3, 4, 2, 2), mask=mask)
+
+
+def scattered(x, y):
+    return [
+        paddle.put_along_axis(rows(x), y.unsqueeze(-1), rows(x)[:, :, :1] * 2, 2, broadcast=False),
+        paddle.scatter_nd_add(weight(4, 2), y[0].unsqueeze(-1), weight(6, 2)),
+    ]
+
+
+# Their rows have no gradient op, so these are run only as inference models.
+FORWARD_ONLY = {"suppressed": suppressed, "anchored": anchored, "sampled": sampled, "scattered": scattered}
 
 # Two executors draw other numbers, so these are compared by their distributions.
 DRAWS = {

@@ -75,6 +75,11 @@ _BY_TYPES: dict[str, dict[str, Any]] = {
     },
     "layer_norm": {"begin_norm_axis": 1, "epsilon": 1e-5},
     "group_norm": {"data_layout": "NCHW", "epsilon": 1e-5},
+    "prior_box": {"min_max_aspect_ratios_order": False},
+    "box_coder": {"axis": 0, "box_normalized": True, "variance": ()},
+    "yolo_box": {"clip_bbox": True, "iou_aware": False, "iou_aware_factor": 0.5, "scale_x_y": 1.0},
+    "roi_align": {"aligned": False},
+    "put_along_axis": {"Include_self": True, "Reduce": "assign"},
     "rnn": {"dropout_prob": 0.0, "is_test": False, "seed": 0},
     "softmax_with_cross_entropy": {"axis": -1, "ignore_index": -100, "numeric_stable_mode": True, "use_softmax": True},
 }

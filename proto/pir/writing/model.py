@@ -6,6 +6,8 @@ from typing import NamedTuple
 from meshpass.errors import MeshpassError
 from meshpass.ir import Op, Program, Shape
 
+from ..inference import FEED
+from ..state import FETCH
 from ..translate import listed_once
 from .document import JsonValue
 from .older import has_translation, respelled
@@ -22,7 +24,7 @@ class Interface(NamedTuple):
 
 
 def write_json(program: Program, interface: Interface) -> bytes:
-    bindings = Bindings(program.vars)
+    bindings = Bindings(program)
     document, problems = bindings.document, []
     try:
         for name in interface.weights:
@@ -35,7 +37,7 @@ def write_json(program: Program, interface: Interface) -> bytes:
     for op in program.ops:
         for name, shape in interface.reused.get(op, {}).items():
             bindings.variables[name] = bindings.variables[name].replace(shape=shape)
-        if op.type not in ("feed", "fetch") and (problem := _write(op, bindings)):
+        if op.type not in (FEED, FETCH) and (problem := _write(op, bindings)):
             problems.append(problem)
             # Later ops are tried too, so that one message names all that stands in the way.
             failed = (bindings.variables[name] for name in op.writes if name in bindings.variables)

@@ -11,6 +11,7 @@ from .rows import ROWS
 from .values import Bindings
 
 Ops = Iterator[Op]  # each is written before the next is made
+_BACKWARDS = 2**31 - 1, -1, -1  # the start, the end and the step of x[::-1]
 _RENAMED = {
     "reshape": "reshape2",
     "transpose": "transpose2",
@@ -95,7 +96,11 @@ def _slice(op: Op, bindings: Bindings) -> Ops:
 
 
 def _strided_slice(op: Op, bindings: Bindings) -> Ops:
-    if any(stride < 0 and end < 0 for stride, end in zip(op.attr("strides", ()), op.attr("ends", ()))):
+    bounds = [*zip(*(op.attr(name, ()) for name in ("starts", "ends", "strides")))]
+    if set(bounds) == {_BACKWARDS} and op.reads == op.inputs["Input"] and not op.attr("decrease_axis"):
+        yield make_op("flip", {"X": op.reads}, op.outputs, Role.FORWARD, axis=op.attrs["axes"].value)
+        return
+    if any(stride < 0 and end < 0 for _, end, stride in bounds):
         raise MeshpassError("a negative step and an open or negative end, which Paddle's versions read differently")
     if not (dropped := op.attr("decrease_axis")):
         yield op
@@ -131,12 +136,26 @@ def _matmul(op: Op, bindings: Bindings) -> Ops:
         raise MeshpassError("a transposed vector, or several heads")
     alpha, sizes = op.attr("alpha", 1.0), bindings.declared(op.outputs["Out"][0]).shape
     op = _without(op, "transpose_X", "transpose_Y", "alpha", "head_number").replace(type="matmul_v2").with_attrs(flags)
-    if alpha != 1:
-        op, scaling = _after(op, bindings, sizes, "scale", scale=alpha)
-        yield from _keeping_one(op, bindings, all(vectors))
-        yield scaling
-    else:
-        yield from _keeping_one(op, bindings, all(vectors))
+    op, *scaling = (op,) if alpha == 1 else _after(op, bindings, sizes, "scale", scale=alpha)
+    yield from _keeping_one(op, bindings, all(vectors))
+    yield from scaling
+
+
+def _mv(op: Op, bindings: Bindings) -> Ops:
+    yield op.replace(type="matmul_v2", inputs={"X": op.inputs["X"], "Y": op.inputs["Vec"]})
+
+
+def _sync_batch_norm(op: Op, bindings: Bindings) -> Ops:
+    if not op.attr("is_test") or op.attr("trainable_statistics"):
+        raise MeshpassError("statistics of the batch")
+    yield op.replace(type="batch_norm")
+
+
+def _share_data(op: Op, bindings: Bindings) -> Ops:
+    """Paddle 3 would reuse the shared memory for later results, so the tensor is copied."""
+    if any(bindings.writers[name] > 1 for name in op.reads + op.writes):
+        raise MeshpassError("a tensor that is also changed in place")
+    yield op.replace(type="assign")
 
 
 def _flatten(op: Op, bindings: Bindings) -> Ops:
@@ -180,6 +199,9 @@ _SPELLINGS: dict[str, Callable[[Op, Bindings], Ops]] = {
     **dict.fromkeys(("flatten", "flatten2"), _flatten),
     "slice": _slice,
     "strided_slice": _strided_slice,
+    "share_data": _share_data,
+    "sync_batch_norm": _sync_batch_norm,
+    "mv": _mv,
     "mul": _mul,
     "matmul": _matmul,
     "lookup_table": _lookup_table,

@@ -1,10 +1,10 @@
 """What each variable holds at one point of the program."""
 
-from collections.abc import Mapping
+from collections import Counter
 from itertools import count
 
 from meshpass.errors import MeshpassError
-from meshpass.ir import DType, Shape, Var, VarKind
+from meshpass.ir import DType, Program, Shape, Var, VarKind
 
 from ..constants import Number
 from ..graph import DTYPES
@@ -14,9 +14,10 @@ from .document import Document, JsonValue, TensorType, attribute
 class Bindings:
     """A variable may be written many times, and a JSON value only once. A name stands for its latest value."""
 
-    def __init__(self, variables: Mapping[str, Var]) -> None:
+    def __init__(self, program: Program) -> None:
         self.document = Document()
-        self.variables = dict(variables)
+        self.variables = dict(program.vars)
+        self.writers = Counter(name for op in program.ops for name in op.writes)
         self.tensors: dict[str, JsonValue] = {}
         self.constants: dict[JsonValue, Number] = {}  # of those that are filled with one number
         self.state: set[str] = set()  # the weights whose stored value has been read

@@ -1,14 +1,26 @@
-"""Which jobs can be written as Paddle 3's JSON, and what the writer must know of them."""
+"""Which programs can be converted to or from Paddle 3's JSON, and what the writer must know of them."""
 
 from collections import Counter
 from contextlib import suppress
+
+from meshpass.proto import write_program
 
 from .. import ops as table
 from ..analysis.interface import feed_names, fetch_names, is_training, stored_variables
 from ..analysis.shapes import named
 from ..errors import MeshpassError
 from ..ir import Op, Program, Shape
+from ..ir.attrs import PADDLE3_ONLY
 from ..ops import Trait
+
+
+def pdmodel_of(program: Program) -> bytes:
+    if lacking := sorted({op.type for op in program.ops if PADDLE3_ONLY in op.attrs}):
+        raise MeshpassError(
+            f"Paddle 2.6 lacks these ops of Paddle 3: {', '.join(lacking)}. "
+            "Write a .json file, leave them out with -p cut, or write the model without them"
+        )
+    return write_program(program)
 
 
 def json_of(program: Program) -> bytes:
