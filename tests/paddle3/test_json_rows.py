@@ -14,7 +14,7 @@ from meshpass.proto.pir.table import TRANSLATIONS
 from support import pir, pir_export
 from support.commands import report
 from support.pir import FLOAT32, feed, full, op
-from support.pir_cases import DRAWS, LAYERS, UPDATES
+from support.pir_cases import DRAWS, FORWARD_ONLY, LAYERS, UPDATES
 
 # A CPU build refuses to make these, so their JSON is written here. Each has its operands' shapes (None if absent), its
 # results' shapes, its attributes, and the operands of its gradient op, in which `d` is the incoming gradient.
@@ -160,8 +160,9 @@ def test_gpu_only_ops_have_the_slots_that_paddle_gives_them(op_type, tmp_path):
     assert gradient.outputs == {slot: tuple(names) for slot, names in wanted.outputs().items() if names}
 
 
-def test_no_row_lacks_a_case(saved):
+def test_no_row_lacks_a_case(saved, tmp_path):
     files = [path for name in (*LAYERS, *UPDATES, *DRAWS, "filled") for path in saved(name)[0].glob("*.json")]
+    files += [pir_export.exported(case, tmp_path / f"{name}.json") for name, case in FORWARD_ONLY.items()]
     ops = [json.loads(path.read_bytes())["program"]["regions"][0]["blocks"][0]["ops"] for path in files]
     seen = {each["#"][2:].removesuffix("_") for listed in ops for each in listed if each["#"].startswith("1.")}
     seen |= {"shape"} if "shape64" in seen else set()

@@ -98,6 +98,7 @@ INERT = re.compile(
     | in_dtype | dtype | infer_flags | overwrite | str_value | \w+_values  # said elsewhere too
     | use_(cudnn|mkldnn|onednn|quantizer|addto) | mkldnn_data_type | onednn_data_type | workspace_size_MB
     | exhaustive_search | force_cpu | place_type | is_sparse | diag_val  # how a kernel is chosen, or a gradient made
+    | entry(_config)? | table_class | remote_prefetch  # for a parameter server, which other attributes would name
     | [Ss]cale_(in|in_eltwise|out|weights|x|y) | fuse_brelu_threshold  # for oneDNN kernels that other attributes choose
     | with_quant_attr | skip_quant | quantization_type | \w+_bits | bit_length | (out|\w+\d)_threshold  # calibration
     """,

@@ -11,12 +11,11 @@ from .rows import ROWS
 from .values import Bindings
 
 Ops = Iterator[Op]  # each is written before the next is made
-_BACKWARDS = 2**31 - 1, -1, -1  # the start, the end and the step of x[::-1]
+_BOUNDS = "starts", "ends", "strides"
+_FORWARDS, _BACKWARDS = (0, 2**31 - 1, 1), (2**31 - 1, -1, -1)  # as Paddle 2.6 saves x[::1] and x[::-1]
 _RENAMED = {
     "reshape": "reshape2",
     "transpose": "transpose2",
-    "squeeze": "squeeze2",
-    "unsqueeze": "unsqueeze2",
     "top_k": "top_k_v2",
     "fill_zeros_like": "fill_any_like",
 }
@@ -96,10 +95,13 @@ def _slice(op: Op, bindings: Bindings) -> Ops:
 
 
 def _strided_slice(op: Op, bindings: Bindings) -> Ops:
-    bounds = [*zip(*(op.attr(name, ()) for name in ("starts", "ends", "strides")))]
-    if set(bounds) == {_BACKWARDS} and op.reads == op.inputs["Input"] and not op.attr("decrease_axis"):
-        yield make_op("flip", {"X": op.reads}, op.outputs, Role.FORWARD, axis=op.attrs["axes"].value)
-        return
+    bounds = [*zip(*(op.attr(name, ()) for name in _BOUNDS))]
+    if _BACKWARDS in bounds and op.reads == op.inputs["Input"]:
+        axes = [axis for axis, each in zip(op.attr("axes"), bounds) if each == _BACKWARDS]
+        flipping, op = _before(op, "Input", bindings, "flip", _shape(op, "Input", bindings), axis=axes)
+        yield flipping
+        bounds = [_FORWARDS if each == _BACKWARDS else each for each in bounds]
+        op = op.with_attrs(dict(zip(_BOUNDS, zip(*bounds))))
     if any(stride < 0 and end < 0 for _, end, stride in bounds):
         raise MeshpassError("a negative step and an open or negative end, which Paddle's versions read differently")
     if not (dropped := op.attr("decrease_axis")):
@@ -158,8 +160,14 @@ def _share_data(op: Op, bindings: Bindings) -> Ops:
     yield op.replace(type="assign")
 
 
+def _exponential(op: Op, bindings: Bindings) -> Ops:
+    """PIR has it only in place, so it works on a copy."""
+    yield make_op("assign", op.inputs, op.outputs, Role.FORWARD)
+    yield op.replace(inputs={"X": op.outputs["Out"]})
+
+
 def _flatten(op: Op, bindings: Bindings) -> Ops:
-    """The first versions give a matrix, with the dimensions before `axis` as its rows."""
+    """It gives a matrix, with the dimensions before `axis` as its rows."""
     x, axis = _shape(op, "X", bindings), op.attr("axis", 1)
     if not 0 < axis < len(x):
         raise MeshpassError(f"axis={axis}")
@@ -196,11 +204,12 @@ _SPELLINGS: dict[str, Callable[[Op, Bindings], Ops]] = {
     },
     **dict.fromkeys(("mean", "size"), lambda op, bindings: _keeping_one(op, bindings, True)),
     **dict.fromkeys(("bilinear_interp", "nearest_interp"), _interpolation),
-    **dict.fromkeys(("flatten", "flatten2"), _flatten),
+    "flatten2": _flatten,
     "slice": _slice,
     "strided_slice": _strided_slice,
     "share_data": _share_data,
     "sync_batch_norm": _sync_batch_norm,
+    "exponential": _exponential,
     "mv": _mv,
     "mul": _mul,
     "matmul": _matmul,

@@ -18,6 +18,7 @@ from .values import Bindings
 _NARROWER = {"assign_out_", "full_int_array", "mv"}  # special cases of other rows
 _JSON_TYPES = {"int": "i32", "ints": "i32", "long": "i64", "longs": "i64", "float": "f32", "double": "f64"}
 _SCALAR_DTYPES = {"int": DType.INT32, "long": DType.INT64, "float": DType.FLOAT32}
+_UNUSED = TensorType(DType.UINT8, (-1,))  # as Paddle declares a mask or scratch space
 _NAMING = (AttrKind.VAR, AttrKind.VARS)  # since Paddle 2.4, an attribute may name the tensors that give its value
 
 ROWS: dict[str, dict[str, Translation]] = defaultdict(dict)  # for each type in ProgramDesc, its rows by PIR's type
@@ -84,7 +85,7 @@ class _Inverse:
         types = [self._bindings.declared(name) for name in self._op.outputs.get(slot, ())]
         if slot == self._row.results[0]:
             types = [each._replace(dtype=self._dtype) for each in types[:1]] + types[1:]
-        return types if slot in self._row.list_results else types[0] if types else TensorType(self._dtype, (-1,))
+        return types if slot in self._row.list_results else types[0] if types else _UNUSED
 
     def _operand(self, rule: OperandRule) -> Operand:
         bindings, document = self._bindings, self._bindings.document
