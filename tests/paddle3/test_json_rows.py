@@ -168,4 +168,4 @@ def test_no_row_lacks_a_case(saved, tmp_path):
     seen |= {"shape"} if "shape64" in seen else set()
     rows = {name.removesuffix("_"): row for name, row in TRANSLATIONS.items() if name not in GPU_ONLY}
     gradients = {f"{name}_grad" for name, row in rows.items() if row.saved is not None}
-    assert {*rows, *gradients, *DECOMPOSITIONS} - seen == set()
+    assert {*rows, *gradients, *(name.removesuffix("_") for name in DECOMPOSITIONS)} - seen == set()
