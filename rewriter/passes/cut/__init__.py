@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
-from os.path import expanduser
 from pathlib import Path
 
 from ... import ops as table
@@ -37,7 +36,7 @@ class Cut(Pass):
     before: tuple[str, ...] = option((), "Op types to stop at, such as *nms*. Their computed inputs are fetched")
     rename: tuple[str, ...] = option((), "A new name for each output, or OLD:NEW for some")
     test_mode: bool = option(False, "Turn dropout off, and have batch norm use its running statistics")
-    weights: str | None = option(None, "An .npz file with the weights by name: a state_dict, or a checkpoint")
+    weights: Path | None = option(None, "An .npz file with the weights by name: a state_dict, or a checkpoint")
 
     def run(self, job: Job) -> Edit:
         if job.plan.split:
@@ -64,7 +63,7 @@ class Cut(Pass):
         dead = [op for op in job.main.ops if op not in kept and op not in ends and op not in edit.main.removed]
         prune(edit, dead, "the outputs do not depend on it", {*feeds, *fetches, *holders, *copied})
         if self.weights:
-            _store_weights(edit, Path(expanduser(self.weights)))
+            _store_weights(edit, self.weights)
 
         edit.note(f"the program now takes {elided(feeds) or 'nothing'}, and gives {elided(fetches)}")
         for caveat in (*_caveats(program, region, [*named, *inputs]), *self._on_serving(edit, program, region)):
