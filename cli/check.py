@@ -27,20 +27,14 @@ def check(program: str, startup: str | None, rank: int | None, output_format: st
     from meshpass.diffing import printable
     from meshpass.files.load import Stored
     from meshpass.files.save import require_rank
-    from meshpass.ir import Program
 
     from .render.progress import Progress
 
-    stored = Stored(program, startup)
+    stored = Stored(program, startup, shares_ops=True)
     require_rank(stored.ranks, rank)
     ranks = range(stored.ranks) if rank is None else [rank]
     with Progress() as progress:
-
-        def programs_of(number: int) -> dict[str, Program]:
-            progress.show(ranks.index(number), len(ranks), f"checking rank {number}")
-            return stored.programs(number)
-
-        report = find_faults(programs_of, stored.mesh, stored.manifest, ranks)
+        report = find_faults(stored, ranks, progress.show)
     unknown = sorted(map(printable, report.unknown))
     findings = sorted(report.findings.values(), key=lambda finding: finding.diagnostic.severity)
     warnings = stored.manifest.warnings

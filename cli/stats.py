@@ -34,7 +34,7 @@ def stats(
     from .render.progress import Progress
     from .render.terminal import print_costs
 
-    stored = Stored(program)
+    stored = Stored(program, shares_ops=True)
     require_rank(stored.ranks, rank)
     with Progress() as progress:
         progress.stage("measuring")

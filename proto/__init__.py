@@ -4,5 +4,6 @@ Equal bytes are decoded once, and what no pass touched is never encoded. The `ra
 is a whole field, with its tag and length, since a message is the concatenation of its fields.
 """
 
+from .blocks import Decoded
 from .read import read_program
 from .write import program_pieces, write_program, write_text

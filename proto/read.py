@@ -9,7 +9,7 @@ from meshpass.errors import MeshpassError
 from meshpass.ir.identity import identify
 from meshpass.ir.program import Program
 
-from .blocks import decode_program
+from .blocks import Decoded, decode_program
 from .near_misses import near_miss
 from .schema import from_text
 from .validate import check_blocks
@@ -24,13 +24,13 @@ _TEXT_START = re.compile(
 )
 
 
-def read_program(data: bytes) -> Program:
+def read_program(data: bytes, last: Decoded | None = None) -> Program:
     """Reads a binary or a text ProgramDesc, or Paddle 3's JSON. An error's message is meant to follow "FILE: "."""
     try:
         data = _in_utf8(data)
         if not data or data.isspace():
             raise MeshpassError("the file is empty")
-        program = _decoded(_as_binary(data))
+        program = _decoded(_as_binary(data), last)
     except MeshpassError as error:
         raise MeshpassError(near_miss(data) or str(error)) from None
     check_blocks(program.blocks)
@@ -47,9 +47,9 @@ def _as_binary(data: bytes) -> bytes:
     return _text_to_binary(data)
 
 
-def _decoded(data: bytes) -> Program:
+def _decoded(data: bytes, last: Decoded | None) -> Program:
     try:
-        program = decode_program(data)
+        program = decode_program(data, last)
     except DecodeError as error:
         raise MeshpassError(f"not a Paddle program, or one that is cut off or damaged ({error})") from None
     if not program.blocks:

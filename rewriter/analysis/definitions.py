@@ -24,6 +24,7 @@ def early_uses(program: Program) -> list[EarlyUse]:
     return [use for use in _walk(program, 0, given) if use.var is None or not _is_given(use.var)]
 
 
+@once_per_program
 def state_read_first(program: Program) -> dict[str, Op]:
     """The state whose earlier value a run needs, with the first op that reads it."""
     uses = reversed(list(_walk(program, 0, set())))

@@ -4,6 +4,7 @@ import re
 from functools import lru_cache
 
 from ..ir import Op
+from ..ir.attrs import CALL_STACK
 
 _FRAME = re.compile(r'\s*File "(.*)", line (\d+)')
 _LIBRARY = re.compile(
@@ -13,8 +14,12 @@ _LIBRARY = re.compile(
 
 def source_line(op: Op) -> str | None:
     """As in `model.py:12: x = self.fc(x)`: the innermost frame outside Paddle, if the file has call stacks."""
-    stack = op.attr("op_callstack")
+    stack = op.attr(CALL_STACK)
     return _innermost(stack) if isinstance(stack, tuple) and all(isinstance(entry, str) for entry in stack) else None
+
+
+def without_stack(op: Op) -> Op:
+    return op.replace(attrs={name: attr for name, attr in op.attrs.items() if name != CALL_STACK})
 
 
 @lru_cache(maxsize=4096)

@@ -1,5 +1,6 @@
 """The members of a group make the same collectives, in an order in which none waits for ever."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -47,7 +48,7 @@ def calls_of(program: Program, block: int = 0, conditions: tuple[str, ...] = ())
             yield from calls_of(program, inner, (*conditions, op.input("Cond") or op.input("Condition") or op.type))
 
 
-def first_divergence(calls: list[list[CollectiveCall]], rings: Rings) -> Divergence | None:
+def first_divergence(calls: list[Sequence[CollectiveCall]], rings: Rings) -> Divergence | None:
     """The first place at which the ranks go apart. All that follows would be out of step."""
     done = [0] * len(calls)
 
@@ -55,6 +56,7 @@ def first_divergence(calls: list[list[CollectiveCall]], rings: Rings) -> Diverge
         return calls[rank][done[rank]] if done[rank] < len(calls[rank]) else None
 
     groups = {(ring, rank): group for ring, listed in rings.items() for group in listed for rank in group}
+    arrived: Counter[tuple[int, int]] = Counter()  # by ring and first member, how many of a group wait on that ring
     ready = list(reversed(range(len(calls))))
     while ready:
         if (call := waiting(rank := ready.pop())) is None:
@@ -62,12 +64,13 @@ def first_divergence(calls: list[list[CollectiveCall]], rings: Rings) -> Diverge
         group = groups.get((call.ring, rank))
         if group is None:
             return rank, call.op, f"uses ring {call.ring}, where the manifest has no group for this rank"
-        others = [waiting(member) for member in group]
-        if any(other is None or other.ring != call.ring for other in others):
+        arrived[call.ring, group[0]] += 1
+        if arrived[call.ring, group[0]] < len(group):
             continue
+        del arrived[call.ring, group[0]]
         if call.root is not None and not 0 <= call.root < len(group):
             return rank, call.op, f"has the root {call.root}, outside its group of {len(group)}"
-        if (odd := _odd_one(group, [other for other in others if other])) is not None:
+        if (odd := _odd_one(group, [calls[member][done[member]] for member in group])) is not None:
             return odd
         for member in group:
             done[member] += 1

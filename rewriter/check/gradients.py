@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable, Container, Hashable, Iterator
+from functools import cache
 from typing import NamedTuple
 
 from .. import ops as table
-from ..analysis.dataflow import flow_of
+from ..analysis.dataflow import ORDERING, flow_of
 from ..analysis.phases import Phase, phases
 from ..ir import BATCH_AXIS, Op, Program, Var
 from ..ir.identity import gradients_in
@@ -22,6 +23,7 @@ class Sum(NamedTuple):
     received: bool  # False where the result went to another rank
 
 
+_FUSING, _LOSS_SCALING = table.types_with(Trait.FUSES), table.types_with(Trait.UNSCALES, Trait.MOVES_LOSS_SCALE)
 History = tuple[Sum, ...]
 Expected = Callable[[str], int | None] | None  # by parameter, how many ranks have a summand, if a manifest says
 
@@ -36,13 +38,14 @@ def gradient_diagnostics(
     views: dict[str, tuple[str, ...]] = {}
     uses: dict[str, tuple[Op, History]] = {}
     for op in flow.ops:
-        exchange = exchange_of(op)
-        if table.has(op, Trait.FUSES):
+        if op.type in _FUSING:
             views[op.output("FusedOutput") or ""] = op.outputs.get("Output", ())
             _pass_on(carried, op.inputs.get("Input", ()), op.outputs.get("Output", ()))
-        elif table.has(op, Trait.UNSCALES) or table.has(op, Trait.MOVES_LOSS_SCALE):
+        elif not carried and phase[op] is Phase.FORWARD:
+            continue
+        elif op.type in _LOSS_SCALING:
             _pass_on(carried, op.inputs.get("X", ()), op.outputs.get("Out", ()))
-        elif exchange is not None and op.reads and op.writes:
+        elif (exchange := exchange_of(op)) is not None and op.reads and op.writes:
             targets = views.get(op.writes[0], op.writes)
             _pass_on(carried, views.get(op.reads[0], op.reads), targets)
             added = sum_of(op) if exchange.reduction is Reduction.SUM else None
@@ -52,13 +55,13 @@ def gradient_diagnostics(
                         yield Diagnostic("gradient", op, f"sums {name} over the {_members(axis)} a second time")
                     else:
                         carried[name] = {(*history, added) for history in carried[name]}
-        elif not table.has(op, Trait.ORDERING):
+        elif op.type not in ORDERING:
             read = [name for name in flow.reads[op] if name in carried]
-            if phase[op] is Phase.UPDATE and (op.origin is None or not _carries(op)):
+            if phase[op] is Phase.UPDATE and (op.origin is None or not _carries(op.type)):
                 for name in read:
                     uses.setdefault(values.get(name, name), (op, min(carried[name], key=len)))
             histories = {history for name in read for history in carried[name]}
-            carries = _carries(op)
+            carries = _carries(op.type)
             if phase[op] is Phase.BACKWARD and (table.is_gradient(op.type) or not (carries and histories)):
                 histories, carries = {()}, op.origin is None or table.is_gradient(op.type)
             for name in flow.writes[op]:
@@ -78,11 +81,12 @@ def _may_accumulate(var: Var) -> bool:
     return var.persistable and var.inserted and not is_master
 
 
-def _carries(op: Op) -> bool:
+@cache
+def _carries(op_type: str) -> bool:
     """Whether the op's result is still the gradient in its slot X, or the sum of those there."""
-    row = table.row(op.type)
+    row = table.row(op_type)
     keeps = {Trait.LINEAR, Trait.MULTIPLIES, Trait.CLAMPS, Trait.CLIPS_BY_NORM}
-    return not (table.is_gradient(op.type) or row.reduces or keeps.isdisjoint(row.traits))
+    return not (table.is_gradient(op_type) or row.reduces or keeps.isdisjoint(row.traits))
 
 
 def _pass_on(carried: dict[str, set[History]], sources: tuple[str, ...], targets: tuple[str, ...]) -> None:

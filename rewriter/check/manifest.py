@@ -8,24 +8,23 @@ from ..ir.attrs import DIMS_MAPPING, MASTER_OF, MICRO_STEPS, SECTIONS, SLICES
 from ..ir.layout import format_sections
 from ..ir.manifest import Manifest
 from .finding import Diagnostic
+from .views import RankView
 
 
-def manifest_diagnostics(
-    programs: dict[str, Program], rank: int, mesh: Mesh, manifest: Manifest
-) -> Iterator[Diagnostic]:
+def manifest_diagnostics(programs: dict[str, Program], view: RankView, manifest: Manifest) -> Iterator[Diagnostic]:
     if manifest.exists:
         for problem in (
-            *_step_problems(programs["main"], manifest, rank),
-            *_state_problems(programs, rank, mesh, manifest),
+            *_step_problems(programs["main"], manifest, view.stage),
+            *_state_problems(programs, view.keeps, manifest),
         ):
             yield Diagnostic("manifest", None, problem)
 
 
-def _step_problems(main: Program, manifest: Manifest, rank: int) -> Iterator[str]:
-    period = max((var.attr(MICRO_STEPS, 1) for var in main.vars.values()), default=1)
+def _step_problems(main: Program, manifest: Manifest, stage: int) -> Iterator[str]:
+    period = max((var.attr(MICRO_STEPS, 1) for var in main.vars.values() if var.persistable), default=1)
     if period != manifest.micro_steps:
         yield f"has micro_steps={period}, but the manifest says {manifest.micro_steps}"
-    if manifest.stages is not None and manifest.stage_of(rank) < len(manifest.stages.cuts):
+    if manifest.stages is not None and stage < len(manifest.stages.cuts):
         return  # only the last stage has the loss
     listed = manifest.loss
     if listed is not None and listed not in main.vars:
@@ -34,8 +33,8 @@ def _step_problems(main: Program, manifest: Manifest, rank: int) -> Iterator[str
         yield f"has the loss {loss}, but the manifest names none"
 
 
-def _state_problems(programs: dict[str, Program], rank: int, mesh: Mesh, manifest: Manifest) -> Iterator[str]:
-    state = manifest.state
+def _state_problems(programs: dict[str, Program], keeps: frozenset[str], manifest: Manifest) -> Iterator[str]:
+    state, mesh = manifest.state, manifest.mesh
     variables = (programs["startup"].vars if "startup" in programs else {}) | programs["main"].vars
     for name, var in variables.items():
         if not var.persistable or var.kind != VarKind.DENSE:
@@ -45,7 +44,7 @@ def _state_problems(programs: dict[str, Program], rank: int, mesh: Mesh, manifes
         elif (half := var.attr(MASTER_OF)) in state and state[half].variable != name:
             yield f"keeps {half} most precisely in {name}, but the manifest names {state[half].variable}"
     for name, entry in state.items():
-        if rank not in entry.ranks:
+        if name not in keeps:
             continue
         held = variables.get(entry.variable)
         if held is None or not held.persistable:

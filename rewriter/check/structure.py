@@ -12,10 +12,11 @@ from .finding import Diagnostic
 
 
 def structure_diagnostics(program: Program) -> Iterator[Diagnostic]:
-    written = {name for op in program.all_ops() for name in table.values_written(op)}
+    uses = early_uses(program)
+    written = {name for op in program.all_ops() for name in table.values_written(op)} if uses else set()
     marks_feeds = any(var.is_feed for var in program.vars.values())
     reported: set[str] = set()
-    for op, name, var in early_uses(program):
+    for op, name, var in uses:
         if name in reported:
             continue
         if var is None:
@@ -26,8 +27,8 @@ def structure_diagnostics(program: Program) -> Iterator[Diagnostic]:
             reported.add(name)
             when = "by then" if name in written else "at all"
             yield Diagnostic("structure", op, f"reads {name}, which nothing has written {when}")
-    for op in program.all_ops():
-        if table.has(op, Trait.BRANCH) and PREDICATED in op.attrs and not op.attr("is_scalar_condition"):
+    for op in table.having(program.all_ops(), Trait.BRANCH):
+        if PREDICATED in op.attrs and not op.attr("is_scalar_condition"):
             yield Diagnostic("structure", op, "lacks is_scalar_condition, so Paddle ignores its condition")
 
 
@@ -41,16 +42,14 @@ def _needs(op: Op, name: str, written: set[str]) -> bool:
 
 def state_diagnostics(main: Program, startup: Program, whole: bool) -> Iterator[Diagnostic]:
     """Without `whole`, the startup holds only what passes added."""
-    flow, needed = flow_of(main), state_read_first(main)
     made = {name for op in startup.all_ops() for name in table.values_written(op)}
-    for name, var in main.vars.items():
-        if not var.persistable or var.kind != VarKind.DENSE or not (readers := flow.readers(name)):
-            continue
-        initial = startup.vars.get(name)
+    state = [var for var in main.vars.values() if var.persistable and var.kind == VarKind.DENSE]
+    for var in state:
+        name, initial = var.name, startup.vars.get(var.name)
         if name not in made:
-            if (whole or var.inserted) and name in needed:
-                yield Diagnostic("state", needed[name], f"reads {name}, which startup does not initialise")
+            if (whole or var.inserted) and (reader := state_read_first(main).get(name)):
+                yield Diagnostic("state", reader, f"reads {name}, which startup does not initialise")
         elif initial is not None and (initial.dtype != var.dtype or not shapes_agree(initial.shape, var.shape)):
             found, wanted = (f"{dtype_name(v.dtype)} {list(v.shape)}" for v in (initial, var))
-            reader = needed.get(name, readers[0])
-            yield Diagnostic("state", reader, f"reads {name} as {wanted}, but startup makes {found}")
+            for reader in flow_of(main).readers(name)[:1]:
+                yield Diagnostic("state", reader, f"reads {name} as {wanted}, but startup makes {found}")

@@ -10,7 +10,7 @@ from ..emit.blocks import unfold
 from ..emit.lowered import Lowered
 from ..emit.spmd import SpmdProgram
 from ..errors import MeshpassError
-from ..files.load import Ranks
+from ..files.load import Ranks, alike_ranks
 from ..ir import Mesh, Program, Role
 from ..ir.manifest import Manifest
 from ..ir.schedule import bubble, with_ranges
@@ -80,7 +80,8 @@ def costs_of(
 
 def _measured(job: Ranks, batch: int, only: int | None, with_startup: bool, cluster: Cluster | None) -> Costs:
     """Ranks on disk are held one at a time."""
-    first, *others = range(job.mesh.ranks) if only is None else [only]
+    groups = alike_ranks(job, range(job.mesh.ranks) if only is None else [only])
+    first = groups[0][0]
     programs, manifest = job.programs(first), job.manifest
     main = programs["main"]
 
@@ -94,11 +95,13 @@ def _measured(job: Ranks, batch: int, only: int | None, with_startup: bool, clus
         return Meter(spmd["main"], spmd.get("startup"), manifest, batch, stage, cluster)
 
     meters: dict[int, Meter] = {}  # by pipeline stage
-    measured = []
-    for rank in (first, *others):
-        if manifest.stage_of(rank) not in meters or not isinstance(job, Lowered):
-            meters[manifest.stage_of(rank)] = meter_of(rank)
-        measured.append(meters[manifest.stage_of(rank)].measure(rank))
+    measured: list[RankCosts] = []
+    for ranks in groups:
+        stage = manifest.stage_of(ranks[0])
+        if stage not in meters or not isinstance(job, Lowered):
+            meters[stage] = meter_of(ranks[0])
+        measured += map(meters[stage].measure, ranks)
+    measured.sort(key=lambda costs: costs.rank)
     uncosted = sum((meter.uncosted for meter in meters.values()), Counter[str]())
     takes_batch = any(meter.timeline.sizes.takes_batch for meter in meters.values())
     unknown = [size for meter in meters.values() for size in meter.timeline.unknown_sizes()]

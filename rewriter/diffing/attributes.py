@@ -5,11 +5,11 @@ from functools import lru_cache
 from typing import Any
 
 from ..ir import Attr, AttrKind, Op, Role
-from ..ir.attrs import PREFIX
+from ..ir.attrs import CALL_STACK, PREFIX
 from ..ir.variable import ITEM_BYTES, dtype_name
 from .text import elided
 
-_BOOKKEEPING = frozenset({"op_callstack", "op_namescope", "op_role_var"})
+_BOOKKEEPING = frozenset({CALL_STACK, "op_namescope", "op_role_var"})
 _BLOCK_KINDS = (AttrKind.BLOCK, AttrKind.BLOCKS)
 _DTYPE_NAMES = frozenset({"dtype", "in_dtype", "out_dtype"})
 

@@ -1,6 +1,6 @@
 """Each rank's plain programs, and the manifest that goes with them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -61,6 +61,10 @@ class Lowered:
         programs = {title: spmd.of(rank) for title, spmd in self._spmd[self.stage_of(rank)].items()}
         self._first = self._first or (rank, programs)
         return programs
+
+    def fingerprint(self, rank: int) -> Hashable:
+        stage = self.stage_of(rank)
+        return bool(self._spmd) and (stage, *[spmd.fingerprint(rank) for spmd in self._spmd[stage].values()])
 
     def explain_removed(self, op: Op, rank: int = 0) -> Origin | None:
         """Why an op of the input is missing from a rank."""

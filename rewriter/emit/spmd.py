@@ -1,7 +1,7 @@
 """One program for all ranks, and each rank's share of it."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain, filterfalse
@@ -28,10 +28,15 @@ class SpmdProgram:
             self._used_by[holder].append(name)
         self.optional = _optional(program, set[str]().union(*self._used_by.values()), holders)
         self._varying = [op for op in program.ops if op.place.varies]
+        self._varied_by = {op.place.varies[0] for op in self._varying if op.place.varies}
         self._bound: dict[tuple[Op, int], Op] = {}
 
     def masks(self, rank: int) -> RankMasks:
         return frozenset([None, *(mask for mask in self._used_by if mask.admits(rank))])
+
+    def fingerprint(self, rank: int) -> Hashable:
+        """Two ranks with the same one get the same program."""
+        return self.masks(rank), *[group.position(rank) for group in self._varied_by]
 
     def own(self, masks: RankMasks) -> dict[str, None]:
         """The optional variables that a rank has."""

@@ -3,10 +3,12 @@
 import hashlib
 import os
 import shlex
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
 from pathlib import Path
 from typing import Protocol
 
-from meshpass.proto import read_program
+from meshpass.proto import Decoded, read_program
 
 from ..errors import MeshpassError
 from ..ir import Mesh, Program
@@ -68,21 +70,50 @@ class Ranks(Protocol):
 
     def programs(self, rank: int) -> dict[str, Program]: ...
 
+    def fingerprint(self, rank: int) -> Hashable:
+        """Two ranks with the same one have the same programs."""
+
+
+def alike_ranks(job: Ranks, ranks: Iterable[int]) -> list[list[int]]:
+    """In groups that have the same programs. Those of one pipeline stage come together."""
+    groups: dict[Hashable, list[int]] = defaultdict(list)
+    for rank in ranks:
+        groups[job.manifest.stage_of(rank), job.fingerprint(rank)].append(rank)
+    return sorted(groups.values(), key=lambda group: job.manifest.stage_of(group[0]))
+
 
 class Stored:
-    """Anything that can be looked at: a program, or a job of any number of ranks."""
+    """Anything that can be looked at: a program, or a job of any number of ranks.
 
-    def __init__(self, program: str, startup: str | None = None) -> None:
+    With `shares_ops`, a rank's programs hold the very ops and variables that were read for the rank before it.
+    """
+
+    def __init__(self, program: str, startup: str | None = None, *, shares_ops: bool = False) -> None:
         if program == startup == STDIN:
             raise MeshpassError(_ONE_STDIN)
         self._name = program
         self._located = locate(program)
         self._startup = startup
         self._last_read: list[bytes] = []
+        self._digests: dict[tuple[int, int], bytes] = {}  # by device and inode, since equal ranks are hard links
         self.manifest = read_manifest(self._located.manifest) if self._located.manifest else Manifest()
         self.mesh, self.ranks = self.manifest.mesh, self.manifest.mesh.ranks
+        self._decoded = {title: Decoded() for title in ("main", "startup") if shares_ops and self.ranks > 1}
 
-    def programs(self, rank: int) -> dict[str, Program]:
+    def fingerprint(self, rank: int) -> Hashable:
+        return self.ranks > 1 and tuple(self._digest(path) for path in self._files_of(rank) if path)
+
+    def _digest(self, path: Path) -> bytes:
+        try:
+            status = path.stat()
+        except OSError as error:
+            raise MeshpassError(f"cannot read {path}: {error.strerror}") from error
+        if not status.st_ino or (status.st_dev, status.st_ino) not in self._digests:  # some mounts number no files
+            self._digests[status.st_dev, status.st_ino] = hashlib.sha256(read_bytes(path)).digest()
+        return self._digests[status.st_dev, status.st_ino]
+
+    def _files_of(self, rank: int) -> tuple[Path, Path | None]:
+        """The main program's, and the startup's unless the user has named another."""
         located = self._located
         if located.manifest is not None and self.ranks > 1:
             folder = located.manifest.parent / f"rank{rank}"
@@ -94,12 +125,16 @@ class Stored:
         if located.main is None:
             raise MeshpassError(f"{self._name} has a manifest but no main.pdmodel")
         _require_inside(located)
-        paths = {"main": located.main, "startup": Path(self._startup) if self._startup else located.startup}
+        return located.main, None if self._startup else located.startup
+
+    def programs(self, rank: int) -> dict[str, Program]:
+        main, startup = self._files_of(rank)
+        paths = {"main": main, "startup": Path(self._startup) if self._startup else startup}
         found = {title: (read_bytes(path), path) for title, path in paths.items() if path is not None}
         self._last_read = [data for data, _ in found.values()]
-        programs = {title: parse(*entry) for title, entry in found.items()}
+        programs = {title: parse(*entry, self._decoded.get(title)) for title, entry in found.items()}
         if self._startup:  # what is wrong within one folder is for `check` and `verify` to find
-            require_pair(programs["main"], programs["startup"], located.main, found["startup"][1])
+            require_pair(programs["main"], programs["startup"], main, found["startup"][1])
         return programs
 
     def job(self, programs: dict[str, Program]) -> Job:
@@ -113,9 +148,9 @@ class Stored:
         return hashlib.sha256(b"".join(self._last_read)).hexdigest()
 
 
-def parse(data: bytes, path: Path) -> Program:
+def parse(data: bytes, path: Path, last: Decoded | None = None) -> Program:
     try:
-        return read_program(data)
+        return read_program(data, last)
     except MeshpassError as error:
         raise MeshpassError(f"{name_of(path)}: {error}") from error
 
@@ -126,7 +161,8 @@ def _require_inside(located: Located) -> None:
         return
     job = located.manifest.parent
     for path in filter(None, (located.main, located.startup)):
-        if not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(job)):
+        is_linked = path.is_symlink() or path.parent.is_symlink()
+        if is_linked and not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(job)):
             raise MeshpassError(f"{path} leads out of the job {job}, by a link. Copy the job with cp -rL")
         if os.path.exists(path) and not os.path.isfile(path):
             raise MeshpassError(f"{path} is not a file. Write the job again")

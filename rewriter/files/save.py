@@ -1,7 +1,8 @@
 """Write a job folder, or one program."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from meshpass.proto import program_pieces, read_program, write_program, write_text
@@ -12,6 +13,7 @@ from ..errors import MeshpassError
 from ..ir import Program
 from .atomic import durable, staged, staged_together
 from .conversion import json_of, pdmodel_of
+from .load import alike_ranks
 from .locate import MANIFEST, is_pir
 from .manifest import manifest_text, parse_manifest
 from .weight_files import OLD_MODEL, OLD_WEIGHTS, SUFFIX
@@ -20,7 +22,7 @@ _JSON = ".json"
 _WRITERS = {".pdmodel": pdmodel_of, ".pbtxt": write_text, _JSON: json_of}
 _JOB_ENTRY = re.compile(r"meshpass\.json|main\.pdiparams(\.info)?|rank\d+|(rank\d+/)?(main|startup)\.pdmodel")
 
-Content = Iterable[bytes]
+Content = Iterable[bytes] | Path  # a file's bytes in pieces, or an earlier file of the output that has them
 
 
 def save_job(lowered: Lowered, out: Path, *, force: bool = False, rank: int | None = None) -> list[str]:
@@ -55,10 +57,11 @@ def output_files(lowered: Lowered, out: Path, only: int | None) -> Iterator[tupl
             raise MeshpassError(f"one file cannot hold {lowered.ranks} ranks. Write a folder, or pick one with --rank")
         yield out, [_WRITERS[_kind(out)](lowered.programs(only or 0)["main"])]
         return
-    for rank in range(lowered.ranks) if only is None else [only]:
-        folder = out / f"rank{rank}" if lowered.ranks > 1 else out
-        for title, program in lowered.programs(rank).items():
-            yield folder / f"{title}.pdmodel", program_pieces(program)
+    for ranks in alike_ranks(lowered, range(lowered.ranks) if only is None else [only]):
+        first, *others = [out / f"rank{rank}" if lowered.ranks > 1 else out for rank in ranks]
+        for title, program in lowered.programs(ranks[0]).items():
+            yield (path := first / f"{title}.pdmodel"), program_pieces(program)
+            yield from ((folder / path.name, path) for folder in others)
     yield out / MANIFEST, [manifest_text(lowered.manifest).encode()]
 
 
@@ -91,7 +94,7 @@ def _shares_weights(lowered: Lowered, out: Path) -> bool:
         raise MeshpassError(f"cannot write {out}: {error.strerror}") from error
 
 
-def holds(path: Path, content: Content) -> bool:
+def holds(path: Path, content: Iterable[bytes]) -> bool:
     with path.open("rb") as stream:
         return all(stream.read(len(piece)) == piece for piece in content) and not stream.read(1)
 
@@ -102,6 +105,9 @@ class AsWritten:
     def __init__(self, lowered: Lowered) -> None:
         self._lowered = lowered
         self.mesh, self.manifest = lowered.mesh, lowered.manifest
+
+    def fingerprint(self, rank: int) -> Hashable:
+        return self._lowered.fingerprint(rank)
 
     def programs(self, rank: int) -> dict[str, Program]:
         return {title: read_program(write_program(program)) for title, program in self._lowered.programs(rank).items()}
@@ -151,6 +157,10 @@ def _kind(out: Path) -> str:
     return ".pdmodel" if out.name == OLD_MODEL else out.suffix.lower()
 
 
+def is_program_desc(path: Path) -> bool:
+    return _is_one_file(path) and _kind(path) != _JSON
+
+
 def _is_one_file(out: Path) -> bool:
     return _kind(out) in _WRITERS
 
@@ -167,7 +177,7 @@ def _save_folder(files: Iterable[tuple[Path, Content]], out: Path, force: bool, 
         for path, content in files:
             draft = folder / path.relative_to(out)
             draft.parent.mkdir(exist_ok=True)
-            _write(draft, content)
+            _write(draft, folder / content.relative_to(out) if isinstance(content, Path) else content)
             drafts.append(draft)
         for draft in drafts:
             draft.stat()  # fails if something deleted it meanwhile, so that a part never replaces a whole job
@@ -189,5 +199,9 @@ def _save_files(files: dict[Path, Content], out: Path, force: bool) -> None:
 
 
 def _write(path: Path, content: Content) -> None:
+    if isinstance(content, Path):
+        with suppress(OSError):  # some file systems have no hard links, and all limit their number
+            return path.hardlink_to(content)
+        content = [content.read_bytes()]
     with durable(path) as stream:
-        stream.writelines(content)
+        return stream.writelines(content)

@@ -1,38 +1,55 @@
 """Whether a stored output is what a rewrite would write today."""
 
 import json
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from meshpass.proto import read_program, write_program
+
+from ..analysis.source import without_stack
 from ..emit.lowered import Lowered
+from ..errors import MeshpassError
 from .locate import MANIFEST, read_bytes
-from .save import Content, holds, output_files
+from .save import holds, is_program_desc, output_files
 
 
 def stale_files(lowered: Lowered, out: Path, rank: int | None) -> list[str]:
     """A line for each file that is missing, differs or is left over."""
     if not out.exists():
         return [f"{out} is missing"]
-    found, expected = [], set()
+    found, expected, program = [], set(), b""
     for path, content in output_files(lowered, out, rank):
         expected.add(path)
+        if is_program_desc(path) and not isinstance(content, Path):
+            program = b"".join(content)  # the links to a program come right after it
         if not path.is_file():
             found.append(f"{path} is missing")
-        elif not _is_current(path, content):
+            continue
+        if is_program_desc(path) or isinstance(content, Path):
+            stored = read_bytes(path)
+            is_current = stored == program or _without_stacks(stored) == _without_stacks(program)
+        elif path.name == MANIFEST:
+            is_current = _essence(read_bytes(path)) == _essence(b"".join(content))
+        else:
+            is_current = holds(path, content)
+        if not is_current:
             found.append(f"{path} differs")
     return found + [f"{path} is left over" for path in sorted(out.rglob("*.pdmodel")) if path not in expected]
 
 
-def _is_current(path: Path, content: Content) -> bool:
-    if path.name == MANIFEST:
-        return bool(_essence(read_bytes(path)) == _essence(b"".join(content)))
-    return holds(path, content)
+@lru_cache(maxsize=2)
+def _without_stacks(data: bytes) -> bytes | None:
+    """They change with the script that exported the model, and with the folder that it ran in."""
+    try:
+        return write_program(read_program(data).map_ops(without_stack))
+    except MeshpassError:
+        return None
 
 
 def _essence(data: bytes) -> Any:
-    """A manifest, less the version of meshpass and the way in which the input's path was spelled."""
+    """A manifest, less the version of meshpass and the input, whose hash changes with its call stacks."""
     try:
-        manifest = {"warnings": []} | json.loads(data)  # older jobs lack the key
-        return manifest | {"meshpass": None, "source": (manifest["source"] or {}).get("sha256")}
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return {"warnings": []} | json.loads(data) | {"meshpass": None, "source": None}  # older jobs lack warnings
+    except (ValueError, TypeError, RecursionError):
         return None

@@ -5,6 +5,7 @@ from enum import IntEnum
 from functools import lru_cache
 from typing import Any
 
+CALL_STACK = "op_callstack"
 PREFIX = "meshpass."
 PASS = PREFIX + "pass"
 REASON = PREFIX + "reason"

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
+from ..analysis.source import without_stack
 from ..diffing import counted
+from ..ir.attrs import CALL_STACK
 from ..ir.edit import Edit
 from ..ir.job import Job
 from ..syntax import format_size
 from .base import Pass
-
-_STACK = "op_callstack"
 
 
 @dataclass(frozen=True)
@@ -24,10 +24,9 @@ class StripCallstacks(Pass):
         edit, count, size = Edit(job, self.name), 0, 0
         for part in (edit.main, edit.startup):
             for op in part.program.all_ops():
-                if _STACK in op.attrs:
-                    attrs = dict(op.attrs)
-                    count, size = count + 1, size + len(attrs.pop(_STACK).raw or b"")
-                    part.change(op, op.replace(attrs=attrs), None)
+                if CALL_STACK in op.attrs:
+                    count, size = count + 1, size + len(op.attrs[CALL_STACK].raw or b"")
+                    part.change(op, without_stack(op), None)
         removed = f"removed {counted(count, 'call stack')} of {format_size(size)} in all, which a diff does not show"
         edit.note(removed if count else "the program has no call stacks")
         return edit

@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from support.commands import contents, refusal, report, run
+from support.tamper import Tampered
 
 PARALLEL = "--mesh", "dp=2", "-p", "data-parallel"
 
@@ -22,6 +23,20 @@ def job(model, tmp_path):
 def test_check_passes_however_the_input_is_spelled(model, job, tmp_path):
     moved = shutil.copytree(model("mlp"), tmp_path / "moved")
     assert "up to date" in run("apply", moved, *PARALLEL, "-o", job, "--check").stderr
+
+
+def test_check_ignores_call_stacks_and_nothing_else(model, job, tmp_path):
+    exported = Tampered(model("mlp"), tmp_path / "exported")
+    for program in exported.programs.values():
+        stacks = [attr for op in program.blocks[0].ops for attr in op.attrs if attr.name == "op_callstack"]
+        assert stacks
+        for stack in stacks:
+            stack.strings[:] = ['File "/elsewhere/other.py", line 7, in main']
+    assert "up to date" in run("apply", exported.save(), *PARALLEL, "-o", job, "--check").stderr
+    exported.set("matmul_v2", attributes={"trans_x": True})
+    assert (
+        "rank1/main.pdmodel differs" in run("apply", exported.save(), *PARALLEL, "-o", job, "--check", status=1).stderr
+    )
 
 
 @pytest.mark.parametrize(

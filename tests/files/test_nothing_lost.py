@@ -229,7 +229,7 @@ def test_a_closed_pipe_or_stream_is_quiet():
 
 
 def test_an_unexpected_exception_is_one_message_unless_a_traceback_is_asked_for(monkeypatch):
-    monkeypatch.setattr("meshpass.files.load.read_program", lambda data: 1 // 0)
+    monkeypatch.setattr("meshpass.files.load.read_program", lambda *_: 1 // 0)
     with pytest.raises(ZeroDivisionError):
         invoke("show", "example:mlp")
     monkeypatch.delenv("MESHPASS_TRACEBACK")
