@@ -33,6 +33,7 @@ INFERENCE = {
     "cut": passes("cut:outputs=linear_*.tmp_1"),
     "set-shape": passes("set-shape:shape=2+8"),
     "dead-code": passes("dead-code"),
+    "fold": passes("fold"),
     "amp": passes("amp:level=o2"),
 }
 TRAINING |= {name: passes(name) for name in BUILT_IN if name not in TRAINING | INFERENCE}

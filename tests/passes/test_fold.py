@@ -252,3 +252,9 @@ def test_jit_load_finds_the_outputs_in_order_after_any_pass(spec, tmp_path):
     (holder,) = paddle.jit.load(str(tmp_path / "model"))._program_holder_dict.values()
     expected = [(-1, 4), (-1, 2)] if spec.startswith("cut") else [(-1, 2)]
     assert [tuple(desc.shape()) for desc in holder.output_descs] == expected
+
+
+def test_amp_then_stores_folded_and_other_weights_in_half(tmp_path):
+    saved = save(nn.Sequential(nn.Conv2D(4, 4, 1), nn.BatchNorm2D(4), nn.Conv2D(4, 4, 1)), IMAGES, tmp_path)
+    half = meshpass.apply(meshpass.load(saved), ["fold", "amp:level=o2"]).main
+    assert [op.type for op in half.ops].count("cast") == 2  # of the input and of the output

@@ -75,8 +75,10 @@ def _merge(edit: Edit, norm: Op, values: Values) -> None:
     if axis < rank - 1:  # the form that Paddle gives a convolution's bias, and that its deployment passes fuse
         shift = shift.reshape([-1 if dim == axis else 1 for dim in range(rank)])
 
-    scaled = new_weight(edit, f"{weight.name}.folded", weight, _scaled(values.weights[weight.name], layout, scale))
-    bias = new_weight(edit, f"{weight.name}.folded_bias", weight, in_memory(shift, weight.dtype))
+    scaled = new_weight(
+        edit, values, f"{weight.name}.folded", weight, _scaled(values.weights[weight.name], layout, scale)
+    )
+    bias = new_weight(edit, values, f"{weight.name}.folded_bias", weight, in_memory(shift, weight.dtype))
     # The values on the way differ from those that had these names.
     names = {weight.name: scaled.name}
     for op, added in [(layer, None), *steps]:

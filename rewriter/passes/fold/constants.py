@@ -117,10 +117,10 @@ class _Subgraph:
                 edit.main.before(op, [_spelled_out(var, value, op.role)], "it gives the result of folded ops")
             elif any(table.has(reader, Trait.FETCH) for reader in self._uses.readers(name)):
                 # Not every loader takes a weight as an output.
-                weight = new_weight(edit, f"{name}.folded", var, self._lazy(var, value))
+                weight = new_weight(edit, self._values, f"{name}.folded", var, self._lazy(var, value))
                 edit.main.before(op, [build.assign(weight.name, name, op.role)], "it gives the result of folded ops")
             else:
-                edit.main.declare(var.replace(persistable=True, is_parameter=True))
+                edit.main.declare(var.replace(persistable=True, is_parameter=self._values.marks_parameters))
                 edit.tensors[name] = self._lazy(var, value)
 
     def _lazy(self, var: Var, value: Array) -> LazyTensor:
@@ -134,9 +134,9 @@ class _Subgraph:
         return LazyTensor(var.dtype, value.shape, pieces)
 
 
-def new_weight(edit: Edit, hint: str, like: Var, tensor: LazyTensor) -> Var:
+def new_weight(edit: Edit, values: Values, hint: str, like: Var, tensor: LazyTensor) -> Var:
     """It has no mark of a pass, since it is the model's own and needs no startup."""
-    settings = {"persistable": True, "is_parameter": True, "attrs": {}, "identity": NO_IDENTITY}
+    settings = {"persistable": True, "attrs": {}, "identity": NO_IDENTITY, "is_parameter": values.marks_parameters}
     var = edit.main.temporary(hint, like, 0, shape=tensor.shape, **settings)
     edit.tensors[var.name] = tensor
     return var

@@ -25,6 +25,7 @@ class Values:
         stored = stored_variables(job.main)
         at_hand = job.weights.tensors() if job.weights else {}
         self.has_weights = stored.keys() <= at_hand.keys()
+        self.marks_parameters = any(var.is_parameter for var in stored.values())  # if none is marked, all count
         unchanged = [name for name in stored if self.uses.is_fixed(name) and self.uses.writer(name) is None]
         self.weights = {name: at_hand[name] for name in unchanged if self.has_weights}
 
