@@ -238,6 +238,6 @@ def _verified(before: "Job", lowered: "Lowered", out: Path | None, progress: "Pr
     from meshpass.verify.inference import are_models, verify_rewrite
 
     progress.stage("verifying")
-    if lowered.ranks == 1 and are_models(before.main):
+    if lowered.ranks == 1 and are_models(before.main, lowered.job.main):
         return verify_rewrite(before, lowered, out, progress.show)
     return verify(before.programs, AsWritten(lowered), Settings(), progress.show)

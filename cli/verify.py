@@ -70,10 +70,9 @@ def verify(
     with Progress() as progress:
         progress.stage("reading")
         programs = original.programs(0)
-        if written.ranks == 1 and are_models(programs["main"]):
-            verdict = _of_models(
-                (serial, original.job(programs)), (job, written.job(written.programs(0))), given, progress
-            )
+        others = written.programs(0) if written.ranks == 1 else None
+        if others is not None and are_models(programs["main"], others["main"]):
+            verdict = _of_models((serial, original.job(programs)), (job, written.job(others)), given, progress)
         else:
             verdict = _of_job(programs, written, given, (timeout or _TIMEOUT) if launch else None, progress)
             made_from, recorded = (side.manifest.source and side.manifest.source.sha256 for side in (written, original))
@@ -105,10 +104,8 @@ def _of_job(
 
 def _of_models(a: "tuple[str, Job]", b: "tuple[str, Job]", given: dict[str, Any], progress: "Progress") -> "Verdict":
     from meshpass.verify import Settings
-    from meshpass.verify.inference import BATCH, Model, are_models, verify_models
+    from meshpass.verify.inference import BATCH, Model, verify_models
 
-    if not are_models(b[1].main):
-        raise MeshpassError(f"{a[0]} has no backward pass, and {b[0]} has one. Give two programs of one kind")
     source = click.get_current_context().get_parameter_source
     for option in ("launch", "updates"):
         if source(option) is not click.core.ParameterSource.DEFAULT:

@@ -72,6 +72,7 @@ def inference_model(rng, model, folder):
     path = shutil.copytree(intact.parent, folder) / intact.name
     damage(rng, path.with_suffix(rng.choices([".pdmodel", ".pdiparams"], [3, 1])[0]))
     yield from looks(rng, intact, path)
+    yield "verify", intact, path
     yield from (("apply", path, *arguments) for arguments in INFERENCE.values())
 
 
@@ -113,7 +114,7 @@ def demand_clean(command, folder):
     result = invoke(*command, *(["-o", out] if command[0] == "apply" else []))
     assert result.exit_code in (0, 1, 2), command
     assert "\x1b" not in result.output, command
-    if result.exit_code == 2:
+    if result.exit_code == 2 and not result.stdout.startswith("cannot tell"):
         assert (result.stdout, result.stderr[:7]) == ("", "error: "), command
         assert not out.exists(), command
     elif command[0] == "apply":

@@ -147,6 +147,49 @@ def test_labels_that_agree_do_not_hide_a_change(tmp_path):
     assert "is chosen from" in verdict(a, b)["reason"]
 
 
+@pytest.mark.parametrize("spec", ["dead-code", "amp", "amp:level=o2"])
+def test_a_changed_weight_that_the_inputs_miss_does_not_pass(tmp_path, spec):
+    def forward(x):
+        first, second = nn.Linear(8, 6), nn.Linear(8, 6)
+        return first(x) + paddle.nn.functional.relu(second(x) - 100)
+
+    a, changed = save(tmp_path / "a", forward, ROWS), save(tmp_path / "c", forward, ROWS, {"linear_1.w_0": np.negative})
+    assert "other values for linear_1.w_0" in verdict(a, rewritten(changed, tmp_path, spec))["reason"]
+
+
+def test_weights_that_make_up_for_each_other_pass(tmp_path):
+    def forward(x):
+        return nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 6))(x)
+
+    balanced = {"linear_0.w_0": lambda w: w * 3, "linear_1.w_0": lambda w: w / 3}
+    a, b = save(tmp_path / "a", forward, ROWS), save(tmp_path / "b", forward, ROWS, balanced)
+    assert verdict(a, b)["verdict"] == "equal"
+
+
+@pytest.mark.parametrize("out", ["b.pdmodel", "b.json"])
+def test_a_folded_cut_passes_in_either_format(tmp_path, out):
+    source = inference.saved("resnet")
+    run("apply", source, *passes("cut:outputs=relu_2.tmp_0,rename=early", "fold"), "--verify", "-o", tmp_path / out)
+    run("apply", source, "-p", "cut:outputs=relu_2.tmp_0", "-o", tmp_path / "a.pdmodel")
+    assert verdict(tmp_path / "a.pdmodel", tmp_path / out)["verdict"] == "equal"
+
+
+def test_outputs_that_exchange_their_names_pass(model, tmp_path):
+    run("apply", model, "-p", "cut:outputs=relu_0.tmp_0+mean_0.tmp_0,rename=first+second", "-o", tmp_path / "a.pdmodel")
+    renamed = rewritten(model, tmp_path, "cut:outputs=relu_0.tmp_0+mean_0.tmp_0,rename=second+first")
+    assert verdict(model, renamed)["verdict"] == verdict(tmp_path / "a.pdmodel", renamed)["verdict"] == "equal"
+
+
+@pytest.mark.parametrize(("threshold", "expected"), [(0.2, "equal"), (0.9999, "cannot_tell")])
+def test_a_detector_shows_something_only_if_it_finds_boxes(tmp_path, threshold, expected):
+    def detector(x, size):
+        boxes, scores = paddle.vision.ops.yolo_box(nn.Conv2D(3, 7, 32, 32)(x), size, [10, 13], 2, 0.01, 32)
+        return paddle.vision.ops.matrix_nms(boxes, scores.transpose([0, 2, 1]), threshold, threshold, 9, 5)[:2]
+
+    a = save(tmp_path / "a", detector, IMAGE | {"size": ([-1, 2], "int32")})
+    assert verdict(a, a)["verdict"] == expected
+
+
 def test_a_choice_that_rounding_tips_is_no_mismatch(tmp_path):
     close = {"linear_0.w_0": lambda w: w[:, :1] + w * 1e-4}
     a = save(tmp_path / "a", lambda x: nn.Linear(8, 6)(x).argmax(1), ROWS, close)

@@ -5,8 +5,9 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from ...analysis.interface import feed_names, fetch_names, is_training
+from ...analysis.interface import is_training
 from ...emit.lowered import Lowered
+from ...errors import MeshpassError
 from ...files.load import load_job
 from ...files.save import save_job
 from ...ir import Program
@@ -23,8 +24,14 @@ __all__ = ["BATCH", "Model", "are_models", "verify_models", "verify_rewrite"]
 BATCH = 2
 
 
-def are_models(*programs: Program) -> bool:
-    return not any(map(is_training, programs))
+def are_models(first: Program, second: Program) -> bool:
+    """Whether both are for inference, and not both for training."""
+    if is_training(first) != is_training(second):
+        raise MeshpassError(
+            "one of the two programs has a backward pass, and verify needs two programs of one kind. "
+            "Write an inference model with cut first, and verify further passes against that"
+        )
+    return not is_training(first)
 
 
 def verify_models(a: Model, b: Model, settings: Settings, progress: ShowProgress) -> ModelVerdict:
@@ -42,13 +49,8 @@ def verify_models(a: Model, b: Model, settings: Settings, progress: ShowProgress
 
 def verify_rewrite(before: Job, lowered: Lowered, out: Path | None, progress: ShowProgress) -> ModelVerdict:
     """The rewrite is written to a temporary folder and read back, so that its format and weights are checked too."""
-    main = lowered.job.main
     with TemporaryDirectory(prefix="meshpass-verify-") as folder:
         path = Path(folder, "model.json" if out is not None and out.suffix.lower() == ".json" else "model.pdmodel")
         save_job(lowered, path)
-        written = load_job(str(path))
-        # JSON does not keep every name, but it keeps the order of the inputs and the outputs.
-        ends = (pair for names in (feed_names, fetch_names) for pair in zip(names(written.main), names(main)))
-        known_as = {new: main.vars[old].identity.stands_for or old for new, old in ends if old in main.vars}
-        a, b = Model("the original", before), Model("the rewrite", written, known_as)
+        a, b = Model("the original", before), Model("the rewrite", load_job(str(path)), lowered.job.main)
         return verify_models(a, b, Settings(batch=BATCH), progress)

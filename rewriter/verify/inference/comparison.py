@@ -10,7 +10,7 @@ from ...simulate.single import Values
 from .. import Settings, ShowProgress
 from ..tolerance import NOISE_MARGIN, NOISY_RUNS
 from .divergence import Divergence
-from .evidence import blindness, is_saturated, scores_behind
+from .evidence import blindness, changed_weights, is_saturated, scores_behind
 from .limits import CEILINGS, error_of
 from .model import Model
 from .pairing import Pair, Pairing
@@ -61,6 +61,7 @@ class ModelComparison:
         for manner in others:
             self._compare({index: batches[index] for index in sound or runs}, manner, progress, skips=False)
         self._require_evidence(batches[0], list(runs.values()), first, settings)
+        self._require_weights_seen([(batches[index], run) for index, run in runs.items()], first)
 
     def _compare(
         self, batches: dict[int, Batch], manner: Manner, progress: ShowProgress, *, skips: bool
@@ -138,4 +139,16 @@ class ModelComparison:
                 verdict.cannot_tell(
                     f"{scores[score]} agrees on these inputs, but it is chosen from {score}, which does not. "
                     "Cut both at that tensor to see where they part"
+                )
+
+    def _require_weights_seen(self, runs: list[tuple[Batch, Values]], manner: Manner) -> None:
+        """A weight may differ in a row or a branch that these inputs never reach, or another may make up for it."""
+        used = self.a.state_behind([pair.a for pair in self.outputs])
+        for name, value in changed_weights(self.a, self.b, used).items():
+            tried = ((self.sides.run_with({name: value}, batch, manner), expected) for batch, expected in runs)
+            errors = (self._error(pair, found[pair.a], expected) for found, expected in tried for pair in self.outputs)
+            if self.verdict.doubt is None and not any(error > manner.limit for error in errors):
+                self.verdict.cannot_tell(
+                    f"the outputs agree, but the two have other values for {name}, and these inputs do not show "
+                    "that. Give inputs that depend on it, with `verify --feeds`"
                 )

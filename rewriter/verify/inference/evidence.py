@@ -1,14 +1,15 @@
 """Whether an output that agrees shows anything. One that hides what the model computes would agree in any case."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from ... import ops as table
-from ...ir import FLOATS, Op
+from ...ir import FLOATS, HALF, DType, Op
 from ...ops import Trait
 from ...simulate.single import Values
-from .limits import error_of
+from ..tolerance import TOLERANCES
+from .limits import LIMITS, error_of
 from .model import Model
 
 _PASSING_ON = Trait.REARRANGES, Trait.CASTS, Trait.SCALES
@@ -64,3 +65,25 @@ def scores_behind(model: Model, name: str) -> list[str]:
         elif op is not None:
             names += [read for read in model.operands(op) if read in model.varying and read not in names]
     return [score for score in scores if score != name]
+
+
+def changed_weights(a: Model, b: Model, names: Iterable[str]) -> Values:
+    """The second model's values for those of these weights that the same ops read, and that differ past rounding."""
+
+    def uses(model: Model, name: str) -> list[tuple[str, tuple[str, ...]]]:
+        ops = model.flow.readers(name)
+        copies = [copy for op in table.having(ops, Trait.CASTS) for copy in op.writes]  # such as amp makes
+        ops = [*ops, *(op for copy in copies for op in model.flow.readers(copy))]
+        return [
+            (op.type, tuple(map(model.earlier_name, filter(model.has, op.writes[:1]))))
+            for op in ops
+            if not table.has(op, Trait.CASTS)
+        ]
+
+    changed = {}
+    for name in names:
+        if name in b.tensors and a.tensors[name].shape == b.tensors[name].shape and uses(a, name) == uses(b, name):
+            steps = (TOLERANCES[DType(m.tensors[name].dtype)].step for m in (a, b) if m.tensors[name].dtype in HALF)
+            if error_of(b.weight(name), a.weight(name)) > max(steps, default=LIMITS[DType.FLOAT32]):
+                changed[name] = b.weight(name)
+    return changed

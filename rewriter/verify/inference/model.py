@@ -8,7 +8,7 @@ from ...analysis.dataflow import flow_of
 from ...analysis.interface import feed_names, fetch_names
 from ...analysis.liveness import names_read, with_inner_ops
 from ...analysis.randomness import draws_anew
-from ...ir import Op, Var, VarKind
+from ...ir import Op, Program, Var, VarKind
 from ...ir.job import Job
 from ...ir.numbers import Array
 from ...ir.tensor import LazyTensor
@@ -18,9 +18,9 @@ from ...simulate.single import Values, ops_for
 
 
 class Model:
-    """`title` names it in messages. `known_as` has the names that some tensors have in the other model."""
+    """`title` names it in messages. `source` is the program from which its file was just written, if any."""
 
-    def __init__(self, title: str, job: Job, known_as: Mapping[str, str] | None = None) -> None:
+    def __init__(self, title: str, job: Job, source: Program | None = None) -> None:
         self.title, self.program, self._saved = title, job.main, job.weights
         self.vars, self.flow = job.main.vars, flow_of(job.main)
         listed = feed_names(job.main)
@@ -28,7 +28,10 @@ class Model:
             listed += [var.name for var in feed_variables(job.main)]
         self.feeds = [name for name in dict.fromkeys(listed) if name in self.vars]
         self.fetches = [name for name in fetch_names(job.main) if name in self.vars] or self._last_results()
-        self._known_as = known_as or {}
+        self.source, self._known_as = source, dict[str, str]()
+        if source is not None:  # JSON does not keep every name, but it keeps the order of the inputs and the outputs
+            ends = (pair for names in (feed_names, fetch_names) for pair in zip(names(job.main), names(source)))
+            self._known_as = {new: source.vars[old].identity.stands_for or old for new, old in ends}
         self._loaded: Values = {}
 
     def _last_results(self) -> list[str]:
@@ -49,7 +52,13 @@ class Model:
 
     def is_arranged(self, trait: Trait) -> bool:
         """Whether a pass chose the order of the feeds or of the fetches."""
-        return bool(self._known_as) or any(op.origin for op in table.having(self.program.ops, trait))
+        return any(op.origin for op in table.having((self.source or self.program).ops, trait))
+
+    @property
+    def has_two_orders(self) -> bool:
+        """Paddle's loaders go by the order of the fetch ops, and its executor by their columns."""
+        listed = [name for op in table.having(self.program.ops, Trait.FETCH) for name in op.reads[:1]]
+        return listed != fetch_names(self.program)
 
     @cached_property
     def tensors(self) -> Mapping[str, LazyTensor]:

@@ -64,12 +64,17 @@ class Pairing:
                     self.notes.append(f"the {kind} {pair.b} has another dtype: {problem}")
             places = [(of_a.index(x), of_b.index(y)) for x, y in pairs if x in of_a and y in of_b]
             swaps = [(first, here) for (first, there), (_, here) in pairwise(sorted(places)) if there > here]
-            if swaps and (a.is_arranged(trait) or b.is_arranged(trait)):
+            is_meant = b.is_arranged(trait) if b.source else a.is_arranged(trait) != b.is_arranged(trait)
+            if swaps and is_meant:
                 self.notes.append(f"a pass gave the {kind}s another order, so they were paired by name")
             elif swaps:
                 first, here = swaps[0]
                 problem = f"it comes before {of_a[first]} in {b.title}, and after it in {a.title}"
                 yield _fault(f"the {kind}s are swapped: {problem}", of_b[here], kind)
+        if a.has_two_orders != b.has_two_orders:
+            odd = a if a.has_two_orders else b
+            problem = f"the outputs are swapped: the fetch ops of {odd.title} are not in the order of their columns"
+            yield _fault(problem, odd.fetches[0], "output")
 
 
 def _fault(problem: str, name: str, kind: str) -> Mismatch:

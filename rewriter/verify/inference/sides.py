@@ -158,6 +158,12 @@ class Sides:
     def _first_inputs(self, batch: Batch, manner: Manner) -> Batch:
         return self._supplied(batch, self._run(1, batch, manner, "")) if self._lead else batch
 
+    def run_with(self, weights: Values, batch: Batch, manner: Manner) -> Values:
+        """The first model, with other values for some weights."""
+        return self._run(
+            0, self._first_inputs(batch, manner), manner._replace(weights=(manner.weights[0] | weights, {})), ""
+        )
+
     def run_noisy(self, batch: Batch, manner: Manner, seed: int) -> Values:
         """The first model, with noise of the size of rounding on its weights and activations."""
         runner, random = self._runners[0], np.random.default_rng(seed)
