@@ -27,6 +27,7 @@ TRAINING = {
     "data-parallel": ["--mesh", "dp=2", *passes("data-parallel")],
     "sharding": ["--mesh", "dp=2", *passes("sharding:stage=3")],
     "gradient-merge": passes("gradient-merge:steps=2"),
+    "pipeline": ["--mesh", "pp=2", *passes("pipeline:micro_batches=2")],
 }
 INFERENCE = {
     "strip-callstacks": passes("strip-callstacks"),

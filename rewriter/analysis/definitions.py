@@ -1,12 +1,13 @@
 """The reads that come before any write."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from ..ir import Op, Program, RankMask, Var, VarKind
 from ..ir.op import Placement
 from ..ir.program import once_per_program
 from .dataflow import ORDERING
+from .liveness import names_used, with_inner_ops
 
 
 class EarlyUse(NamedTuple):
@@ -52,7 +53,9 @@ def _walk(program: Program, index: int, ready: set[str]) -> Iterator[EarlyUse]:
                 if var.persistable or var.is_feed:
                     ready.add(name)
         for inner in op.blocks:
-            inside = ready | sometimes.keys() if place.predicates or place.mask else set(ready)
+            named = names_used(with_inner_ops(program, program.blocks[inner].ops))
+            is_placed = bool(place.predicates or place.mask)
+            inside = {name for name in named if name in ready or (is_placed and name in sometimes)}
             before = set(inside)
             yield from _walk(program, inner, inside)
             ready.update(_temporaries(inside - before, variables))
@@ -75,7 +78,7 @@ def _only_listed(op: Op, name: str) -> bool:
     return bool(op.blocks) and name not in (op.input("Cond"), op.input("Condition"))
 
 
-def _temporaries(names: Iterable[str], variables: dict[str, Var]) -> list[str]:
+def _temporaries(names: Iterable[str], variables: Mapping[str, Var]) -> list[str]:
     """A block may not run. State then keeps its old value, where a temporary is taken not to be read."""
     return [name for name in names if name not in variables or not variables[name].persistable]
 

@@ -1,6 +1,6 @@
 """The dtypes and shapes of each op's operands, against the op table."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from .. import ops as table
 from ..ir import FLOATS, HALF, DType, Op, Program, Var, dtype_name
@@ -10,7 +10,7 @@ from .finding import Diagnostic
 from .kernels import kernel_problem
 from .shapes import shape_diagnostics
 
-Variables = dict[str, Var]
+Variables = Mapping[str, Var]
 
 # Attributes that decide a dtype at run time, and the slot whose declaration must agree.
 _STATED = {"in_dtype": "X", "out_dtype": "Out", "dtype": "Out"}

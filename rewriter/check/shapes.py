@@ -1,22 +1,24 @@
 """The shapes of each op's operands, against the op table."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
 from .. import ops as table
+from ..analysis.liveness import names_used
 from ..ir import Op, Shape, Var, VarKind
 from ..ops import shapes_agree
 from .finding import Diagnostic
 
 
-def shape_diagnostics(ops: Sequence[Op], declared: dict[str, Var]) -> Iterator[Diagnostic]:
+def shape_diagnostics(ops: Sequence[Op], declared: Mapping[str, Var]) -> Iterator[Diagnostic]:
     """Paddle's own declarations are loose in two ways, and neither is an error.
 
     A variable that several of the model's ops write is declared as the last one leaves it. And nothing vouches for
     the shape that is declared for the result of an unknown op.
     """
     last_writer = {name: op for op in ops if op.origin is None for name in op.writes}
-    variables = dict(declared)  # with the shapes that they have at this op
+    # With the shapes that they have at this op.
+    variables = {name: declared[name] for name in names_used(ops) if name in declared}
     unsure: set[str] = set()
     for op in ops:
         severity: Literal["error", "warning"] = "error"

@@ -84,8 +84,9 @@ def _annotated(program: Program, job: Job, batch: dict[str, int]) -> Program:
         # Sorted, as Paddle keeps them, so that the order does not depend on how many commands made the job.
         variables, formatted = {name: block.vars[name] for name in sorted(block.vars)}, defaultdict[str, str](str)
         if block.index:  # its ops also name the variables around it
-            for name, var in program.visible(block.index).items():
-                formatted[name] = numbered(var.layout.dims, len(var.shape), batch.get(name))[1]
+            visible = program.visible(block.index)
+            for name in filter(visible.__contains__, {name for op in block.ops for name in op.reads + op.writes}):
+                formatted[name] = numbered(visible[name].layout.dims, len(visible[name].shape), batch.get(name))[1]
         for name, var in block.vars.items():
             marks, formatted[name] = numbered(var.layout.dims, len(var.shape), batch.get(name))
             if not ((inserted := PASS in var.attrs) or job.plan.annotated or SLICES in marks):

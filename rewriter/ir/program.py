@@ -1,6 +1,7 @@
 """Blocks and programs."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, TypeVar, cast
@@ -73,14 +74,9 @@ class Program:
             order += [i for i in dict.fromkeys(outer) if i is not None and i >= 0 and i not in order]
         return [self.blocks[index] for index in sorted(order, key=lambda index: index == 0)]
 
-    def visible(self, block: int) -> dict[str, Var]:
-        """Every variable that ops of `block` can name."""
-        if block == 0:
-            return self.vars
-        found: dict[str, Var] = {}
-        for scope in reversed(self.scopes(block)):
-            found.update(scope.vars)
-        return found
+    def visible(self, block: int) -> Mapping[str, Var]:
+        """Every variable that ops of `block` can name. It is a view, since a program may have thousands of blocks."""
+        return ChainMap(*[scope.vars for scope in self.scopes(block)]) if block else self.vars
 
 
 def once_per_program(analyse: Callable[[Program], T]) -> Callable[[Program], T]:

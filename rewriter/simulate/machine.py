@@ -1,6 +1,6 @@
 """One rank: its variables, and the running of its ops in file order."""
 
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Mapping
 from functools import partial
 
 import numpy as np
@@ -18,7 +18,7 @@ from .kernels import kernel_for
 _IDLE = Trait.FEED, Trait.FETCH, Trait.ORDERING, Trait.RING_SETUP
 _MOST_ITERATIONS = 10_000
 
-Variables = dict[str, Var]
+Variables = Mapping[str, Var]
 Run = Generator[tuple[Op, Array], Array, None]  # yields each collective with its input, and is sent the result
 Hook = Callable[["Machine", Op], None]
 

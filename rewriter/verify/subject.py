@@ -1,7 +1,7 @@
 """The job's side: all ranks of the written files, and what can be seen of them under serial names."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -178,7 +178,7 @@ class Subject:
             self._also(machine, op)
 
 
-def _is_models(op: Op, variables: dict[str, Var]) -> bool:
+def _is_models(op: Op, variables: Mapping[str, Var]) -> bool:
     """An op of the model, or one that stands in for such an op and makes its result, in whatever layout."""
     results = [var.identity for var in filter(None, map(variables.get, op.writes))]
     return op.origin is None or any(result.stands_for and result.gradient_of is None for result in results)

@@ -6,7 +6,7 @@ from ... import ops as table
 from ...analysis.dataflow import outer_effects
 from ...analysis.phases import Phase
 from ...analysis.step import Gradient, Step
-from ...ir import Block, DType, Op, Role, Slots, Var, build, dtype_name
+from ...ir import Block, DType, Op, Program, Role, Slots, Var, build, dtype_name
 from ...ir.edit import ProgramEdit
 from ...ops import Trait
 from .policy import Policy
@@ -24,13 +24,19 @@ def _only_update_reads(step: Step, gradient: Gradient) -> bool:
     return not gradient.accumulated and all(step.phase[op] is Phase.UPDATE for op in readers)
 
 
+def _with_operands(program: Program, block: Block) -> dict[str, Var]:
+    visible = program.visible(block.index)
+    return {name: visible[name] for op in block.ops for name in op.reads + op.writes if name in visible}
+
+
 class _BlockCasts:
     def __init__(self, edit: ProgramEdit, step: Step, policy: Policy, block: Block) -> None:
         self.edit, self.step, self.policy, self.block = edit, step, policy, block
-        self.vars = dict(edit.vars if block.index == 0 else edit.program.visible(block.index))
+        self.vars = _with_operands(edit.program, block) if block.index else dict(edit.vars)
         self.scopes = edit.program.scopes(block.index)
         self.copies: dict[str, str] = {}  # the current value of a variable, in the other dtype
-        self.deferred = {g.name: g.writer for g in step.gradients if policy.late and _only_update_reads(step, g)}
+        late = step.gradients if policy.late and not block.index else ()
+        self.deferred = {g.name: g.writer for g in late if _only_update_reads(step, g)}
 
     def insert(self, reasons: Mapping[Op, str]) -> None:
         for op in self.block.ops:

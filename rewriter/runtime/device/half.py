@@ -3,7 +3,7 @@
 A half variable is held as float32. After each op that computes it, a cast down and a cast up round it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from ... import ops as table
@@ -31,7 +31,7 @@ def with_float32_attrs(op: Op) -> Op:
     return op.with_attrs(widened) if widened else op
 
 
-def _emulated(block: Block, visible: dict[str, Var], names: Names) -> Block:
+def _emulated(block: Block, visible: Mapping[str, Var], names: Names) -> Block:
     variables = block.vars | {n: var.replace(dtype=DType.FLOAT32) for n, var in block.vars.items() if var.dtype in HALF}
     ops: list[Op] = []
     for op in block.ops:
