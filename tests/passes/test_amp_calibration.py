@@ -72,7 +72,8 @@ def test_what_half_would_spoil_stays_float32(tmp_path, samples, name, level):
     assert not error_in_paddle(model, plain, {"x": X}) < 0.1
     assert error_in_paddle(model, measured, {"x": X}) < 0.01
     run("verify", model, measured, "--feeds", samples)
-    run("verify", model, plain, "--feeds", samples, status=1)
+    mismatch = run("verify", model, plain, "--feeds", samples, status=1).stdout
+    assert (f"it {name}s float16" in mismatch) == (name != "cancellation")
 
 
 @pytest.mark.parametrize("name", ["transformer", "loop"])

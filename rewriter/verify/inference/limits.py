@@ -41,6 +41,8 @@ def difference(found: Array, expected: Array, dtype: int | None) -> str:
         return f"{np.count_nonzero(found != expected)} of its {found.size} elements differ"
     if dtype == DType.FLOAT16 and (overflowed := np.isinf(found) & np.isfinite(expected)).any():
         return f"it overflows float16: it should reach {np.abs(expected.reshape(found.shape)[overflowed]).max():.3g}"
+    if dtype == DType.FLOAT16 and 0 < (largest := np.abs(expected).max(initial=0)) < np.finfo(np.float16).tiny:
+        return f"it underflows float16: its largest element should be {largest:.3g}"
     if np.isfinite(found).all() and not np.isfinite(expected).all():
         return "it is finite, where the other model's holds NaN or infinity"
     return describe(found, expected)
