@@ -106,9 +106,10 @@ def test_protobuf_and_paddle_stay_in_their_folders():
     assert layers_importing("paddle") <= {"runtime"}
 
 
-def test_rewriting_never_loads_paddle(tmp_path):
+def test_rewriting_loads_neither_paddle_nor_numpy(tmp_path):
     script = (
-        "import sys; from meshpass.cli.main import cli; cli(standalone_mode=False); sys.exit('paddle' in sys.modules)"
+        "import sys; from meshpass.cli.main import cli; cli(standalone_mode=False); "
+        "sys.exit(bool({'paddle', 'numpy'} & sys.modules.keys()))"
     )
     arguments = "apply example:mlp --mesh dp=2 -p data-parallel -p gradient-merge:steps=2 -o job --diff"
     subprocess.run([sys.executable, "-c", script, *arguments.split()], cwd=tmp_path, check=True, capture_output=True)

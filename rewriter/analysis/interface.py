@@ -2,6 +2,7 @@
 
 from .. import ops as table
 from ..ir import AttrKind, Op, Program, Role, Var, VarKind
+from ..ir.program import once_per_program
 from ..ops import Trait
 from .dataflow import flow_of
 
@@ -23,15 +24,17 @@ def feed_names(program: Program) -> list[str]:
     return listed or [name for name, var in program.vars.items() if var.is_feed]
 
 
+@once_per_program
 def needed_inputs(program: Program) -> list[Var]:
     """What a run must be given, whether or not the file marks it: the temporaries that are read and never computed."""
     flow = flow_of(program)
+    computed = set[str]().union(*[flow.writes[op] for op in program.ops if not table.has(op, Trait.FEED)])
     return [
         var
         for name, var in program.vars.items()
         if not var.persistable and var.kind == VarKind.DENSE
-        if any(not op.blocks or var.is_feed for op in flow.readers(name))
-        if all(table.has(op, Trait.FEED) for op in flow.writers(name))
+        if name not in computed
+        and any(not op.blocks or var.is_feed for op in flow.readers(name))
         and (var.is_feed or var.identity.gradient_of is None)
     ]
 

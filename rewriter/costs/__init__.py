@@ -100,7 +100,7 @@ def _measured(job: Ranks, batch: int, only: int | None, with_startup: bool, clus
         stage = manifest.stage_of(ranks[0])
         if stage not in meters or not isinstance(job, Lowered):
             meters[stage] = meter_of(ranks[0])
-        measured += map(meters[stage].measure, ranks)
+        measured += meters[stage].measure_alike(ranks)
     measured.sort(key=lambda costs: costs.rank)
     uncosted = sum((meter.uncosted for meter in meters.values()), Counter[str]())
     takes_batch = any(meter.timeline.sizes.takes_batch for meter in meters.values())

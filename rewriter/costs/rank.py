@@ -3,7 +3,7 @@
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import compress, repeat
 from typing import Any
 
@@ -116,6 +116,12 @@ class Meter:
         model = [line.variables[name] for name in self.model.sizes]
         parameters = [var for var in model if var.is_parameter] or model  # files before Paddle 2 do not mark them
         self.elements = _Held({var.name: var.elements() for var in parameters}, spmd.optional)
+
+    def measure_alike(self, ranks: Sequence[int]) -> list[RankCosts]:
+        """Ranks with one program differ only in their times, which depend on where their groups lie in the cluster."""
+        first, masks = self.measure(ranks[0]), self.spmd.masks(ranks[0])
+        others = [(rank, self.clock.phases(rank, masks) if self.clock else {}) for rank in ranks[1:]]
+        return [first, *[replace(first, rank=rank, phases=phases) for rank, phases in others]]
 
     def measure(self, rank: int) -> RankCosts:
         line, masks = self.timeline, self.spmd.masks(rank)

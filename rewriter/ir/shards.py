@@ -4,8 +4,6 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate, chain, repeat
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from .layout import CONTIGUOUS, Sections
 from .mesh import BATCH_AXIS, Mesh, ProcessGroup
 from .variable import Shape
@@ -49,6 +47,8 @@ def shard_index(sharding: Sharding, rank: int, whole: Shape) -> tuple[Any, ...]:
     spans = [dim.spans(rank, size) if dim else [range(size)] for size, dim in zip(whole, sharding)]
     if all(len(each) == 1 for each in spans):
         return tuple(slice(span.start, span.stop) if dim else slice(None) for (span,), dim in zip(spans, sharding))
+    import numpy as np  # which is slow to import, and which a rewrite does not need
+
     return np.ix_(*map(np.concatenate, spans))
 
 
