@@ -68,13 +68,12 @@ def test_the_defaults_are_paddles():
             assert value == pytest.approx(wanted), (op_type, name)
 
 
-def model_of(path, *ops, **shapes):
-    """It is fed `x`, and fetches `y`."""
-    variables = [Var(name, DType.FLOAT32, shapes.get(name, (2, 3)), persistable=name == "w") for name in "xyz"]
-    variables += [Var("w", DType.FLOAT32, shapes["w"], True)] if "w" in shapes else []
-    variables += [Var(name, persistable=True, kind=kind) for kind, name in build.HOLDERS.items()]
-    listed = build.feed("feed", "x", 0), *ops, build.fetch("fetch", "y", 0)
-    path.write_bytes(write_program(Program((Block(0, -1, {var.name: var for var in variables}, listed),))))
+def model_of(path, ops, fetches=("y",), variables=()):
+    """It is fed `x`. Unless `variables` says otherwise, `x`, `y` and `z` are matrices."""
+    declared = [*(Var(name, DType.FLOAT32, (2, 3)) for name in "xyz"), *variables]
+    declared += [Var(name, persistable=True, kind=kind) for kind, name in build.HOLDERS.items()]
+    listed = build.feed("feed", "x", 0), *ops, *(build.fetch("fetch", name, i) for i, name in enumerate(fetches))
+    path.write_bytes(write_program(Program((Block(0, -1, {var.name: var for var in declared}, listed),))))
     return path
 
 
@@ -102,7 +101,8 @@ X = {"X": "x"}
     ],
 )
 def test_what_json_cannot_hold_is_named_and_nothing_is_written(ops, named, tmp_path):
-    message = refusal("apply", model_of(tmp_path / "in.pdmodel", *ops, w=(3,)), "-o", tmp_path / "out/model.json")
+    source = model_of(tmp_path / "in.pdmodel", ops, variables=[Var("w", DType.FLOAT32, (3,), persistable=True)])
+    message = refusal("apply", source, "-o", tmp_path / "out/model.json")
     assert named in message
     assert "-p cut" in message
     assert not (tmp_path / "out").exists()
@@ -155,14 +155,24 @@ def test_constants_and_attributes_that_name_tensors(tmp_path):
         op("fill_constant", {}, "mask", shape=[1], dtype=DType.FLOAT32, str_value="-inf"),
     ]
     variables = [Var(name, DType.INT64, (1,)) for name in ("axis", "large", "listed")]
-    variables += [Var("x", DType.FLOAT32, (2, 3)), Var("y", DType.FLOAT32, (2,)), Var("mask", DType.FLOAT32, (1,))]
-    variables += [Var(name, persistable=True, kind=kind) for kind, name in build.HOLDERS.items()]
-    fetches = [build.fetch("fetch", name, i) for i, name in enumerate(["y", "large", "listed", "mask"])]
-    block = Block(0, -1, {var.name: var for var in variables}, (build.feed("feed", "x", 0), *ops, *fetches))
-    (source := tmp_path / "in.pdmodel").write_bytes(write_program(Program((block,))))
+    variables += [Var("y", DType.FLOAT32, (2,)), Var("mask", DType.FLOAT32, (1,))]
+    source = model_of(tmp_path / "in.pdmodel", ops, ["y", "large", "listed", "mask"], variables)
     x = np.arange(6, dtype="float32").reshape(2, 3)
     found = loaders.by_executor(loadable(source, tmp_path), {"x": x})
     assert [each.tolist() for each in found] == [[2, 5], [2**40 + 1], [large], [-np.inf]]
+
+
+@pytest.mark.paddle3
+def test_an_output_that_is_an_input_or_comes_twice_gets_a_name_of_its_own(tmp_path):
+    out = loadable(model_of(tmp_path / "in.pdmodel", [op("relu", X)], ["y", "x", "y"]), tmp_path)
+    x = np.arange(-3, 3, dtype="float32").reshape(2, 3)
+    loaders.assert_same_outputs(loaders.by_executor(out, {"x": x}), [x.clip(0), x, x.clip(0)])
+    assert [op.input("X") for op in read_program(out.read_bytes()).ops if op.type == "fetch"] == ["y", "x_1", "y_2"]
+
+
+def test_a_model_with_no_outputs_is_refused(tmp_path):
+    source = model_of(tmp_path / "in.pdmodel", [op("relu", X)], fetches=[])
+    assert "fetches none. Add -p cut:outputs" in refusal("apply", source, "-o", tmp_path / "model.json")
 
 
 @pytest.mark.parametrize(("suffix", "other"), [(".pdmodel", ".json"), (".json", ".pdmodel")])

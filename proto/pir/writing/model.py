@@ -9,7 +9,7 @@ from meshpass.ir import Op, Program, Shape
 from ..inference import FEED
 from ..state import FETCH
 from ..translate import listed_once
-from .document import JsonValue
+from .document import JsonValue, TensorType
 from .older import has_translation, respelled
 from .rows import write_op
 from .values import Bindings
@@ -24,8 +24,7 @@ class Interface(NamedTuple):
 
 
 def write_json(program: Program, interface: Interface) -> bytes:
-    bindings = Bindings(program)
-    document, problems = bindings.document, []
+    bindings, problems = Bindings(program), []
     try:
         for name in interface.weights:
             if name in program.vars:  # any other belongs to a block, whose op is refused
@@ -48,9 +47,21 @@ def write_json(program: Program, interface: Interface) -> bytes:
             f"meshpass cannot translate these into Paddle 3's JSON: {listed_once(problems)}. "
             "Leave them out with -p cut, or write a .pdmodel file, which paddle.inference also loads in Paddle 3"
         )
+    _fetch(interface, bindings)
+    return bindings.document.encoded()
+
+
+def _fetch(interface: Interface, bindings: Bindings) -> None:
+    """In Paddle 3, an output cannot share its name or its value with an input or another output."""
+    taken = {*interface.feeds}
     for column, name in enumerate(interface.fetches):
-        document.fetch(bindings.read(name), name, column)
-    return document.encoded()
+        value = bindings.read(name)
+        if name in taken:
+            value = bindings.document.compute("assign", [value], TensorType(value.dtype, value.shape), {})
+            while name in taken or name in bindings.variables:
+                name += f"_{column}"
+        taken.add(name)
+        bindings.document.fetch(value, name, column)
 
 
 def _write(op: Op, bindings: Bindings) -> str | None:
