@@ -45,7 +45,7 @@ def write_json(program: Program, interface: Interface) -> bytes:
     if problems:
         raise MeshpassError(
             f"meshpass cannot translate these into Paddle 3's JSON: {listed_once(problems)}. "
-            "Leave them out with -p cut, or write a .pdmodel file, which paddle.inference also loads in Paddle 3"
+            "Leave them out with -p cut, or write a .pdmodel file"
         )
     _fetch(interface, bindings)
     return bindings.document.encoded()
