@@ -1,14 +1,7 @@
-"""The HTML report, in headless Chromium."""
+"""The HTML report, in Chromium and Firefox."""
 
-import base64
-import hashlib
-import json
-import os
 import re
-import shutil
-import subprocess
 from collections import Counter
-from html import unescape
 
 import pytest
 
@@ -20,51 +13,7 @@ from meshpass.ir.manifest import Manifest, StateEntry
 from support.commands import manifest_of, passes, report, rewrite, run
 from support.sketch import changed, diff_of, inserted, op, program
 
-BROWSER = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
-FLAGS = [
-    *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run"),
-    *("--disable-background-networking", "--disable-component-update", "--disable-sync"),
-    *["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0),
-]
 PIPELINE = ["--mesh", "dp=2,mp=2", *passes("tensor-parallel", "amp", "recompute", "sharding:stage=2")]
-DRIVER = """
-const errors = [];
-addEventListener("error", (event) => errors.push(event.message));
-addEventListener("securitypolicyviolation", (event) => errors.push(event.violatedDirective));
-addEventListener("load", () => {
-  const all = (selector) => [...document.querySelectorAll(selector)];
-  const texts = (selector) => all(selector).map((node) => node.textContent);
-  const click = (selector, text = "") => all(selector).find((node) => node.textContent.includes(text)).click();
-  const exhaust = (selector) => { while (all(selector).length) click(selector); };
-  const shown = (selector = "#rows .row") => (exhaust("#rows .more"), texts(selector));
-  const search = (value) => Object.assign(all("#search")[0], { value }).dispatchEvent(new Event("input"));
-  const seen = {};
-  try { STEPS } catch (error) { errors.push(error.stack); }
-  setTimeout(() => (document.body.dataset.result = JSON.stringify({ errors, seen })));
-});
-"""
-
-
-@pytest.fixture
-def browse(tmp_path):
-    """`browse(page, steps)` opens the page, runs the JavaScript, and gives what that put in `seen`."""
-    if BROWSER is None:
-        pytest.skip("chromium is not on PATH")
-
-    def opened(page, steps):
-        driver = DRIVER.replace("STEPS", steps)
-        digest = base64.b64encode(hashlib.sha256(driver.encode()).digest()).decode()
-        page = page.replace("script-src ", f"script-src 'sha256-{digest}' ", 1)
-        path = tmp_path / "report.html"
-        path.write_text(page.replace("</head>", f"<script>{driver}</script></head>", 1), encoding="utf-8")
-        profile = f"--user-data-dir={tmp_path / 'profile'}"
-        command = [BROWSER, *FLAGS, profile, "--virtual-time-budget=1000", "--dump-dom", path.as_uri()]
-        done = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=120, check=True)
-        result = json.loads(unescape(re.search(r'<body data-result="([^"]*)"', done.stdout)[1]))
-        assert result["errors"] == []
-        return result["seen"]
-
-    return opened
 
 
 @pytest.fixture(scope="module")
@@ -217,7 +166,7 @@ def test_names_stay_text(browse):
         seen.elements = [all("script").length, all("img").length, all(".square").length];
         """,
     )
-    assert seen["elements"] == [3, 0, 1024]  # the data, the page's script and the driver
+    assert seen["elements"] == [2, 0, 1024]  # the data and the page's script
     assert seen["h1"] == [f"{names[0]} \u2192 {names[1]}"]
     for name in map(printable, names):
         for place in ("#rows .right b", ".pass b", ".reason span", "#notes li"):
