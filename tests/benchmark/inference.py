@@ -33,7 +33,7 @@ def save(prefix):
 
 def main():
     with tempfile.TemporaryDirectory() as scratch:
-        bench, saved = Bench(Path(scratch), None), Path(scratch, "saved/model.pdmodel")
+        bench, saved = Bench(Path(scratch)), Path(scratch, "saved/model.pdmodel")
         bench.run(sys.executable, __file__, saved.with_suffix(""))
         print(f"weights: {saved.with_suffix('.pdiparams').stat().st_size / 1e9:.2f} GB")
         as_json, back = Path(scratch, "json/inference.json"), Path(scratch, "back/model.pdmodel")

@@ -23,7 +23,7 @@ def main():
     parser.add_argument("--global-batch", default="512")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        bench, recipe, job = Bench(Path(scratch), None), Path(scratch, "plan.toml"), Path(scratch, "job")
+        bench, recipe, job = Bench(Path(scratch)), Path(scratch, "plan.toml"), Path(scratch, "job")
         common = arguments.program, "--cluster", arguments.cluster, "--format", "json"
         bench.run(MESHPASS, "stats", "example:mlp")  # compiles the bytecode
         usage, printed = bench.run(MESHPASS, "plan", *common, "--global-batch", arguments.global_batch, "-o", recipe)
