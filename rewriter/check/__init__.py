@@ -11,9 +11,10 @@ from ..ir import Program
 from ..ir.manifest import Manifest
 from .collectives import CollectiveCall, calls_of, first_divergence
 from .finding import Diagnostic, Finding
-from .operands import OperandCheck
+from .operands import operand_diagnostics
 from .rank import RankCheck
 from .schedule import scheduled_calls
+from .settled import settled_ops
 from .structure import state_diagnostics, structure_diagnostics
 from .views import RankView, Views
 
@@ -48,7 +49,7 @@ def check(job: Ranks, ranks: Sequence[int], announce: Callable[[int, int, str], 
 class _JobCheck:
     def __init__(self, manifest: Manifest) -> None:
         self.result, self._manifest, self._views = CheckResult(), manifest, Views(manifest)
-        self._operands: dict[str, OperandCheck] = defaultdict(OperandCheck)
+        self._sound: dict[str, Program] = {}  # the last rank's, if nothing has been found so far
         self._calls: dict[str, dict[int, Sequence[CollectiveCall]]] = {"startup": {}, "main": {}, "scheduled": {}}
         self._across_stages = {
             ring
@@ -61,8 +62,9 @@ class _JobCheck:
         result, manifest, main = self.result, self._manifest, programs["main"]
         if not self._calls["main"] and not ("startup" in programs and manifest.has_startup):
             result.notes.append("the model's startup is not here, so its initialisers were not checked")
+        settled = {title: settled_ops(self._sound.get(title), program) for title, program in programs.items()}
         for title, program in programs.items():
-            result.add(ranks, title, [*structure_diagnostics(program), *self._operands[title].diagnostics(program)])
+            result.add(ranks, title, [*structure_diagnostics(program), *operand_diagnostics(program, settled[title])])
             self._calls[title] |= dict.fromkeys(ranks, tuple(calls_of(program)))
             types = Counter([op.type for op in program.all_ops()])
             result.ops += types.total() * len(ranks)
@@ -81,7 +83,8 @@ class _JobCheck:
         for rank in ranks:
             by_view[self._views.of(rank, roots)].append(rank)
         for view, alike in by_view.items():
-            result.add(alike, "main", RankCheck(view, manifest).diagnostics(programs, flat))
+            result.add(alike, "main", RankCheck(view, manifest, settled["main"]).diagnostics(programs, flat))
+        self._sound = {} if result.findings else programs
 
     def compare_ranks(self) -> None:
         ranks, main_calls = self._manifest.mesh.ranks, self._calls["main"]

@@ -60,14 +60,15 @@ def gradient_diagnostics(
             if phase[op] is Phase.UPDATE and (op.origin is None or not _carries(op.type)):
                 for name in read:
                     uses.setdefault(values.get(name, name), (op, min(carried[name], key=len)))
-            histories = {history for name in read for history in carried[name]}
-            carries = _carries(op.type)
-            if phase[op] is Phase.BACKWARD and (table.is_gradient(op.type) or not (carries and histories)):
-                histories, carries = {()}, op.origin is None or table.is_gradient(op.type)
+            histories = {history for name in read for history in carried[name]} if _carries(op.type) else set()
+            is_new = not histories and phase[op] is Phase.BACKWARD
+            if is_new and (table.is_gradient(op.type) or op.origin is None):
+                histories = {()}
             for name in flow.writes[op]:
-                carried.pop(name, None)
-                if carries and histories:
+                if histories:
                     carried[name] = histories
+                else:
+                    carried.pop(name, None)
     yield from _unsummed({name: use for name, use in uses.items() if name not in local}, axis, expected)
     for name in carried:
         var = program.vars.get(name)

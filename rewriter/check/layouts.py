@@ -1,7 +1,8 @@
 """Annotations against the layout rules, and partial sums against the reductions that complete them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from fractions import Fraction
+from functools import lru_cache
 
 from .. import ops as table
 from ..analysis.dataflow import flow_of
@@ -32,13 +33,7 @@ class LayoutCheck:
         meshes = set[Mesh]()
         replicated = set()  # annotations that are valid and shard nothing. Most variables repeat one
         for name, var in self.program.vars.items():
-            annotation = (
-                *map(var.attr, (DIMS_MAPPING, MESH_AXES, MESH_SHAPE, SECTIONS, SLICES)),
-                var.shape,
-                var.persistable,
-                var.kind,
-            )
-            if DIMS_MAPPING not in var.attrs or annotation in replicated:
+            if DIMS_MAPPING not in var.attrs or (annotation := _annotation(var)) in replicated:
                 continue
             try:
                 mesh = mesh_of(var)
@@ -67,11 +62,14 @@ class LayoutCheck:
             else:
                 replicated.add(annotation)
 
-    def diagnostics(self, spanned_by: Callable[[Op], Axes] | None) -> Iterator[Diagnostic]:
-        """`spanned_by` gives the mesh axes that a collective spans, where a manifest says."""
+    def diagnostics(self, spanned_by: Callable[[Op], Axes] | None, settled: set[Op]) -> Iterator[Diagnostic]:
+        """`spanned_by` gives the mesh axes that a collective spans, where a manifest says.
+
+        The annotations of `settled` ops were right on another rank.
+        """
         yield from self.invalid
         for op in self.program.ops:
-            if OPERAND_MAPPINGS in op.attrs and not self.invalid:
+            if op not in settled and OPERAND_MAPPINGS in op.attrs and not self.invalid:
                 yield from self._stale(op)
         if self.invalid or not self.mappings:
             return
@@ -140,6 +138,11 @@ class LayoutCheck:
                 else:
                     yield Diagnostic("layout", op, f"{message}, so tensor-parallel will reshard it", "warning")
                 return
+
+
+@lru_cache(maxsize=1 << 15)  # ranks share their variables
+def _annotation(var: Var) -> Hashable:
+    return *map(var.attr, (DIMS_MAPPING, MESH_AXES, MESH_SHAPE, SECTIONS, SLICES)), var.shape, var.persistable, var.kind
 
 
 def _follows_rules(op: Op) -> bool:

@@ -1,6 +1,6 @@
 """The dtypes and shapes of each op's operands, against the op table."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from .. import ops as table
 from ..ir import FLOATS, HALF, DType, Op, Program, Var, dtype_name
@@ -16,29 +16,14 @@ Variables = Mapping[str, Var]
 _STATED = {"in_dtype": "X", "out_dtype": "Out", "dtype": "Out"}
 
 
-class OperandCheck:
-    """Checks one rank after another. After a sound one, it starts with the ops in which the next differs from it."""
-
-    def __init__(self) -> None:
-        self._sound: Program | None = None
-
-    def diagnostics(self, program: Program) -> list[Diagnostic]:
-        # An op is judged in the light of those before it, so only a walk over all of them has the last word.
-        is_sound = self._sound is not None and not any(_diagnostics(program, _unchanged_ops(self._sound, program)))
-        found = [] if is_sound else list(_diagnostics(program, set()))
-        self._sound = None if found else program
-        return found
+def operand_diagnostics(program: Program, settled: Collection[Op]) -> Iterator[Diagnostic]:
+    """`settled` ops were sound on another rank."""
+    # An op is judged in the light of those before it, so only a walk over all of them has the last word.
+    if not settled or any(_diagnostics(program, settled)):
+        yield from _diagnostics(program, ())
 
 
-def _unchanged_ops(earlier: Program, program: Program) -> set[Op]:
-    """Those that both programs have, and whose operands they declare and write alike."""
-    was, now = set(earlier.all_ops()), set(program.all_ops())
-    changed = {var.name for var in {*earlier.all_vars()} ^ {*program.all_vars()}}
-    changed.update(*[op.writes for op in was ^ now])
-    return {op for op in was & now if changed.isdisjoint(op.reads) and changed.isdisjoint(op.writes)}
-
-
-def _diagnostics(program: Program, skipped: set[Op]) -> Iterator[Diagnostic]:
+def _diagnostics(program: Program, skipped: Collection[Op]) -> Iterator[Diagnostic]:
     """Only in blocks that run. Paddle's recompute leaves others behind, whose ops no pass keeps up to date."""
     for block in in_use(program.blocks):
         ops, variables = [op for op in block.ops if op not in skipped], program.visible(block.index)

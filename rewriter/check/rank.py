@@ -16,8 +16,8 @@ from .views import RankView
 
 
 class RankCheck:
-    def __init__(self, view: RankView, manifest: Manifest) -> None:
-        self._view, self._manifest, self._mesh = view, manifest, manifest.mesh
+    def __init__(self, view: RankView, manifest: Manifest, settled: set[Op]) -> None:
+        self._view, self._manifest, self._mesh, self._settled = view, manifest, manifest.mesh, settled
         self._rings = dict(view.rings)
 
     def diagnostics(self, programs: dict[str, Program], flat: Program) -> Iterator[Diagnostic]:
@@ -32,7 +32,7 @@ class RankCheck:
     def _distribution(self, main: Program) -> Iterator[Diagnostic]:
         is_job = self._mesh.ranks > 1
         split = is_job or any(op.origin is not None and "ring_id" in op.attrs for op in main.all_ops())
-        yield from LayoutCheck(main, split).diagnostics(self._axes if is_job else None)
+        yield from LayoutCheck(main, split).diagnostics(self._axes if is_job else None, self._settled)
         local = {name for name, entry in self._manifest.state.items() if entry.per_replica}
         if not is_job:  # the groups are not known, but one ring is the same as itself
             yield from gradient_diagnostics(main, lambda op: Sum(op.attr("ring_id"), 1, True), BATCH_AXIS, None, local)

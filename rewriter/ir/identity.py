@@ -2,7 +2,7 @@
 
 from .attrs import GRADIENT_OF, PASS, STANDS_FOR
 from .program import Program, once_per_program
-from .variable import Identity
+from .variable import NO_IDENTITY, Identity
 
 _GRADIENT = "@GRAD"
 
@@ -10,7 +10,7 @@ _GRADIENT = "@GRAD"
 def identify(program: Program) -> Program:
     """Gives the variables of a program that was just decoded their identities."""
     serial = {var.name for var in program.all_vars() if PASS not in var.attrs}
-    for var in program.all_vars():
+    for var in [var for var in program.all_vars() if var.identity is NO_IDENTITY]:  # others come from an earlier rank
         value, is_gradient, rest = var.name.partition(_GRADIENT)
         named = value if is_gradient else None
         if PASS not in var.attrs:

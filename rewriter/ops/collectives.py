@@ -34,6 +34,7 @@ _LEGACY: dict[str, tuple[Pattern, Reduction | None]] = {
     "c_reducescatter": (Pattern.REDUCE_SCATTER, Reduction.SUM),
 }
 _LEGACY_TYPES = {form: op_type for op_type, form in _LEGACY.items()}
+_REDUCTIONS = tuple(Reduction)
 _ROOT_ATTRS = {Pattern.REDUCE: "root_id", Pattern.BROADCAST: "root"}
 
 
@@ -44,7 +45,7 @@ def exchange_of(op: Op) -> Exchange | None:
     elif op.type in _CURRENT:
         pattern, reduction = _CURRENT[op.type], None
         if pattern in (Pattern.ALL_REDUCE, Pattern.REDUCE, Pattern.REDUCE_SCATTER):
-            if op.attr("reduce_type", 0) not in list(Reduction):
+            if op.attr("reduce_type", 0) not in _REDUCTIONS:
                 return None
             reduction = Reduction(op.attr("reduce_type", 0))
     else:
