@@ -47,6 +47,8 @@ def test_so_does_a_drawn_job(seed, tmp_path, monkeypatch):
     arguments, _ = draw_pipeline(seed, serial)
     if order := invoke("apply", serial, *arguments, "--stat").stderr.partition("This order works: ")[2]:
         arguments[arguments.index("-p") :] = order.split()
+    if (result := invoke("apply", serial, *arguments, "--stat", "--strict")).exit_code:
+        pytest.skip(f"the job is refused or warned of, whatever its names: {result.stderr}")
     assert_same_with_opaque_names(serial, arguments, tmp_path / "job", monkeypatch)
 
 

@@ -42,7 +42,10 @@ class Cut:
             local[name] = variables[name].replace(shape=halved)
         op = self.op.with_attrs(ops.local_attrs(self.op, local))
         if ops.forward_type(op.type) == "lookup_table_v2" and self.factors.slots["W"][0][0] == self.factor:
-            start = part * local[op.input("W")].shape[0]
+            start, ids = part * local[op.input("W")].shape[0], op.input("Ids")
+            # As the partitioner does, since the sharded op has no padding row.
+            beyond = variables[op.input("W")].shape[0]
+            values = values | {ids: np.where(values[ids] == op.attr("padding_idx", -1), beyond, values[ids])}
             op = op.replace(type=op.type.replace("lookup_table_v2", "c_embedding"), attrs={})
             op = op.with_attrs(
                 {

@@ -10,6 +10,7 @@ from paddle.base import core
 
 from meshpass import MeshpassError
 from meshpass.ir import DType, Mesh
+from meshpass.ir.manifest import Manifest
 from meshpass.proto import read_program
 from meshpass.runtime import Trainer
 from meshpass.runtime.seeds import Seeds
@@ -149,7 +150,7 @@ def test_each_step_draws_a_mask_and_evaluation_draws_none(llama):
 def test_the_shards_of_the_heads_are_seeded_apart(llama):
     def first_draw(job, rank):
         generator = core.default_cpu_generator()
-        seeds = Seeds(main_of(job), Mesh(("mp",), (2,)), rank)
+        seeds = Seeds(main_of(job), Manifest(mesh=Mesh(("mp",), (2,))), rank)
         with seeds.at(0, core.Scope(), [generator]):
             return generator.random()
 

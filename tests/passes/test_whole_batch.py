@@ -84,7 +84,8 @@ def test_weights_combine_with_every_pass(serial, name, pipeline, precision):
 
 def test_micro_steps_send_no_counts(serial):
     job = rewrite(serial("ignore_index"), *BOTH)
-    assert not [op for op in compare.descs.load(job / "rank0/main.pdmodel").blocks[0].ops if op.type[-6:] == "reduce"]
+    each_step = [op for op in compare.descs.load(job / "rank0/main.pdmodel").blocks[0].ops if op.type[-6:] == "reduce"]
+    assert {op.type for op in each_step} == {"reduce"}  # of gradients, to their owners. A count would be all-reduced
 
 
 @pytest.mark.parametrize(("name", "avg", "gain"), [("sum", "true", 0.25), ("mean", "false", 4), ("sum", "false", 1)])

@@ -81,7 +81,7 @@ class Cluster:
 
     def _assemble(self, name, entry):
         axes = [list(self.mesh)[axis] if axis >= 0 else None for axis in entry["dims_mapping"]]
-        sizes, pieces = self.mesh | {"dp": entry.get("slices")}, {}
+        sizes, pieces = self.mesh | ({"dp": entry["slices"]} if "slices" in entry else {}), {}
         for number in entry["ranks"]:
             piece = self.ranks[number][entry["variable"]]
             first = pieces.setdefault(tuple(self.position(number, axis) % sizes.get(axis, 1) for axis in axes), piece)
