@@ -51,36 +51,41 @@ MEMBERS = {
 }
 FLAGS = {
     "apply": "--startup --mesh --shard -p --pass --recipe -o --out --force --rank --target --diff --full "
-    "--stat --report --batch --max-memory --verify --check --timing --format",
-    "diff": "--rank --full --stat --pass --type --role --var --batch --exit-code --format",
+    "--stat --report --batch --max-memory --verify --check --timing --format --cluster --strict",
+    "plan": "--startup --cluster --global-batch --precision --headroom --mesh --batch --sharding --accumulate "
+    "--recompute --vocab --sequence -o --out --force --format",
+    "diff": "--rank --full --stat --pass --type --role --var --batch --exit-code --format --cluster",
     "show": "--startup --rank --vars --format",
-    "stats": "--batch --max-memory --rank --format",
+    "stats": "--batch --max-memory --rank --format --cluster",
     "check": "--startup --rank --format",
-    "verify": "--startup --feeds --updates --batch --seed --format",
+    "verify": "--startup --feeds --updates --batch --seed --format --launch --timeout",
     "passes": "--format",
 }
 OPTIONS = {
     "strip-callstacks": "",
-    "cut": "outputs inputs",
+    "cut": "outputs inputs before rename test_mode weights",
     "set-shape": "feed shape",
     "dead-code": "keep",
     "annotate": "",
-    "tensor-parallel": "",
+    "tensor-parallel": "search vocab sequence",
+    "fold": "",
+    "pipeline": "micro_batches cuts",
     "amp": "dtype level custom_white_list custom_black_list custom_black_varnames defer_grad_cast "
     "init_loss_scaling use_dynamic_loss_scaling incr_every_n_steps decr_every_n_nan_or_inf "
-    "incr_ratio decr_ratio stop_update",
+    "incr_ratio decr_ratio stop_update calibrate",
     "master-grad": "",
     "recompute": "checkpoints no_recompute_segments budget batch",
     "data-parallel": "bucket_mb rings skip",
-    "sharding": "stage degree bucket_mb",
+    "sharding": "stage degree bucket_mb accumulate",
     "gradient-merge": "steps k_steps avg",
 }
 JSON_KEYS = {
-    "apply": "changes variables counts rank costs notes",
-    "diff": "changes variables counts rank notes",
-    "stats": "batch mesh micro_steps ops ops_by_type ops_by_role parameters flops peak_bytes ranks uncosted",
-    "check": "ok findings unknown_ops notes",
-    "verify": "ok updates errors mismatch notes",
+    "apply": "changes variables counts rank costs notes warnings",
+    "diff": "changes variables counts rank notes warnings",
+    "stats": "batch mesh micro_steps ops ops_by_type ops_by_role parameters flops peak_bytes ranks uncosted "
+    "startup_peak_bytes unknown_sizes",
+    "check": "ok findings unknown_ops notes warnings",
+    "verify": "ok updates errors mismatch notes verdict summary reason warnings",
 }
 
 
