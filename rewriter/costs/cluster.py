@@ -1,5 +1,6 @@
 """The machines that a job runs on, as far as its step time depends on them."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -72,7 +73,7 @@ class Cluster:
 
 def cluster_of(text: str) -> Cluster:
     """From a name such as 64xA100-80GB, or from a TOML file."""
-    if text.lower().endswith(".toml") or Path(text).is_file():
+    if text.lower().endswith(".toml") or os.path.isfile(text):
         return read_toml(Path(text), "cluster", _KEYS, lambda table: _described(table, text))
     if not (match := re.fullmatch(r"\s*(\d{1,9})\s*[xX*\u00d7]\s*(.+)", text)):
         raise MeshpassError(f"the cluster {text} is neither a name such as 64xA100-80GB nor a TOML file. {_KNOWN}")
