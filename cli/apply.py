@@ -18,18 +18,17 @@ from .shared import (
     max_memory_option,
     require_stat_alone,
     say,
-    say_all,
     startup_option,
 )
 
 if TYPE_CHECKING:
-    from meshpass.costs import Costs
     from meshpass.costs.cluster import Cluster
     from meshpass.emit.lowered import Lowered
     from meshpass.files.recipe import Recipe
     from meshpass.ir.job import Job
     from meshpass.verify.result import Verdict
 
+    from .comparable import Measured
     from .render.progress import Progress
     from .render.report import Report
 
@@ -102,13 +101,12 @@ class _Apply:
     output_format: str
 
     def run(self, plan: "Recipe") -> None:
-        from meshpass.analysis.interface import is_training
         from meshpass.driver import rewrite
         from meshpass.emit.lowered import Lowered
         from meshpass.files.load import load_job
         from meshpass.files.save import require_rank
 
-        from .budget import cost_notes, over_budget
+        from .budget import cost_notes
         from .render.progress import Progress
 
         self._require_outputs()
@@ -125,23 +123,18 @@ class _Apply:
             require_rank(lowered.ranks, self.rank)
             progress.stage("measuring")
             costs, notes = self._costs(before, lowered), list(lowered.notes)
-            failures = [*filter(None, [over_budget(costs[1], self.batch, self.max_memory)])]
-            if self.strict and lowered.job.warnings:
-                failures.append("--strict allows no warning")
+            failures, passed = self._gates(costs, lowered)
             verdict = _verified(before, lowered, self.out, progress) if self.verify else None
-            acts = "train" if is_training(before.main) else "compute"
-            if verdict is not None and verdict.mismatch is not None:
-                failures.append(f"the rewrite does not {acts} as the original does")
-            elif verdict is not None and verdict.doubt is not None:
-                failures.append(f"--verify cannot tell whether the rewrite {acts}s as the original does")
+            if verdict is not None:
+                _record(verdict, before, failures, passed)
             if self.out is not None:
                 progress.stage("checking the output" if self.check else "writing")
-                self._deliver(lowered, self.out, notes, failures)
+                self._deliver(lowered, self.out, notes, failures, passed)
             progress.stage("comparing")
             with_costs = bool(plan.passes) or self.stat or (self.batch, self.max_memory, self.cluster) != (None,) * 3
-            notes += cost_notes(costs[1], self.batch) if with_costs else []
+            notes += [*costs.notes(), *cost_notes(costs.after, self.batch)] if with_costs else []
             report = self._report(before, lowered, costs, notes)
-        self._show(report, with_costs, verdict, failures)
+        self._show(replace(report, failures=tuple(failures), passed=tuple(passed)), with_costs, verdict)
         if self.timing:
             for title, seconds in progress.seconds():
                 say("timing", f"{seconds:7.3f} s  {title}")
@@ -149,7 +142,22 @@ class _Apply:
         undecided = verdict is not None and verdict.mismatch is None and verdict.doubt is not None
         raise SystemExit(2 if undecided and len(failures) == 1 else 1 if failures else 0)
 
-    def _deliver(self, lowered: "Lowered", out: Path, notes: list[str], failures: list[str]) -> None:
+    def _gates(self, costs: "Measured", lowered: "Lowered") -> tuple[list[str], list[str]]:
+        """What failed, and what passed."""
+        from .budget import over_budget, within_budget
+
+        failures, passed = [], []
+        if excess := over_budget(costs.after, self.batch, self.max_memory):
+            failures.append(excess)
+        elif self.max_memory is not None:
+            passed.append(within_budget(costs.after, self.max_memory))
+        if self.strict and lowered.job.warnings:
+            failures.append("--strict allows no warning")
+        elif self.strict:
+            passed.append("there is no warning")
+        return failures, passed
+
+    def _deliver(self, lowered: "Lowered", out: Path, notes: list[str], failures: list[str], passed: list[str]) -> None:
         from meshpass.files.save import save_job
         from meshpass.files.stale import stale_files
 
@@ -159,21 +167,23 @@ class _Apply:
             failures.append(
                 "\n".join([f"{out} is out of date. Run this with --force in place of --check", *stale[:10]])
             )
+        elif self.check:
+            passed.append(f"{out} is up to date")
 
-    def _show(self, report: "Report", with_costs: bool, verdict: "Verdict | None", failures: list[str]) -> None:
-        from .render.report import print_report
+    def _show(self, report: "Report", with_costs: bool, verdict: "Verdict | None") -> None:
+        from .render.report import print_report, say_notes
         from .report_file import write_report
         from .verify import print_verdict, verdict_json, verdict_line
 
-        # A document is read away from stderr, so it holds the outcome itself.
-        agrees = [verdict_line(verdict)] if verdict and verdict.mismatch is None else []
-        notes = *(f"failed: {failure}" for failure in failures), *agrees, *report.notes
-        document = replace(report, notes=notes, extra={"verify": verdict_json(verdict)} if verdict else {})
+        document = report
+        if verdict is not None:  # a document is read away from the terminal, so it holds the outcome itself
+            notes = verdict_line(verdict), *report.notes
+            document = replace(report, notes=notes, extra={"verify": verdict_json(verdict)})
         if self.report is not None:
             write_report(document, self.report, self.force)
         listed = self.output_format != "terminal" or self.show_diff or self.full or not (self.out or self.report)
         print_report(document, self.output_format, ops=listed and not self.stat, tables=with_costs)
-        say_all(report.other_notes, report.warnings)
+        say_notes(report, self.output_format)
         if verdict is not None and self.output_format == "terminal":
             print_verdict(verdict)
 
@@ -193,16 +203,22 @@ class _Apply:
         if self.report is not None:
             require_report(self.report, self.force, self.out, [self.program, self.startup, self.recipe])
 
-    def _costs(self, before: "Job", lowered: "Lowered") -> "tuple[Costs, Costs]":
+    def _costs(self, before: "Job", lowered: "Lowered") -> "Measured":
         from meshpass.costs import costs_of
         from meshpass.emit.lowered import Lowered
 
-        # The terminal's table has no row for startup, so it is measured only where it is judged or recorded.
-        wanted = self.max_memory is not None or self.report is not None or self.output_format != "terminal"
-        measure = partial(costs_of, batch=self.batch or 1, with_startup=wanted, cluster=self.cluster)
-        return measure(Lowered(before)), measure(lowered, only=self.rank)
+        from .comparable import measure_both
 
-    def _report(self, before: "Job", lowered: "Lowered", costs: "tuple[Costs, Costs]", notes: list[str]) -> "Report":
+        # Measuring the startup program takes time, so that is done only where it is judged or recorded.
+        wanted = self.max_memory is not None or self.report is not None or self.output_format != "terminal"
+        return measure_both(
+            (Lowered(before), lowered),
+            (None, self.rank),
+            lambda side, only: costs_of(side, self.batch or 1, only, with_startup=wanted, cluster=self.cluster),
+            keep_second=True,  # --max-memory judges the job as it is written
+        )
+
+    def _report(self, before: "Job", lowered: "Lowered", costs: "Measured", notes: list[str]) -> "Report":
         from meshpass.diffing import compare
 
         from .render.report import Report
@@ -229,7 +245,21 @@ class _Apply:
         elif ranks == 1 or self.rank is not None:
             say("wrote", f"{self.out}{f', {shown}' if ranks > 1 else ''}")
         else:
-            say("wrote", f"{self.out}, {ranks} ranks; the ops counted are rank 0's")
+            say("wrote", f"{self.out}, {ranks} ranks")
+
+
+def _record(verdict: "Verdict", before: "Job", failures: list[str], passed: list[str]) -> None:
+    from meshpass.analysis.interface import is_training
+
+    from .verify import verdict_line
+
+    acts = "train" if is_training(before.main) else "compute"
+    if verdict.mismatch is not None:
+        failures.append(f"the rewrite does not {acts} as the original does")
+    elif verdict.doubt is not None:
+        failures.append(f"--verify cannot tell whether the rewrite {acts}s as the original does")
+    else:
+        passed.append(verdict_line(verdict))
 
 
 def _verified(before: "Job", lowered: "Lowered", out: Path | None, progress: "Progress") -> "Verdict":

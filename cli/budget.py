@@ -23,6 +23,11 @@ def cost_notes(costs: Costs, batch: int | None) -> list[str]:
     return notes
 
 
+def within_budget(costs: Costs, budget: int) -> str:
+    needed = max(costs.fullest.peak_bytes, costs.fullest_at_startup.startup_peak_bytes or 0)
+    return f"the fullest rank needs about {format_size(needed)}, within the {format_size(budget)} allowed"
+
+
 def over_budget(costs: Costs, batch: int | None, budget: int | None) -> str | None:
     """A rank has to get through startup too, so the budget holds for both programs."""
     if budget is None:

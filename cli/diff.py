@@ -6,7 +6,7 @@ import click
 
 from meshpass.errors import MeshpassError
 
-from .shared import batch_option, cluster_option, format_option, full_option, require_stat_alone, say_all
+from .shared import batch_option, cluster_option, format_option, full_option, require_stat_alone, say
 
 if TYPE_CHECKING:
     from meshpass.costs.cluster import Cluster
@@ -51,11 +51,13 @@ def diff(
     """
     from meshpass.costs import costs_of
     from meshpass.diffing.selection import Selection
+    from meshpass.diffing.settings import changed_settings
 
     from .budget import cost_notes
+    from .comparable import measure_both
     from .render.progress import Progress
-    from .render.report import Report, print_report
-    from .sides import Side, compare_sides, settings_that_differ
+    from .render.report import Report, print_report, say_notes
+    from .sides import Side, compare_sides, manifest_notes
 
     if len(ranks) > 2 or (b is None and len(ranks) != 2):
         raise MeshpassError("give two programs with at most one --rank for each, or one job with --rank twice")
@@ -65,29 +67,39 @@ def diff(
     old = Side(a)
     new = old if b is None else Side(b)
     selection = Selection(**filters)
-    costs, tables = None, stat or batch is not None or cluster is not None
+    settings = tuple(changed_settings(old.manifest, new.manifest))
+    costs, tables = None, stat or batch is not None or cluster is not None or bool(settings)
     with Progress() as progress:
         progress.stage("comparing")
-        difference, (first, second), notes = compare_sides(old, new, ranks, selection)
+        difference, (first, second), notes = compare_sides(old, new, ranks, selection, settings)
         if tables or output_format in ("markdown", "html"):
             progress.stage("measuring")
             only = (first, second) if ranks else (None, None)
-            costs = (
-                costs_of(old, batch or 1, only[0], cluster=cluster),
-                costs_of(new, batch or 1, only[1], cluster=cluster),
-            )
-    settings = [] if selection else settings_that_differ(old, new)
-    notes += settings
+            costs = measure_both((old, new), only, lambda side, rank: costs_of(side, batch or 1, rank, cluster=cluster))
+    manifests = [] if selection else manifest_notes(old, new)
+    notes += manifests
     if costs is not None:
-        notes += cost_notes(max(reversed(costs), key=lambda side: side.takes_batch), batch)
+        notes += costs.notes() + cost_notes(max(costs.after, costs.before, key=lambda side: side.takes_batch), batch)
         notes += ["the costs are of the whole programs, whatever the filters"] * bool(selection)
     earlier, pipeline = (side.manifest.pipeline for side in (old, new))
     added = pipeline[len(earlier) :] if pipeline[: len(earlier)] == earlier else ()
     names = (f"{a}, rank {first}", f"{b or a}, rank {second}") if len(ranks) == 2 else (a, b or a)
-    report = Report(*names, difference, second, new.manifest, added, costs, tuple(notes), full)
+    report = Report(
+        *names,
+        difference,
+        second,
+        new.manifest,
+        added,
+        costs,
+        tuple(notes),
+        full,
+        selection=selection,
+        settings=settings,
+    )
     print_report(report, output_format, ops=not stat, tables=tables)
-    if not (difference or settings):
-        notes.append("no difference fits the filters" if selection else "there are no differences")
     if output_format == "terminal":
-        say_all(notes, report.warnings)
-    raise SystemExit(1 if exit_code and (difference or settings) else 0)
+        say_notes(report, output_format)
+        if not (difference or manifests):
+            same = "the programs are the same" if settings else "there are no differences"
+            say("note", f"no difference fits the filters {selection}" if selection else same)
+    raise SystemExit(1 if exit_code and (difference or manifests) else 0)

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from meshpass.diffing import printable
 from meshpass.errors import MeshpassError
 from meshpass.files.atomic import staged
 from meshpass.files.save import require_replaceable
@@ -44,6 +43,4 @@ def write_report(report: Report, path: Path, force: bool) -> None:
         draft.open("w", encoding="utf-8") as stream,
         redirect_stdout(stream),
     ):
-        if output_format == "terminal" and report.warnings:  # a terminal has them on stderr
-            print(*(f"warning: {printable(warning)}" for warning in report.warnings), "", sep="\n")
         print_report(report, output_format, ops=True, tables=True)

@@ -1,7 +1,10 @@
 """The two sides of `meshpass diff`, and which of their ranks are compared."""
 
+from collections.abc import Hashable, Iterator, Sequence
+
 from meshpass.diffing import Diff, compare
 from meshpass.diffing.selection import Selection
+from meshpass.diffing.settings import Setting, explained
 from meshpass.errors import MeshpassError
 from meshpass.files.load import Stored
 from meshpass.files.save import require_rank
@@ -21,18 +24,20 @@ class Side(Stored):
         return self._last[1]
 
 
-def compare_sides(old: Side, new: Side, given: tuple[int, ...], selection: Selection) -> tuple[Diff, Pair, list[str]]:
+def compare_sides(
+    old: Side, new: Side, given: tuple[int, ...], selection: Selection, settings: Sequence[Setting]
+) -> tuple[Diff, Pair, list[str]]:
     """The diff, its ranks and notes. With no rank given, it is of the first rank with a change that is selected."""
     pairs = _pairs(old, new, given)
     notes: list[str] = []
     unmatched: list[list[str]] = []
     found = None
-    for pair in pairs:
+    for pair in _distinct(old, new, pairs):
         before, after = old.programs(pair[0]), new.programs(pair[1])
         if before.keys() != after.keys():
             notes = ["only one side has a startup program, so the main programs alone are compared"]
             before, after = {"main": before["main"]}, {"main": after["main"]}
-        whole = compare(before, after)
+        whole = explained(compare(before, after), settings)
         unmatched.append(selection.unmatched(whole) if selection else [])
         selected = selection.of(whole)
         if found is None or (selected and not found[0]):
@@ -49,6 +54,16 @@ def compare_sides(old: Side, new: Side, given: tuple[int, ...], selection: Selec
     return difference, pair, notes
 
 
+def _distinct(old: Side, new: Side, pairs: list[Pair]) -> Iterator[Pair]:
+    """The first of each set of pairs with the same files. Later ranks are not read until they are asked for."""
+    seen: set[Hashable] = set()
+    for pair in pairs:
+        files = old.fingerprint(pair[0]), new.fingerprint(pair[1])
+        if files not in seen:
+            seen.add(files)
+            yield pair
+
+
 def _pairs(old: Side, new: Side, given: tuple[int, ...]) -> list[Pair]:
     """A serial program stands beside every rank of a job."""
     if len(given) == 2:
@@ -61,7 +76,7 @@ def _pairs(old: Side, new: Side, given: tuple[int, ...]) -> list[Pair]:
     return [(rank if old.ranks > 1 else 0, rank if new.ranks > 1 else 0) for rank in given or range(common)]
 
 
-def settings_that_differ(old: Side, new: Side) -> list[str]:
+def manifest_notes(old: Side, new: Side) -> list[str]:
     """What decides how two jobs run, beside their programs."""
     was, now = old.manifest, new.manifest
     settings = "mesh", "rings", "micro_steps", "loss", "state", "stages"

@@ -41,9 +41,10 @@ def stats(
         costs = costs_of(stored, batch or 1, rank, cluster=cluster)
     excess = over_budget(costs, batch, max_memory)
     if output_format == "json":
-        print_json(costs.to_json())
+        verdict = {} if max_memory is None else {"failures": [excess] if excess else []}
+        print_json(verdict | costs.to_json())
     else:
-        print_costs(costs)
+        print_costs(costs, excess)
     for note in cost_notes(costs, batch):
         say("note", note)
     if excess:

@@ -1,4 +1,4 @@
-"""A report that fits a pull-request comment."""
+"""A report for a pull-request comment. What is not folded fits on a screen."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -7,35 +7,61 @@ from meshpass.diffing import counted, printable
 
 from .report import Report
 from .rows import MARKS, DiffRow, rows
-from .tables import Table
+from .tables import INDENT, Table, settings_table, stage_table
 
 MOST_BYTES = 60_000  # GitHub takes 65,536 characters, and a workflow may add a few
 _LONGEST_TEXT = 400
-_MOST_ITEMS = 20
+_MOST_ITEMS = 40
+_OPEN_WARNINGS, _OPEN_SETTINGS = 3, 8  # any more are folded
 _PLAIN = re.compile(r"[A-Za-z0-9 ,%+()-]*(?:(?:: |\.\d)[A-Za-z0-9 ,%+()-]*)*")
 _MARKS = MARKS | {"changed": "!", "moved": "!"}  # the mark that GitHub colours
 
 
 def markdown(report: Report, ops: bool = True) -> str:
-    ranks = report.costs[1].mesh.ranks if report.costs else 1
-    summary = f"{counted(len(report.diff.changes), 'op')} and {counted(len(report.diff.variables), 'variable')} differ"
-    lines = [f"### meshpass: {_code(report.before)} to {_code(report.after)}", ""]
-    lines += [f"{summary}{f' on rank {report.rank} of {ranks}' if ranks > 1 else ''}.", ""]
-    if report.warnings:
-        lines += [f"**{counted(len(report.warnings), 'warning')}**", "", *_items(report.warnings), ""]
-    if report.pipeline:
+    lines = [f"### meshpass: {_code(report.before)} to {_code(report.after)}", "", *_head(report)]
+    settings = settings_table(report.settings)
+    lines += _table(settings._replace(rows=settings.rows[:_OPEN_SETTINGS]))
+    if rest := settings.rows[_OPEN_SETTINGS:]:
+        lines += _folded(counted(len(rest), "more setting"), _table(settings._replace(rows=rest)))
+    if report.pipeline and not report.settings:
         lines += [f"Passes: {', '.join(map(_code, report.pipeline[:_MOST_ITEMS]))}", ""]
-    for table in (table for table in report.tables() if table.rows):
-        lines += [*_table(table), ""]
-    if report.other_notes:
-        lines += [*_items(report.other_notes), ""]
+    lines += _table(report.cost_table(brief=True))
+    if sizes := report.costs.notes() if report.costs else []:
+        lines += _items(sizes)
+    differ = f"{counted(len(report.diff.changes), 'op')} and {counted(len(report.diff.variables), 'variable')} differ"
+    lines += [f"{report.sums}. {differ}{' and fit the filter' if report.selection else ''}.", ""]
+    tables = report.cost_table(), report.count_table(), stage_table(report.manifest)
+    lines += _folded("The costs in detail, and the ops by pass", [line for table in tables for line in _table(table)])
+    if notes := [note for note in report.other_notes if note not in sizes]:
+        lines += _folded(counted(len(notes), "note"), _items(notes))
     if ops and report.diff:
         lines += _listing(report, MOST_BYTES - len("\n".join(lines).encode()))
     return "\n".join(lines).rstrip() + "\n"
 
 
+def _head(report: Report) -> Iterator[str]:
+    if report.failures:
+        yield from ("**Failed**", "", *_items(report.failures))
+    if warnings := report.warnings:
+        yield from (f"**{counted(len(warnings), 'warning')}**", "", *_items(warnings[:_OPEN_WARNINGS]))
+        if rest := warnings[_OPEN_WARNINGS:]:
+            yield from _folded(counted(len(rest), "more warning"), _items(rest))
+    if report.passed:
+        yield from ("**Passed**", "", *_items(report.passed))
+    if report.selection:
+        yield from (f"Only the changes that fit {_code(str(report.selection))} are shown.", "")
+
+
+def _folded(title: str, lines: Sequence[str]) -> list[str]:
+    return [f"<details><summary>{title}</summary>", "", *lines, "</details>", ""]
+
+
 def _items(texts: Sequence[str]) -> list[str]:
-    return [f"- {_code(' '.join(text.splitlines()))}" for text in texts[:_MOST_ITEMS]]
+    return [*(f"- {_code(' '.join(text.splitlines()))}" for text in texts[:_MOST_ITEMS]), "", *_left_out(texts)]
+
+
+def _left_out(items: Sequence[object]) -> list[str]:
+    return [f"{len(items) - _MOST_ITEMS:,} more do not fit a comment.", ""] if len(items) > _MOST_ITEMS else []
 
 
 def _listing(report: Report, room: int) -> list[str]:
@@ -51,7 +77,7 @@ def _listing(report: Report, room: int) -> list[str]:
     title = "Every change" if report.full else "The changes, with repeats folded"
     cut = [f"{len(every) - len(kept):,} more lines do not fit a comment. The HTML report has them.", ""]
     block = [f"{fence}diff", *kept, fence, ""]
-    return [f"<details><summary>{title}</summary>", "", *block, *(cut if kept != every else []), "</details>"]
+    return _folded(title, [*block, *(cut if kept != every else [])])
 
 
 def _line(row: DiffRow) -> str:
@@ -62,14 +88,15 @@ def _line(row: DiffRow) -> str:
     return _short(f"{_MARKS[row.kind]} {'    ' * row.depth}{count}{code}{note}")
 
 
-def _table(table: Table) -> Iterator[str]:
-    yield f"| {' | '.join(table.header)} |"
-    yield "|" + "|".join("--:" if column in table.numeric else "---" for column in range(len(table.header))) + "|"
-    for row in table.rows[:_MOST_ITEMS]:
-        yield "| " + " | ".join(map(_cell, row)) + " |"
+def _table(table: Table) -> list[str]:
+    rule = ["--:" if column in table.numeric else "---" for column in range(len(table.header))]
+    lines = [table.header, rule, *([*map(_cell, row)] for row in table.rows[:_MOST_ITEMS])]
+    return [*(f"| {' | '.join(cells)} |" for cells in lines), "", *_left_out(table.rows)] if table.rows else []
 
 
 def _cell(text: str) -> str:
+    if text.startswith(INDENT):
+        return "&emsp;" + _cell(text.lstrip())
     return text if len(text) <= _LONGEST_TEXT and _PLAIN.fullmatch(text) else _code(text).replace("|", "\\|")
 
 

@@ -1,18 +1,24 @@
 """Everything that a report of a rewrite can show, and the formats that it comes in."""
 
 import json
+import sys
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import click
 
-from meshpass.costs import Costs
 from meshpass.diffing import CHANGE_KINDS, Diff, printable
+from meshpass.diffing.selection import Selection
+from meshpass.diffing.settings import Setting, what_is_left
 from meshpass.ir.manifest import Manifest
 
+from ..comparable import Measured
+from ..shared import say_all
+from .counts import count_table, totals
 from .lines import Page, paged
-from .tables import Table, cost_table, pass_table, stage_table
-from .terminal import print_diff, print_tables
+from .tables import Table, cost_table, settings_table, stage_table
+from .terminal import print_diff, print_head, print_tables
 
 
 @dataclass(frozen=True)
@@ -25,10 +31,14 @@ class Report:
     rank: int = 0  # of the second side
     manifest: Manifest = field(default_factory=Manifest)  # of the second side, if it is a job
     pipeline: tuple[str, ...] = ()  # the passes between the two sides, as -p takes them
-    costs: tuple[Costs, Costs] | None = None
+    costs: Measured | None = None
     notes: tuple[str, ...] = ()
     full: bool = False  # show every change, folding none
     extra: dict[str, Any] = field(default_factory=dict)  # more keys for the JSON
+    failures: tuple[str, ...] = ()  # of the checks that the user asked for
+    passed: tuple[str, ...] = ()
+    selection: Selection = field(default_factory=Selection)
+    settings: tuple[Setting, ...] = ()  # those that differ, if both sides are jobs
 
     @property
     def passes(self) -> list[str]:
@@ -41,22 +51,60 @@ class Report:
 
     @property
     def other_notes(self) -> list[str]:
-        """The notes that are not warnings. Only the JSON lists the warnings among the notes too."""
-        return [note for note in self.notes if note not in self.warnings]
+        """The notes that the head does not have. Only the JSON lists those among the notes too."""
+        return [note for note in self.notes if note not in (*self.warnings, *self.passed)]
+
+    @property
+    def head(self) -> list[tuple[str, str]]:
+        """What comes first in every format, each text with its label."""
+        filters = [f"only the changes that fit {self.selection}"] if self.selection else []
+        labelled = {"failed": self.failures, "warning": self.warnings, "passed": self.passed, "filter": filters}
+        return [(label, text) for label, texts in labelled.items() for text in texts]
+
+    @property
+    def whose_ops(self) -> str:
+        ranks = self.costs.after.mesh.ranks if self.costs else self.manifest.mesh.ranks
+        return f"ops on rank {self.rank} of {ranks:,}" if ranks > 1 else "ops"
+
+    @property
+    def sums(self) -> str:
+        """The count table in one line."""
+        return f"{self.whose_ops.capitalize()}: {'; '.join(map(str, totals(self.diff)))}"
+
+    @property
+    def unexplained(self) -> str:
+        return what_is_left(self.settings)
+
+    def count_table(self) -> Table:
+        return count_table(self.diff, self.passes, self.whose_ops, self.unexplained)
+
+    def cost_table(self, brief: bool = False) -> Table:
+        if self.costs is None:
+            return Table([], [], range(0))
+        return cost_table(self.costs.before, self.costs.after, same_size=not self.costs.unlike, brief=brief)
 
     def tables(self) -> list[Table]:
-        costs = [cost_table(*self.costs)] if self.costs else []
-        return [pass_table(self.diff, self.passes), *costs, stage_table(self.manifest)]
+        return [settings_table(self.settings), self.cost_table(), self.count_table(), stage_table(self.manifest)]
 
     def to_json(self, ops: bool = True) -> dict[str, Any]:
-        costs = {"costs": dict(zip(("before", "after"), map(Costs.to_json, self.costs)))} if self.costs else {}
-        counts = [
+        found: dict[str, Any] = {"failures": list(self.failures), "warnings": list(self.warnings), **self.extra}
+        if self.selection:
+            found["filters"] = self.selection.by_flag()
+        if self.settings:
+            found["settings"] = [{"name": s.name, "before": s.before, "after": s.after} for s in self.settings]
+        found["notes"] = [*(f"failed: {failure}" for failure in self.failures), *self.notes]
+        if self.costs:
+            found["costs"] = {"before": self.costs.before.to_json(), "after": self.costs.after.to_json()}
+        found["rank"] = self.rank
+        found["ops"] = {
+            each.program: {"before": each.before, "after": each.after, **{k: each.kinds[k] for k in CHANGE_KINDS}}
+            for each in totals(self.diff)
+        }
+        found["counts"] = [
             {"pass": name and printable(name), **{kind: tally.kinds[kind] for kind in CHANGE_KINDS}}
             for name, tally in self.diff.by_pass().items()
         ]
-        listing = self.diff.to_json() if ops else {}
-        said = {"notes": list(self.notes), "warnings": list(self.warnings)}
-        return {**listing, "counts": counts, "rank": self.rank, **costs, **said, **self.extra}
+        return found | (self.diff.to_json() if ops else {})
 
 
 def as_text(report: Report, output_format: str, ops: bool = True) -> str:
@@ -73,15 +121,24 @@ def as_text(report: Report, output_format: str, ops: bool = True) -> str:
 
 
 def print_report(report: Report, output_format: str, *, ops: bool, tables: bool) -> None:
-    """On a terminal the tables come first, where a pager opens."""
+    """On a terminal the head and the tables come first, where a pager opens."""
     if output_format != "terminal":
         click.echo(as_text(report, output_format, ops).encode(), nl=False)  # UTF-8, whatever the locale
-    elif ops:
-        with paged() as page:
-            shown = report.tables() if tables else [stage_table(report.manifest)]
-            print_tables(page, *shown)
-            if report.diff and any(table.rows for table in shown):
-                page.line()
+        return
+    shown = report.tables() if tables else [stage_table(report.manifest)] if ops else []
+    has_tables, has_ops = any(table.rows for table in shown), ops and bool(report.diff)
+    with paged() if ops else nullcontext(Page()) as page:
+        print_head(page, report.head)
+        if report.head and has_tables:
+            page.line()
+        print_tables(page, *shown)
+        if has_ops and (report.head or has_tables):
+            page.line()
+        if has_ops:
             print_diff(page, report.diff, full=report.full)
-    elif tables:
-        print_tables(Page(), *report.tables())
+
+
+def say_notes(report: Report, output_format: str) -> None:
+    """On stderr. The warnings are repeated there, unless the screen already shows them at the report's head."""
+    on_screen = output_format == "terminal" and sys.stdout.isatty()
+    say_all(report.other_notes, () if on_screen else report.warnings)

@@ -6,20 +6,29 @@ from typing import NamedTuple
 from meshpass.costs import Costs
 from meshpass.costs.rank import RankCosts
 from meshpass.costs.time import StepTime
-from meshpass.diffing import CHANGE_KINDS, Diff, Tally, elided, printable
+from meshpass.diffing import elided, printable
+from meshpass.diffing.settings import Setting
 from meshpass.ir.manifest import Manifest
 from meshpass.ir.schedule import BACKWARD, FORWARD, in_flight
 from meshpass.syntax import format_size
 
-_COMMONEST = 3
+Figure = Callable[[RankCosts], int]
+
+PEAK, WORSE = "memory: peak", "worse"
+INDENT = "  "  # opens the title of a row that is part of the one above
 _MOST_TURNS = 16
-MEMORY: dict[str, Callable[[RankCosts], int]] = {
+_TRAINING_MEMORY: dict[str, Figure] = {
     "parameters": lambda rank: rank.parameter_bytes,
     "gradients": lambda rank: rank.gradient_bytes,
     "optimizer": lambda rank: rank.optimizer_bytes,
     "activations": lambda rank: rank.activation_bytes,
-    "peak": lambda rank: rank.peak_bytes,
 }
+# Without an update, the state that a pass adds is the model's too, as a folded weight is.
+_INFERENCE_MEMORY: dict[str, Figure] = {
+    "parameters": lambda rank: rank.parameter_bytes + rank.optimizer_bytes,
+    "activations": lambda rank: rank.activation_bytes + rank.gradient_bytes,
+}
+_OF_ANY_SIZE = "memory: parameters", "memory: optimizer"  # rows that the feeds' sizes do not change
 
 
 class Table(NamedTuple):
@@ -28,39 +37,77 @@ class Table(NamedTuple):
     numeric: range  # the columns that align right
 
 
-def pass_table(diff: Diff, passes: Sequence[str]) -> Table:
-    """A row for each of `passes`, then for any other pass that the diff names, then for unexplained changes."""
-    tallies, rows = diff.by_pass(), []
-    for name in dict.fromkeys([*passes, *sorted(tallies, key=lambda name: name is None)]):
-        tally = tallies.get(name, Tally())
-        types = ", ".join(f"{count:,} {op_type}" for op_type, count in tally.inserted_types.most_common(_COMMONEST))
-        cells = ["(other)" if name is None else name, *(f"{tally.kinds[kind]:,}" for kind in CHANGE_KINDS), types]
-        rows.append([*map(printable, cells)])
-    return Table(["pass", *CHANGE_KINDS, "most inserted"], rows, range(1, 1 + len(CHANGE_KINDS)))
+def trains(*sides: Costs) -> bool:
+    return any(costs.by_role.keys() - {"forward"} for costs in sides)
 
 
-def cost_table(before: Costs, after: Costs) -> Table:
-    """Each figure is that of the rank that has the most of it."""
+def memory_kinds(*sides: Costs) -> dict[str, Figure]:
+    return _TRAINING_MEMORY if trains(*sides) else _INFERENCE_MEMORY
 
-    def row(title: str, figure: Callable[[Costs], int], format_as: Callable[[int], str] = format_size) -> list[str]:
-        was, now = figure(before), figure(after)
-        return [title, format_as(was), format_as(now), f"{now / was - 1:+.0%}" if was and now != was else ""]
 
-    def most(figure: Callable[[RankCosts], int]) -> Callable[[Costs], int]:
-        return lambda costs: max(map(figure, costs.ranks))
+def settings_table(settings: Sequence[Setting]) -> Table:
+    rows = [[*map(printable, (each.name, each.before, each.after))] for each in settings]
+    return Table(["setting", "before", "after"], rows, range(0))
 
-    rows = [
-        row("ops", lambda costs: costs.by_type.total(), "{:,}".format),
-        *(row(f"memory: {title}", most(figure)) for title, figure in MEMORY.items()),
-        row(f"{period(after)}: batches, on all ranks", lambda costs: costs.micro_steps * costs.mesh.replicas.size, str),
-        row(f"{period(after)}: FLOPs", most(lambda rank: rank.flops), format_count),
-        row(f"{period(after)}: sent", most(lambda rank: sum(ring.sent_bytes for ring in rank.rings.values()))),
-    ]
+
+def cost_table(before: Costs, after: Costs, *, same_size: bool = True, brief: bool = False) -> Table:
+    """Each row names the rank that its figures are of. With `brief`, the peak and the time are not broken down."""
+    sides, rows = (before, after), list[list[str]]()
+    each = period(*sides)
+
+    def add(title: str, figures: Sequence[int], whose: str, show: Callable[[int], str] = format_size) -> None:
+        was, now = figures
+        change = _change(was, now) if same_size or title in _OF_ANY_SIZE else ""
+        is_worse = change and now > was and title.startswith(PEAK)
+        rows.append([title, show(was), show(now), f"{change} {WORSE}" if is_worse else change, whose])
+
+    def add_most(title: str, figure: Figure, show: Callable[[int], str] = format_size) -> None:
+        add(title, [max(map(figure, costs.ranks)) for costs in sides], _whose(sides, figure), show)
+
+    if not brief:
+        kinds, whose = memory_kinds(*sides), _whose(sides, lambda rank: rank.peak_bytes)
+        for title, figure in kinds.items():
+            add(f"memory: {title}", [figure(costs.fullest) for costs in sides], whose)
+        # Each kind is at its own most, which need not be at the peak.
+        rest = [costs.fullest.peak_bytes - sum(figure(costs.fullest) for figure in kinds.values()) for costs in sides]
+        if any(rest):
+            title = "memory: not held at once" if max(rest) <= 0 else "memory: the rest"
+            rows.append([title, *("-" * (size < 0) + format_size(abs(size)) for size in rest), "", whose])
+    add_most(PEAK, lambda rank: rank.peak_bytes)
+    if all(costs.fullest_at_startup.startup_peak_bytes is not None for costs in sides):
+        add_most(f"{PEAK} in startup", lambda rank: rank.startup_peak_bytes or 0)
+    batches = [costs.micro_steps * costs.mesh.replicas.size for costs in sides]
+    if trains(*sides) or batches != [1, 1]:
+        add(f"{each}: batches", batches, "all ranks", "{:,}".format)
+    add_most(f"{each}: FLOPs", lambda rank: rank.flops, format_count)
+    if any(rank.rings for costs in sides for rank in costs.ranks):
+        add_most(f"{each}: sent", lambda rank: sum(ring.sent_bytes for ring in rank.rings.values()))
     if before.time and after.time:
         # The two sides may take different numbers of batches, so a change in per cent would mislead.
         was, now = time_figures(before.time), time_figures(after.time)
-        rows += [[f"{period(after)}: {title}", was[title], now[title], ""] for title in now]
-    return Table([f"for a rank{batch_words(after)}", "before", "after", "change"], rows, range(1, 4))
+        rows += [
+            [f"{each}: {title}", was[title], now[title], "", "all ranks"] for title in [*now][: 1 if brief else None]
+        ]
+    header = [f"costs{batch_words(after)}", "before", "after", "change", "of"]
+    columns = len(header) - all(costs.mesh.ranks == 1 for costs in sides)
+    return Table(header[:columns], [row[:columns] for row in rows], range(1, 4))
+
+
+def _change(was: int, now: int) -> str:
+    if not was or now == was:
+        return ""
+    share = now / was - 1
+    return f"{share:+.0%}" if abs(share) >= 0.01 else f"{share:+.2%}"
+
+
+def _whose(sides: Sequence[Costs], figure: Figure) -> str:
+    """The rank that has the most, on each side that has several."""
+    names = []
+    for costs in (costs for costs in sides if costs.mesh.ranks > 1):
+        most = max(costs.ranks, key=figure)
+        is_even = sum(figure(rank) == figure(most) for rank in costs.ranks) == costs.mesh.ranks
+        names.append("each rank" if is_even else f"rank {most.rank}")
+    return f"{names[0]} before, {names[1]} after" if len(set(names)) == 2 else "".join(names[:1])
 
 
 def time_figures(time: StepTime) -> dict[str, str]:
@@ -76,7 +123,7 @@ def time_table(costs: Costs) -> Table:
 
 
 def memory_table(costs: Costs) -> Table:
-    columns = dict(MEMORY)
+    columns = memory_kinds(costs) | {"peak": lambda rank: rank.peak_bytes}
     if costs.fullest_at_startup.startup_peak_bytes is not None:
         columns["startup"] = lambda rank: rank.startup_peak_bytes or 0
     rows = _by_rank(costs, lambda rank: [tuple(format_size(figure(rank)) for figure in columns.values())])
@@ -115,8 +162,8 @@ def _by_rank(costs: Costs, rows_of: Callable[[RankCosts], list[tuple[str, ...]]]
     return [["all" if len(own) == costs.mesh.ranks > 1 else elided(own), *row] for row, own in ranks.items()]
 
 
-def period(costs: Costs) -> str:
-    return "a run" if costs.by_role.keys() <= {"forward"} else "an update"
+def period(*sides: Costs) -> str:
+    return " or ".join(dict.fromkeys("an update" if trains(costs) else "a run" for costs in sides))
 
 
 def batch_words(costs: Costs) -> str:

@@ -97,10 +97,15 @@ class Diff:
     def __bool__(self) -> bool:
         return any(change.is_change for change in self.ops) or bool(self.variables)
 
-    def by_pass(self) -> dict[str | None, Tally]:
-        """An op counts for each pass that touched it. Under None is what no pass answers for."""
+    def by_pass(self, program: str | None = None) -> dict[str | None, Tally]:
+        """An op counts for each pass that touched it. Under None is what no pass answers for.
+
+        It counts the main and the startup program together, unless one is named.
+        """
         tallies: dict[str | None, Tally] = defaultdict(Tally)
-        alike = Counter([(c.causes, c.op.type) for c in self.ops if c.kind in CHANGE_KINDS])
+        alike = Counter(
+            [(c.causes, c.op.type) for c in self.ops if c.kind in CHANGE_KINDS and program in (None, c.program)]
+        )
         for (causes, op_type), count in alike.items():
             for kind, name in dict.fromkeys((kind, origin and origin.pass_name) for kind, origin in causes):
                 tallies[name].kinds[kind] += count

@@ -9,6 +9,7 @@ from .attributes import role_name
 from .result import Change, Diff, VariableChange
 
 Globs = tuple[str, ...]
+_FLAGS = "pass", "type", "role", "var"
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,12 @@ class Selection:
 
     def __bool__(self) -> bool:
         return any(vars(self).values())
+
+    def __str__(self) -> str:
+        return " ".join(f"--{flag} {glob}" for flag, globs in self.by_flag().items() for glob in globs)
+
+    def by_flag(self) -> dict[str, Globs]:
+        return {flag: globs for flag, globs in zip(_FLAGS, vars(self).values()) if globs}
 
     def of(self, diff: Diff) -> Diff:
         """Changes that are left out take their context with them."""

@@ -63,7 +63,7 @@ def test_check_of_one_file_and_of_nothing(model, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("suffix", "start"), [(".md", "### meshpass"), (".json", "{"), (".txt", "pass"), (".html", "<!doctype html>")]
+    ("suffix", "start"), [(".md", "### meshpass"), (".json", "{"), (".txt", "costs"), (".html", "<!doctype html>")]
 )
 def test_a_reports_name_gives_its_format(model, tmp_path, suffix, start):
     path = tmp_path / f"report{suffix}"
@@ -102,7 +102,7 @@ def test_max_memory(model, job, tmp_path):
 
 def test_a_report_says_what_failed(model):
     arguments = "--batch", 32, "--max-memory", "1KiB", "--format", "markdown"
-    assert "failed: rank 0 needs" in run("apply", model("mlp"), *PARALLEL, *arguments, status=1).stdout
+    assert "- `rank 0 needs" in run("apply", model("mlp"), *PARALLEL, *arguments, status=1).stdout
 
 
 def test_a_report_never_replaces_the_input(model, tmp_path):

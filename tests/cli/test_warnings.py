@@ -45,7 +45,7 @@ def test_each_report_has_it_near_the_top(normed, warning, tmp_path):
     for suffix in ("md", "txt", "html"):
         run("apply", normed, *MERGE, "--report", tmp_path / f"report.{suffix}")
     markdown, text, page = ((tmp_path / f"report.{suffix}").read_text() for suffix in ("md", "txt", "html"))
-    assert markdown.splitlines()[4:7] == ["**1 warning**", "", f"- `{warning}`"]
+    assert markdown.splitlines()[2:5] == ["**1 warning**", "", f"- `{warning}`"]
     assert markdown.count(warning) == 1
     assert text.startswith(f"warning: {warning}\n")
     data = json.loads(re.search(r'id="data">(.*?)</script>', page, re.DOTALL)[1])
@@ -75,7 +75,7 @@ def test_strict_fails_and_writes_no_job(normed, warning, tmp_path, flags):
     for out in ([], ["-o", tmp_path / "job"], ["-o", tmp_path / "main.pdmodel"]):
         result = run("apply", normed, *MERGE, "--strict", *flags.split(), *out, status=1)
         assert f"warning: {warning}\nerror: --strict allows no warning" in result.stderr
-        assert ("failed: --strict allows no warning" in result.stdout) == ("format" in flags)
+        assert "--strict allows no warning" in result.stdout
     assert not any(tmp_path.iterdir())
 
 

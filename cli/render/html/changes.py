@@ -6,7 +6,8 @@ from itertools import groupby
 from typing import Any
 
 from meshpass.analysis.source import source_line
-from meshpass.diffing import Change, FieldChange, Tally, VariableChange, op_pieces, printable, role_name
+from meshpass.diffing import Change, FieldChange, VariableChange, op_pieces, printable, role_name
+from meshpass.diffing.comparison import PROGRAMS
 from meshpass.diffing.folding import repeats, variable_groups
 from meshpass.diffing.variable_text import facts, variable_text
 from meshpass.ir import Op, Origin, Role, Var
@@ -98,6 +99,7 @@ def _variable(change: VariableChange, group: int) -> dict[str, Any]:
 def _steps(report: Report, origins: dict[Origin, int]) -> list[dict[str, Any]]:
     """The pipeline's passes, then any other that the diff names, then what no pass answers for."""
     tallies = report.diff.by_pass()
+    by_program = {program: report.diff.by_pass(program) for program in PROGRAMS}
     options = defaultdict[str | None, list[str]](list)
     for spec in report.pipeline:
         name, _, given = spec.partition(":")
@@ -119,7 +121,7 @@ def _steps(report: Report, origins: dict[Origin, int]) -> list[dict[str, Any]]:
             "pass": None if name is None else printable(name),
             "place": report.passes.index(name) + 1 if name in report.passes else None,
             "options": options[name],
-            "counts": tallies.get(name, Tally()).kinds,
+            "counts": {program: own[name].kinds for program, own in by_program.items() if name in own},
             "reasons": reasons[name],
         }
         for name in dict.fromkeys([*report.passes, *sorted(tallies, key=lambda name: name is None)])

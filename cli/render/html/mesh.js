@@ -1,6 +1,6 @@
 // The ranks as a grid, and the memory, rings and tensors of the one that is picked.
 
-const MEMORY = ["parameters", "gradients", "optimizer", "activations"];
+const MEMORY = data.mesh?.kinds;
 const ELSEWHERE = "owned by other ranks";
 const MOST_CARDS = 16; // more ranks are drawn as squares, shaded by their peak
 

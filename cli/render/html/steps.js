@@ -14,7 +14,7 @@ function causeButton(classes, title, fits, ...children) {
 }
 
 function stepCard({ pass, place, options, counts, reasons }) {
-  const name = pass ?? "no known pass";
+  const name = pass ?? data.unexplained;
   const fits = (row) =>
     pass === null ? row.unexplained : row.maker === pass || row.why?.some((at) => data.origins[at].pass === pass);
   const reason = ({ text, count, origins }) => {
@@ -22,13 +22,17 @@ function stepCard({ pass, place, options, counts, reasons }) {
     const gives = (row) => row.why?.some((at) => own.has(at));
     return causeButton("reason", `${name}: ${text}`, gives, el("b", "", number(count)), el("span", "", text));
   };
-  const pills = KINDS.filter((kind) => counts[kind]).map((kind) => el("span", `pill ${kind}`, `${number(counts[kind])} ${kind}`));
+  const pills = Object.entries(counts).map(([program, kinds]) => {
+    const pill = (kind) => kinds[kind] && el("span", `pill ${kind}`, `${number(kinds[kind])} ${kind}`);
+    return el("div", "pills", el("span", "faint", program), ...KINDS.map(pill));
+  });
+  const none = data.filter ? `no change fits ${data.filter}` : "no op differs";
   const heading = [place && el("i", "", String(place)), el("b", "", name), el("code", "faint", options.join("; "))];
   return el(
     "section",
     `card step ${hue(pass)}`,
     causeButton("pass", name, fits, ...heading),
-    el("div", "pills", ...(pills.length ? pills : [el("span", "faint", "no op differs")])),
+    ...(pills.length ? pills : [el("div", "pills faint", none)]),
     el("div", "reasons", ...lazily(reasons, reason, 50)),
   );
 }

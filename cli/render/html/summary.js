@@ -1,4 +1,4 @@
-// The title, the totals, the warnings, the costs and the notes.
+// The title, the totals, the verdict, the warnings, the settings, the costs, the counts and the notes.
 
 const FEW_NOTES = 3;
 
@@ -11,17 +11,23 @@ function showSummary() {
   const kinds = grouped(ops, (row) => row.kind);
   const ranks = data.mesh ? rankCount() : 1;
   const totals = `${counted(ops.length, "op")} and ${counted(changes.length - ops.length, "variable")} differ`;
+  const scope = ops.some((row) => row.tab === "startup") ? " in main and startup" : "";
   byId("totals").append(
-    el("span", "", totals, ranks > 1 && ` on rank ${data.rank} of ${number(ranks)}`),
+    el("span", "", totals, scope, ranks > 1 && ` on rank ${data.rank} of ${number(ranks)}`),
     ...KINDS.filter((kind) => kinds.has(kind)).map((kind) =>
       el("span", `pill ${kind}`, `${number(kinds.get(kind).length)} ${kind}`),
     ),
   );
 
-  const warnings = byId("warnings");
-  warnings.hidden = !data.warnings.length;
-  warnings.firstChild.append(counted(data.warnings.length, "warning"));
-  warnings.lastChild.append(...data.warnings.map((warning) => el("li", "", warning)));
+  showList("failures", "Failed", data.failures);
+  showList("warnings", counted(data.warnings.length, "warning"), data.warnings);
+  showList("passed", "Passed", data.passed);
+  byId("filtered").hidden = !data.filter;
+  byId("filtered").append("Only the changes that fit ", el("code", "", data.filter), " are shown.");
+  byId("settings").hidden = !data.settings;
+  if (data.settings) byId("settings").append(summaryTable(data.settings));
+  byId("counts").firstChild.append(data.sums);
+  byId("counts").lastChild.append(summaryTable(data.counts, ([title]) => (title.startsWith(" ") ? "part" : "total")));
 
   const notes = byId("notes");
   notes.hidden = !data.notes.length;
@@ -30,18 +36,26 @@ function showSummary() {
   notes.lastChild.append(...data.notes.map((note) => el("li", "", note)));
 
   byId("costs").hidden = !data.costs;
-  if (data.costs) byId("cost-table").append(costTable(data.costs));
+  if (data.costs) byId("cost-table").append(costTable(data.costs), ...data.sizes.map((text) => el("p", "faint", text)));
 }
 
-function costTable({ header, rows }) {
-  const line = ([title, before, after, change]) =>
-    el(
-      "tr",
-      title === "memory: peak" ? "peak" : "",
-      el("td", "", title),
-      el("td", "faint", before),
-      el("td", "", after),
-      el("td", "", change && el("span", change.startsWith("-") ? "pill inserted" : "pill", change)),
-    );
-  return el("table", "", el("tr", "", ...header.map((title) => el("th", "", title))), ...rows.map(line));
+function showList(id, title, texts) {
+  byId(id).hidden = !texts.length;
+  byId(id).firstChild.append(title);
+  byId(id).lastChild.append(...texts.map((text) => el("li", "", text)));
+}
+
+function summaryTable({ header, rows, numeric }, rowClass = () => "", content = (text) => text) {
+  const cell = (tag, child, column) => el(tag, numeric.includes(column) ? "" : "words", child);
+  const line = (row) => el("tr", rowClass(row), ...row.map((text, at) => cell("td", content(text, at, row), at)));
+  return el("table", "", el("tr", "", ...header.map((title, at) => cell("th", title, at))), ...rows.map(line));
+}
+
+function costTable(table) {
+  // Fewer FLOPs or bytes sent may only mean fewer batches, so only memory is coloured as better.
+  const colour = ([title, , , change]) =>
+    change.endsWith("worse") ? "removed" : title.startsWith("memory") && change.startsWith("-") ? "inserted" : "";
+  const content = (text, column, row) =>
+    text && column === 3 ? el("span", `pill ${colour(row)}`, text) : [1, 4].includes(column) ? el("span", "faint", text) : text;
+  return summaryTable(table, ([title]) => (title === "memory: peak" ? "peak" : ""), content);
 }

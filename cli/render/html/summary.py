@@ -9,21 +9,33 @@ from meshpass.ir.schedule import BACKWARD, FORWARD, bubble, end_times
 from meshpass.syntax import format_size
 
 from ..report import Report
-from ..tables import MEMORY, cost_table, stage_table
+from ..tables import Figure, Table, memory_kinds, settings_table, stage_table
 
 
 def summary_data(report: Report) -> dict[str, Any]:
-    table = report.costs and cost_table(*report.costs)
+    sizes = report.costs.notes() if report.costs else []
     return {
         "before": printable(report.before),
         "after": printable(report.after),
         "rank": report.rank,
         "full": report.full,
-        "notes": [printable(note) for note in report.other_notes],
+        "notes": [printable(note) for note in report.other_notes if note not in sizes],
+        "failures": [printable(" ".join(failure.splitlines())) for failure in report.failures],
+        "passed": [printable(text) for text in report.passed],
         "warnings": [printable(warning) for warning in report.warnings],
-        "costs": table and {"header": table.header, "rows": table.rows},
-        "curves": report.costs and [_curve(costs.fullest) for costs in report.costs],
+        "filter": printable(str(report.selection)),
+        "unexplained": report.unexplained,
+        "settings": _table(settings_table(report.settings)),
+        "sums": report.sums,
+        "counts": _table(report.count_table()),
+        "costs": _table(report.cost_table()),
+        "sizes": [printable(note) for note in sizes],
+        "curves": report.costs and [_curve(costs.fullest) for costs in (report.costs.before, report.costs.after)],
     }
+
+
+def _table(table: Table) -> dict[str, Any] | None:
+    return {"header": table.header, "rows": table.rows, "numeric": [*table.numeric]} if table.rows else None
 
 
 def _curve(rank: RankCosts) -> dict[str, Any]:
@@ -66,19 +78,22 @@ def mesh_data(report: Report) -> dict[str, Any] | None:
         }
         for name, entry in report.manifest.state.items()
     ]
-    sizes = (report.costs[1].mesh if report.costs else report.manifest.mesh).sizes()
+    sizes = (report.costs.after.mesh if report.costs else report.manifest.mesh).sizes()
+    kinds = memory_kinds(report.costs.after) if report.costs else {}
     return {
         "axes": [{"name": printable(name), "size": size} for name, size in sizes.items()],
         "rings": [{"id": str(ring), "groups": groups} for ring, groups in report.manifest.rings.items()],
-        "costs": {rank.rank: _costs(rank) for rank in report.costs[1].ranks} if report.costs else {},
+        "costs": {rank.rank: _costs(rank, kinds) for rank in report.costs.after.ranks} if report.costs else {},
+        "kinds": list(kinds),
         "tensors": tensors,
         "owners": list(owners),
     }
 
 
-def _costs(rank: RankCosts) -> dict[str, Any]:
+def _costs(rank: RankCosts, kinds: dict[str, Figure]) -> dict[str, Any]:
+    sizes = {kind: figure(rank) for kind, figure in kinds.items()} | {"peak": rank.peak_bytes}
     return {
-        "memory": {kind: [figure(rank), format_size(figure(rank))] for kind, figure in MEMORY.items()},
+        "memory": {kind: [size, format_size(size)] for kind, size in sizes.items()},
         "rings": {
             printable(ring): [each.collectives, format_size(each.sent_bytes)] for ring, each in rank.rings.items()
         },

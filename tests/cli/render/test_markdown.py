@@ -1,12 +1,16 @@
+from dataclasses import replace
+
 import pytest
 from markdown_it import MarkdownIt
 
 from meshpass.cli.render.markdown import markdown
 from meshpass.cli.render.report import Report
+from meshpass.diffing.selection import Selection
+from meshpass.diffing.settings import Setting
 from support.sketch import diff_of, inserted, op, program
 
 BEFORE = program([op("relu", "a", "x")])
-OURS = {"h3", "p", "code", "table", "thead", "tbody", "tr", "th", "td", "ul", "li", ""}
+OURS = {"h3", "p", "code", "table", "thead", "tbody", "tr", "th", "td", "ul", "li", "strong", ""}
 
 
 def tokens(text):
@@ -20,14 +24,16 @@ def tokens(text):
 )
 def test_names_stay_text(name):
     after = program([inserted(op(name, name, name), name, name)])
-    found = list(tokens(markdown(Report(name, name, diff_of(BEFORE, after), pipeline=(name,), notes=(name,)))))
+    head = {"failures": (name,), "selection": Selection(types=(name,)), "settings": (Setting(name, name, name),)}
+    report = Report(name, name, diff_of(BEFORE, after), pipeline=(name,), notes=(name,), **head)
+    found = [*tokens(markdown(report)), *tokens(markdown(replace(report, settings=())))]
     assert {token.tag for token in found} <= OURS
+    titles = "The costs in detail, and the ops by pass", "1 note", "The changes, with repeats folded"
     assert [token.content.strip() for token in found if token.type.startswith("html")] == [
-        "<details><summary>The changes, with repeats folded</summary>",
-        "</details>",
+        tag for title in titles * 2 for tag in (f"<details><summary>{title}</summary>", "</details>")
     ]
     assert not any(name in token.content for token in found if token.type == "text")
-    assert sum(token.type == "fence" for token in found) == 1
+    assert sum(token.type == "fence" for token in found) == 2
 
 
 def test_a_long_diff_is_cut_to_fit_a_comment():

@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
+from meshpass.cli.render.counts import count_table
 from meshpass.cli.render.lines import Page
 from meshpass.cli.render.listing import print_program, program_json
-from meshpass.cli.render.tables import pass_table
 from meshpass.cli.render.terminal import print_diff, print_tables
 from meshpass.ir import DType, Role
 from support.sketch import annotated, changed, diff_of, inserted, op, program, runs, tensor
@@ -96,25 +96,26 @@ def test_names_stay_text(printed, encoding):
     name = "[/red]\x1b[2J\u202e\udcff权"
     odd = program([inserted(op(name, name, name, **{name: name}), name, name)])
     diff = diff_of(BEFORE, odd)
-    for report in ((print_diff, diff), (print_tables, pass_table(diff, [name])), (print_program, name, odd, True)):
+    for report in ((print_diff, diff), (print_tables, count_table(diff, [name])), (print_program, name, odd, True)):
         text = printed(*report, encoding=encoding)
         assert "[/red]\\x1b[2J\\u202e\\udcff" in text
         assert text.replace("\n", "").isprintable()
 
 
 def test_summary(printed):
-    lines = printed(print_tables, pass_table(DIFF, ["merge", "idle", "amp"])).splitlines()
+    lines = printed(print_tables, count_table(DIFF, ["merge", "idle", "amp"])).splitlines()
     assert [" ".join(line.split()) for line in lines[:1] + lines[2:]] == [
-        "pass inserted removed changed moved most inserted",
+        "ops inserted removed changed moved most inserted",
+        "main: 7 to 8 2 1 1 1",
         "merge 1 0 0 1 1 conditional_block",
         "idle 0 0 0 0",
         "amp 1 0 1 0 1 cast",
-        "(other) 0 1 0 0",
+        "(no known pass) 0 1 0 0",
     ]
 
 
 def test_a_table_in_a_pipe_is_plain_and_its_lines_are_whole(printed):
-    text = printed(print_tables, pass_table(DIFF, ["amp", "long " * 40 + "name"]), FORCE_COLOR="1")
+    text = printed(print_tables, count_table(DIFF, ["amp", "long " * 40 + "name"]), FORCE_COLOR="1")
     assert "long " * 40 + "name" in text
     assert all(line.isascii() and line.isprintable() and line == line.rstrip() for line in text.splitlines())
 
