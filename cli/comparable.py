@@ -17,16 +17,17 @@ Shapes = Mapping[str, Shape]  # by feed
 class Measured(NamedTuple):
     before: Costs
     after: Costs
+    as_declared: tuple[Costs, Costs]  # with no size taken from the other side
     filled: Shapes  # the feeds whose open sizes one side took from the other
     unlike: str | None  # why the figures that depend on sizes cannot be compared
 
     def notes(self) -> list[str]:
         if self.unlike:
             return [f"no change in per cent is given for costs that depend on sizes, since {self.unlike}"]
-        return [f"both sides are measured with {shapes_text(self.filled)}"] if self.filled else []
+        return [f"both sides are measured with {_shapes_text(self.filled)}"] if self.filled else []
 
 
-def shapes_text(shapes: Shapes) -> str:
+def _shapes_text(shapes: Shapes) -> str:
     return elided([f"{name} {list(shape)}" for name, shape in shapes.items()])
 
 
@@ -40,12 +41,13 @@ def measure_both(
     """A size that one side leaves open is taken from the other. With `keep_second`, only the first side takes any."""
     own = [_feeds(side, rank) for side, rank in zip(sides, only)]
     shared = [name for name in own[0] if name in own[1]]
-    costs, used, filled = [], [], dict[str, Shape]()
+    declared, costs, used, filled = [], [], [], dict[str, Shape]()
     for index, (side, feeds, others) in enumerate(zip(sides, own, reversed(own))):
         # What a pipeline's stages send each other is sized by the batch, not by the feeds.
         takes = not side.manifest.stages and not (keep_second and index == 1)
         new = {name: shape for name in shared if takes and (shape := _filled(feeds[name], others[name])) != feeds[name]}
-        costs.append(measure(_Resized(side, new) if new else side, only[index]))
+        declared.append(measure(side, only[index]))
+        costs.append(measure(_Resized(side, new), only[index]) if new else declared[-1])
         used.append({name: _at_batch(new.get(name, feeds[name]), costs[-1].batch) for name in shared})
         filled |= {name: used[-1][name] for name in new}
     before, after = costs
@@ -55,7 +57,7 @@ def measure_both(
     elif bool(before.unknown) != bool(after.unknown):
         side_name = "first" if before.unknown else "second"
         unlike = f"the {side_name} side leaves the size of {(before.unknown or after.unknown)[0]} open"
-    return Measured(before, after, filled, unlike)
+    return Measured(before, after, (declared[0], declared[1]), filled, unlike)
 
 
 def _feeds(side: Ranks, only: int | None) -> Shapes:

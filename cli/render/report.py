@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from meshpass.costs import Costs
 from meshpass.diffing import CHANGE_KINDS, Diff, printable
 from meshpass.diffing.selection import Selection
 from meshpass.diffing.settings import Setting, what_is_left
@@ -94,7 +95,9 @@ class Report:
             found["settings"] = [{"name": s.name, "before": s.before, "after": s.after} for s in self.settings]
         found["notes"] = [*(f"failed: {failure}" for failure in self.failures), *self.notes]
         if self.costs:
-            found["costs"] = {"before": self.costs.before.to_json(), "after": self.costs.after.to_json()}
+            found["costs"] = _costs_json(*self.costs.as_declared)
+        if self.costs and self.costs.filled and not self.costs.unlike:
+            found["costs_at_one_size"] = _costs_json(self.costs.before, self.costs.after)
         found["rank"] = self.rank
         found["ops"] = {
             each.program: {"before": each.before, "after": each.after, **{k: each.kinds[k] for k in CHANGE_KINDS}}
@@ -105,6 +108,10 @@ class Report:
             for name, tally in self.diff.by_pass().items()
         ]
         return found | (self.diff.to_json() if ops else {})
+
+
+def _costs_json(before: Costs, after: Costs) -> dict[str, Any]:
+    return {"before": before.to_json(), "after": after.to_json()}
 
 
 def as_text(report: Report, output_format: str, ops: bool = True) -> str:

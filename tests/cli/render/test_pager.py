@@ -32,7 +32,7 @@ def test_long_output_goes_through_the_pager_and_fits_the_width():
 
 
 def test_tables_alone_do_not():
-    assert on_a_terminal("apply example:mlp -p amp --stat", MESHPASS_PAGER="sed s/^/>/")[0].startswith("pass")
+    assert on_a_terminal("apply example:mlp -p amp --stat", MESHPASS_PAGER="sed s/^/>/")[0].startswith("costs")
 
 
 def test_the_pager_gets_colour():
