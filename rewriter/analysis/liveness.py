@@ -1,10 +1,11 @@
 """Which ops some results depend on."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 from .. import ops as table
-from ..ir import Op, Program, VarKind
+from ..ir import Op, Program, Var, VarKind
+from ..ir.blocks import without_unused_blocks
 from ..ops import Trait
 from .dataflow import flow_of, outer_effects
 from .interface import named_in_attributes
@@ -23,6 +24,13 @@ def names_read(op: Op) -> set[str]:
 
 def names_used(ops: Iterable[Op]) -> set[str]:
     return {name for op in ops for name in (*names_read(op), *op.writes)}
+
+
+def subprogram(program: Program, ops: Sequence[Op], variables: Mapping[str, Var], also: Iterable[str] = ()) -> Program:
+    """These ops alone, with the blocks that they run. Of the variables, it has those that they use, and `also`."""
+    used = names_used(with_inner_ops(program, ops)).union(also)
+    kept = {name: var for name, var in variables.items() if name in used}
+    return without_unused_blocks(program.with_top(vars=kept, ops=tuple(ops)))
 
 
 def names_changed(program: Program, op: Op) -> set[str]:

@@ -5,7 +5,6 @@ from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from functools import cached_property, lru_cache
 from itertools import count
 from typing import TypeVar
@@ -269,5 +268,4 @@ def _refined(program: Program) -> Program | None:
     shapes = Shapes(program).follow(op for op in program.ops if not op.blocks)
     if not shapes.refined:
         return None
-    variables = {name: shapes.vars[name] for name in program.vars}
-    return Program((replace(program.blocks[0], vars=variables), *program.blocks[1:]), program.extra)
+    return program.with_top(vars={name: shapes.vars[name] for name in program.vars})

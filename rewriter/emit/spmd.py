@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
-from dataclasses import replace
 from functools import cached_property
 from itertools import chain, filterfalse
 
@@ -63,8 +62,7 @@ class SpmdProgram:
                 del variables[name]
         ops = self.program.ops
         admitted = [ops[at] for at in sorted(chain.from_iterable(self._positions[mask] for mask in masks))]
-        top = replace(self.program.blocks[0], vars=variables, ops=tuple(admitted))
-        return Program((top, *self.program.blocks[1:]), self.program.extra)
+        return self.program.with_top(vars=variables, ops=tuple(admitted))
 
     def _with_attrs_of(self, rank: int, program: Program) -> Program:
         bound = {op: self._bind(op, rank) for op in self._varying}
@@ -85,7 +83,7 @@ class SpmdProgram:
         naming = [op for op in self.program.ops if "op_role_var" in op.attrs and op.place.mask is None]
         named = set[str]().union(*[op.attrs["op_role_var"].value for op in naming])
         variables = (self.program.vars[name] for name in sorted(filter(self.optional.__contains__, named)))
-        return {var.name: var.replace(persistable=False, is_parameter=False) for var in variables}
+        return {var.name: var.as_temporary() for var in variables}
 
     def _bind(self, op: Op, rank: int) -> Op:
         assert op.place.varies is not None

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from .attrs import AttrKind
 from .op import BLOCK_ATTRS, Op
-from .program import Block
+from .program import Block, Program
 
 
 def in_use(blocks: Sequence[Block]) -> list[Block]:
@@ -16,6 +16,10 @@ def in_use(blocks: Sequence[Block]) -> list[Block]:
         linked = (block.parent, block.forward, *(inner for op in block.ops for inner in op.blocks))
         found += [i for i in dict.fromkeys(linked) if i is not None and i > 0 and i not in found]
     return [blocks[index] for index in sorted(found)]
+
+
+def without_unused_blocks(program: Program) -> Program:
+    return Program(renumbered(in_use(program.blocks)), program.extra)
 
 
 def renumbered(blocks: list[Block]) -> tuple[Block, ...]:

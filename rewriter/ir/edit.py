@@ -9,7 +9,7 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from .attrs import CHANGES, PASS, REASON, Attr, make_attr
-from .blocks import in_use, renumbered
+from .blocks import without_unused_blocks
 from .build import fill
 from .job import Job
 from .op import EVERYWHERE, Op, Origin, Placement, Role, placement
@@ -161,9 +161,8 @@ class ProgramEdit:
                     if not (variables[name].persistable or variables[name].is_feed):
                         del variables[name]
             blocks.append(dataclasses.replace(block, vars=variables, ops=tuple(ops)))
-        if any(op.blocks for op in self.removed):
-            return Program(renumbered(in_use(blocks)), self.program.extra)
-        return Program(tuple(blocks), self.program.extra)
+        program = Program(tuple(blocks), self.program.extra)
+        return without_unused_blocks(program) if any(op.blocks for op in self.removed) else program
 
     def _sweep(self, ops: Sequence[Op]) -> list[Op]:
         before, after, gone = self._before, self._after, self._moved | self.removed.keys()

@@ -46,9 +46,12 @@ class Program:
     def all_ops(self) -> Iterator[Op]:
         return chain.from_iterable([block.ops for block in self.blocks])
 
+    def with_top(self, **changes: Any) -> "Program":
+        """With other `ops` or `vars` in its top block."""
+        return Program((replace(self.blocks[0], **changes), *self.blocks[1:]), self.extra)
+
     def with_ops(self, ops: Iterable[Op]) -> "Program":
-        """With these ops in its top block."""
-        return Program((replace(self.blocks[0], ops=tuple(ops)), *self.blocks[1:]), self.extra)
+        return self.with_top(ops=tuple(ops))
 
     def map_ops(self, rewrite: Callable[[Op], Op]) -> "Program":
         """With each op of every block replaced by what `rewrite` gives for it."""

@@ -128,5 +128,8 @@ class Var:
         """The same variable, bytes and all, in another layout."""
         return self.replace(layout=layout, raw=self.raw)
 
+    def as_temporary(self) -> "Var":
+        return self.replace(persistable=False, is_parameter=False)
+
     def with_attrs(self, values: dict[str, Any]) -> "Var":
         return self.replace(attrs=self.attrs | {name: make_attr(name, value) for name, value in values.items()})

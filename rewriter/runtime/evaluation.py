@@ -1,7 +1,6 @@
 """The part of a rank's main program that evaluates the model."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from .. import ops as table
 from ..analysis.liveness import live_ops
@@ -9,7 +8,7 @@ from ..analysis.phases import Phase
 from ..analysis.step import step_of
 from ..errors import MeshpassError
 from ..ir import Program
-from ..ir.blocks import in_use, renumbered
+from ..ir.blocks import without_unused_blocks
 from ..ir.schedule import FORWARD, RECEIVE, SEND, ops_by_range
 from ..ops import Trait
 
@@ -31,6 +30,5 @@ def forward_program(main: Program, wanted: Sequence[str]) -> Program:
     kept = live_ops(main, forward, wanted)
     made = {name for op in kept for name in op.writes}
     kept.update(op for op in flow.ops if table.has(op, Trait.ORDERING) and made.issuperset(op.reads + op.writes))
-    ops = tuple(op for op in flow.ops if op in kept and not table.has(op, Trait.INPUT))
-    blocks = renumbered(in_use([replace(main.blocks[0], ops=ops), *main.blocks[1:]]))
-    return Program(blocks, main.extra).map_ops(table.in_test_mode)
+    ops = [op for op in flow.ops if op in kept and not table.has(op, Trait.INPUT)]
+    return without_unused_blocks(main.with_ops(ops)).map_ops(table.in_test_mode)

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -80,8 +79,4 @@ def _with_state(
     changed = state | {name: main.vars[name].replace(is_feed=True) for name in traced.feeds if name in main.vars}
     if rate := update.scheduled_rate:
         changed[rate] = main.vars[rate].with_attrs({STAND_IN: 1})
-    return _with_top(main, vars=main.vars | changed), _with_top(startup, vars=declared, ops=(*made.ops, *kept))
-
-
-def _with_top(program: Program, **changes: Any) -> Program:
-    return Program((replace(program.blocks[0], **changes), *program.blocks[1:]), program.extra)
+    return main.with_top(vars=main.vars | changed), startup.with_top(vars=declared, ops=(*made.ops, *kept))

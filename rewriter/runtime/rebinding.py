@@ -6,7 +6,6 @@ overwrites the buffer in place, so that gradients would be computed from the wro
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 from unittest import mock
 
@@ -63,4 +62,4 @@ def with_old_values(main: Program, buffers: Collection[str]) -> Program:
                 ops[i] = ops[i].renamed({name: old}, {})
             last = max(i for i, op in enumerate(ops) if name in op.writes)
             ops.insert(last, build.assign(name, old, Role.FORWARD))
-    return Program((replace(main.blocks[0], vars=variables, ops=tuple(ops)), *main.blocks[1:]), main.extra)
+    return main.with_top(vars=variables, ops=tuple(ops))

@@ -6,7 +6,6 @@ So replicas draw different masks, and a checkpoint needs only that seed to go on
 import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -35,8 +34,7 @@ class Seeds:
         self._stream = rank if any(map(draws_anew, table.having(main.ops, Trait.DROPS_INSIDE))) else shared
         draws = {op for op in main.ops if table.has(op, Trait.DRAWS_SEED) and draws_anew(op)}
         drawn = {name: main.vars[name].replace(persistable=True) for op in draws for name in op.writes}
-        top = replace(main.blocks[0], vars=main.vars | drawn, ops=tuple(op for op in main.ops if op not in draws))
-        self.main = Program((top, *main.blocks[1:]), main.extra) if draws else main
+        self.main = main.with_top(vars=main.vars | drawn, ops=tuple(op for op in main.ops if op not in draws))
         # Ranks get the same value of a seed variable where they have the same key for it.
         self._keys: dict[str, object] = dict.fromkeys(drawn, rank)
         for op in main.ops:

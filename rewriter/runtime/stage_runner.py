@@ -2,15 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .. import ops as table
-from ..analysis.liveness import names_used, with_inner_ops
+from ..analysis.liveness import subprogram
 from ..ir import DType, Op, Program, Shape, Var, build
-from ..ir.blocks import in_use, renumbered
 from ..ir.edit import Names
 from ..ir.schedule import Turn, ops_by_range
 from ..ops import Trait
@@ -92,9 +90,7 @@ class StageRunner:
                     variables[sizes.name], gives[name] = sizes, sizes.name
                     listed.append(build.shape(name, sizes.name, op.role))
         variables |= {name: variables[name].replace(persistable=True) for name in (*takes, *gives.values())}
-        used = names_used(with_inner_ops(main, listed))
-        top = replace(main.blocks[0], vars={n: var for n, var in variables.items() if n in used}, ops=tuple(listed))
-        program = Program(renumbered(in_use([top, *main.blocks[1:]])), main.extra)
+        program = subprogram(main, listed, variables)
         return _Range(self._device.load(program), _read_first(ops).difference(takes), takes, gives)
 
     def _tensor(self, name: str) -> Any:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ..ir import Block, Mesh, Op, Program
-from ..ir.blocks import in_use, renumbered, with_numbers
+from ..ir.blocks import with_numbers, without_unused_blocks
 from ..ir.schedule import BACKWARD, FORWARD, PIPELINE_AXIS, ops_by_range, with_ranges
 from .backend import Array
 from .connections import Message
@@ -53,4 +53,4 @@ def joined_stages(mains: Sequence[Program]) -> Program:
                 ops |= {} if key in earlier else {op if key in ops else key: op}
     variables = {name: var for main in mains for name, var in main.vars.items()}
     top = replace(mains[0].blocks[0], vars=variables, ops=tuple(ops.values()))
-    return Program(renumbered(in_use([top, *blocks])), mains[0].extra)
+    return without_unused_blocks(Program((top, *blocks), mains[0].extra))

@@ -4,13 +4,12 @@ Each share reports its sums and counts. The few ops that lead from those to the 
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ..analysis.batch_facts import BatchSizes, MaskedOrder, Pool, Rows
-from ..analysis.liveness import slice_between
+from ..analysis.liveness import slice_between, subprogram
 from ..analysis.loss import Loss, loss_of
 from ..ir import Program
 from .backend import Array, paddle
@@ -78,8 +77,5 @@ class WholeLoss:
     def _load(self, name: str) -> tuple[Any, list[str]]:
         kept, needed = slice_between(self._main, self._loss.head_inputs, [name])
         used = {*needed, *(written for op in kept for written in op.writes)}
-        variables = {
-            each: self._main.vars[each].replace(persistable=False, is_parameter=False) for each in sorted(used)
-        }
-        block = replace(self._main.blocks[0], vars=variables, ops=tuple(reversed(kept)))
-        return self._device.load(Program((block,), self._main.extra)), sorted(needed)
+        variables = {each: self._main.vars[each].as_temporary() for each in sorted(used)}
+        return self._device.load(subprogram(self._main, [*reversed(kept)], variables, used)), sorted(needed)

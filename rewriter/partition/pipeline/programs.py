@@ -4,18 +4,15 @@ A transfer is a broadcast within the pair of neighbouring stages. That needs no 
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import replace
 from functools import cached_property
 
 from ... import ops as table
-from ...analysis.liveness import names_used, with_inner_ops
+from ...analysis.liveness import subprogram
 from ...analysis.shapes import is_open
 from ...analysis.sizes import Sizes
 from ...errors import MeshpassError
 from ...ir import Attr, Mesh, Op, Program, RankMask, Role, Var, VarKind, build, schedule
 from ...ir.attrs import EXPECTED_SHAPES, make_attr
-from ...ir.blocks import in_use, renumbered
 from ...ir.edit import ProgramEdit
 from ...ir.op import Placement
 from ...ir.schedule import BACKWARD, FORWARD, PIPELINE_AXIS, RANGES, UPDATE
@@ -153,12 +150,4 @@ class StagePrograms:
     def _program(self, ranges: dict[str, list[Op]]) -> Program:
         ops = [self._in_range(op, name) for name, listed in ranges.items() for op in listed]
         feeds = (name for name, var in self.edit.vars.items() if var.is_feed)  # every rank takes the whole feed
-        return part_of(self.edit, ops, feeds)
-
-
-def part_of(edit: ProgramEdit, ops: list[Op], also: Iterable[str]) -> Program:
-    """The edit's program with these ops alone, and the variables and blocks that they use."""
-    program = edit.program
-    used = names_used(with_inner_ops(program, ops)).union(also)
-    top = replace(program.blocks[0], vars={n: var for n, var in edit.vars.items() if n in used}, ops=tuple(ops))
-    return Program(renumbered(in_use([top, *program.blocks[1:]])), program.extra)
+        return subprogram(self.edit.program, ops, self.edit.vars, feeds)

@@ -1,16 +1,13 @@
 """Each stage's startup makes only the state that the stage keeps."""
 
-from dataclasses import replace
-
 from ... import ops as table
-from ...analysis.liveness import live_ops
+from ...analysis.liveness import live_ops, subprogram
 from ...analysis.randomness import draws_anew, may_differ
-from ...ir import Layout, Op, ProcessGroup, Program, RankMask, Role, Var
+from ...ir import Layout, Op, ProcessGroup, Program, RankMask, Role
 from ...ir.edit import Edit
 from ...ir.op import Placement
 from ...ops import Trait
 from ..reshard import Resharder
-from .programs import part_of
 
 
 def with_startups(edit: Edit, group: ProcessGroup, mains: list[Program]) -> list[tuple[Program, Program]]:
@@ -36,18 +33,15 @@ def with_startups(edit: Edit, group: ProcessGroup, mains: list[Program]) -> list
                 equal = [each for name in op.writes for each in resharder.in_place(name, first)]
                 ops += edit.startup.signed(equal, "several stages build on this draw", Placement())
         unused = {name: var for name, var in edit.main.vars.items() if name in own and name not in main.vars}
-        programs.append((_declaring(main, unused), _keeping(part_of(edit.startup, ops, own), own)))
+        making = subprogram(startup, ops, edit.startup.vars, own)
+        programs.append((main.with_top(vars=main.vars | unused), _keeping(making, own)))
     return programs
-
-
-def _declaring(program: Program, variables: dict[str, Var]) -> Program:
-    return Program((replace(program.blocks[0], vars=program.vars | variables), *program.blocks[1:]), program.extra)
 
 
 def _keeping(startup: Program, own: set[str]) -> Program:
     """Another stage's state, from which this one's is made, is a temporary here."""
     others = (var for name, var in startup.vars.items() if var.persistable and name not in own)
-    return _declaring(startup, {var.name: var.replace(persistable=False, is_parameter=False) for var in others})
+    return startup.with_top(vars=startup.vars | {var.name: var.as_temporary() for var in others})
 
 
 def _advancing_rng(edit: Edit, op: Op) -> list[Op]:
