@@ -258,3 +258,46 @@ def test_amp_then_stores_folded_and_other_weights_in_half(tmp_path):
     saved = save(nn.Sequential(nn.Conv2D(4, 4, 1), nn.BatchNorm2D(4), nn.Conv2D(4, 4, 1)), IMAGES, tmp_path)
     half = meshpass.apply(meshpass.load(saved), ["fold", "amp:level=o2"]).main
     assert [op.type for op in half.ops].count("cast") == 2  # of the input and of the output
+
+
+def stored(values, dtype="float32"):
+    tensor = paddle.create_parameter([len(values)], dtype, default_initializer=nn.initializer.Constant(0))
+    tensor.set_value(np.array(values, dtype))
+    return tensor
+
+
+@pytest.mark.paddle3
+@pytest.mark.parametrize(
+    ("values", "dtype", "compute", "stays"),
+    [
+        ([0.5, 2.5, -0.5, 1.0], "float32", paddle.round, "round"),
+        ([0.6, 2.4, -0.7, 1.0], "float32", paddle.round, None),
+        ([0.5, 2.0, -0.5, 1.0], "float32", F.hardshrink, "hard_shrink"),
+        ([1.0, 1.0, 0.0, 1.0], "float32", lambda w: paddle.argsort(w, descending=True), "argsort"),
+        ([-1.0, 2.0, 3.0, 4.0], "float32", lambda w: paddle.argmax(paddle.log(w), keepdim=True), "arg_max"),
+        ([-1.0, 2.0, 3.0, -4.0], "float32", lambda w: w / (w * 0) > 0, None),
+        ([2**53 + 1, 1, 2, 3], "int64", lambda w: w.max(keepdim=True), "reduce_max"),
+        ([1, 4, 9, 16], "int64", lambda w: paddle.pow(w, 0.5), "pow"),
+    ],
+)
+def test_constants_fold_only_to_what_paddle_computes(values, dtype, compute, stays, tmp_path):
+    layer = Net(lambda s, x: (s.a(x), compute(s.w)), a=nn.Linear(4, 2), w=stored(values, dtype))
+    layer.eval()
+    paddle.jit.save(layer, str(tmp_path / "model"), [InputSpec(ROWS, "float32", "x")])
+    before = next(path for path in tmp_path.iterdir() if path.suffix in (".pdmodel", ".json"))
+    run("apply", before, "-p", "fold", "-o", after := tmp_path / "after" / before.name)
+    x = np.ones((1, 4), "float32")
+    np.testing.assert_array_equal(outputs(after, x)[1], outputs(before, x)[1])
+    types = {op.type for op in meshpass.load(after).main.ops}
+    assert stays in types if stays else types.isdisjoint({"round", "elementwise_div"})
+
+
+def test_a_double_that_no_attribute_holds_becomes_a_weight(tmp_path):
+    layer = Net(lambda s, x: (s.a(x), paddle.full([2], 1e30, "float64") ** 2), a=nn.Linear(4, 2))
+    assert Folded(layer, ROWS, tmp_path).ops["pow"] == 0
+
+
+@pytest.mark.paddle3
+def test_a_batch_norm_without_scale_and_bias_is_merged(tmp_path):
+    layer = nn.Sequential(nn.Conv2D(4, 4, 1), nn.BatchNorm2D(4, weight_attr=False, bias_attr=False))
+    assert Folded(layer, IMAGES, tmp_path).ops["batch_norm"] == 0

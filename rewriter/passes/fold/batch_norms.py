@@ -115,7 +115,7 @@ def _path(norm: Op, axis: int, values: Values) -> _Path:
             name, axis = op.reads[0], before
         else:
             break
-    raise _StaysError("no convolution or matrix product comes before it")
+    raise _StaysError("no convolution or matrix product with its channels comes right before it")
 
 
 def _bias_slot(op: Op, axis: int, values: Values) -> str | None:

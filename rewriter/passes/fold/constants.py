@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from ... import ops as table
 from ...ir import FLOATS, Op, Var, build
 from ...ir.edit import Edit
@@ -11,7 +13,7 @@ from ...ir.tensor import LazyTensor, in_memory
 from ...ir.variable import ITEM_BYTES, NO_IDENTITY
 from ...ops import Trait
 from ..base import MEGABYTE
-from .values import NotComputedError, Values
+from .values import DisputedError, NotComputedError, Values
 
 _MOST_AT_ONCE = 128 * MEGABYTE  # of the tensors of one subgraph, which are all in memory while it is computed
 _KEPT_IN_MEMORY = MEGABYTE // 16  # a larger result is computed again when it is written
@@ -32,6 +34,9 @@ def fold_constants(edit: Edit) -> None:
             continue
         try:
             results = subgraph.results()
+        except DisputedError:
+            left["Paddle's versions or devices may differ on its ties, NaNs or very large integers"].append(ops[-1])
+            continue
         except NotComputedError:
             left["meshpass cannot compute this form of it"].append(ops[-1])
             continue
@@ -79,7 +84,8 @@ class _Subgraph:
         self._outputs = {
             name: op for op in ops for name in op.writes if not inside.issuperset(self._uses.readers(name))
         }
-        self._weights = {name for op in ops for name in table.values_read(op) if name in values.weights}
+        computing = (op for op in ops if not table.has(op, Trait.CONSTANT))  # full_like takes only a weight's shape
+        self._weights = {name for op in computing for name in table.values_read(op) if name in values.weights}
 
     def obstacle(self) -> str | None:
         if not self._used_outside.isdisjoint(self._weights):
@@ -97,7 +103,7 @@ class _Subgraph:
     def is_stored(self, name: str, value: Array) -> bool:
         """Whether a result becomes a weight. Otherwise an op spells it out, where shapes and readers can see it."""
         dtype = self._uses.vars[name].dtype
-        if self._weights and dtype in FLOATS:
+        if dtype in FLOATS and (self._weights or not _fits_an_attribute(value)):
             return True
         return not (_is_uniform(value) or (value.size <= _MOST_LISTED and dtype in build.LISTED_DTYPES))
 
@@ -140,6 +146,10 @@ def new_weight(edit: Edit, values: Values, hint: str, like: Var, tensor: LazyTen
     var = edit.main.temporary(hint, like, 0, shape=tensor.shape, **settings)
     edit.tensors[var.name] = tensor
     return var
+
+
+def _fits_an_attribute(value: Array) -> bool:
+    return bool((abs(value[np.isfinite(value)]) <= np.finfo(np.float32).max).all())
 
 
 def _is_uniform(value: Array) -> bool:

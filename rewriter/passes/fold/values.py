@@ -12,11 +12,16 @@ from ...ir.numbers import NUMPY_TYPES, Array, rounded
 from ...ops import Trait
 from ...simulate.call import Call, UnsupportedError
 from ...simulate.kernels import kernel_for
+from ...simulate.kernels.agreement import are_ordinary, has_ties
 from .uses import Uses
 
 
 class NotComputedError(Exception):
     """A kernel does not cover an op's form, or its result is not what the program declares."""
+
+
+class DisputedError(NotComputedError):
+    """The result may depend on the version of Paddle, or on the device."""
 
 
 class Values:
@@ -53,6 +58,8 @@ class Values:
         for op in ops:
             found |= {name: self.given(name) for name in op.reads if name not in found and self.is_given(name)}
             found |= self._run(op, found)
+            if not are_ordinary(found[name] for name in (*op.reads, *op.writes) if name in found):
+                raise DisputedError
         return found
 
     def _run(self, op: Op, known: Mapping[str, Array]) -> dict[str, Array]:
@@ -60,8 +67,11 @@ class Values:
         assert function is not None
         try:
             inputs = {slot: [known[name] for name in names] for slot, names in op.inputs.items() if names}
+            call = Call(op, inputs, variables, _no_draws)
             with np.errstate(all="ignore"):
-                results = function(Call(op, inputs, variables, _no_draws))
+                if has_ties(call):
+                    raise DisputedError
+                results = function(call)
         except (UnsupportedError, ValueError, LookupError, TypeError, MemoryError) as error:
             raise NotComputedError from error
         found = {}
@@ -73,6 +83,8 @@ class Values:
                 var, array = variables[name], np.asarray(value)
                 if var.dtype not in NUMPY_TYPES or not table.shapes_agree(array.shape, var.shape):
                     raise NotComputedError
+                if array.dtype.kind == "f" and NUMPY_TYPES[var.dtype].kind != "f":
+                    raise NotComputedError  # as for the square root of integers, which Paddle does not merely truncate
                 found[name] = rounded(array.astype(NUMPY_TYPES[var.dtype], copy=False), var.dtype)
         return found
 

@@ -57,8 +57,6 @@ def _scale(call: Call) -> Results:
     x, scale, bias = call["X"], number(call, "scale", 1.0, "ScaleTensor"), call.attr("bias", 0.0)
     if x.dtype.kind in "iu":
         scale, bias = int(scale), int(bias)
-    if not bias:
-        return {"Out": x * scale}
     return {"Out": x * scale + bias if call.attr("bias_after_scale", True) else (x + bias) * scale}
 
 
