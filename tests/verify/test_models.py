@@ -238,3 +238,35 @@ def test_bad_arguments_are_refused(model, tmp_path):
     assert "has the shape [1, 8, 8, 3]" in refusal("verify", model, model, "--feeds", tmp_path / "shape.npz")
     assert "--launch is for training" in refusal("verify", model, model, "--launch")
     assert "two programs of one kind" in refusal("verify", model, "example:mlp")
+
+
+def normalised(x, slope=0.1):
+    norm = nn.BatchNorm(4, is_test=True, use_global_stats=True)
+    return nn.functional.leaky_relu(norm(nn.Conv2D(3, 4, 3)(x)), slope)
+
+
+def test_small_faults_are_found_after_fold_and_amp_in_one_step(tmp_path):
+    def half(name, forward, change=None):
+        statistics = {"batch_norm_0.w_0": lambda w: w * 1.37} | (change or {})
+        source = save(tmp_path / name, forward, IMAGE, statistics)
+        return source, rewritten(source, tmp_path / f"{name}_half", "fold", "amp:level=o2")
+
+    right, edited = half("a", normalised)
+    assert verdict(right, edited)["verdict"] == verdict(edited, right)["verdict"] == "equal"
+    _, other_slope = half("slope", lambda x: normalised(x, 0.102))
+    assert verdict(right, other_slope)["mismatch"]["when"].endswith("without rounding")
+    _, other_weight = half("weight", normalised, {"conv2d_0.w_0": lambda w: w * 1.01})
+    assert "is not what fold makes of" in verdict(right, other_weight)["reason"]
+
+
+def test_half_precision_never_passes_beyond_its_limit(tmp_path):
+    """The difference of close values amplifies rounding."""
+
+    def difference(x):
+        layer = nn.Linear(8, 6)
+        return paddle.subtract(layer(x + 60), layer(x * 0 + 60))
+
+    a = save(tmp_path / "a", difference, ROWS)
+    found = verdict(a, rewritten(a, tmp_path, "amp"))
+    assert 0.02 < found["outputs"][0]["error"] < 0.05
+    assert "past the limit of 0.02" in found["reason"]

@@ -29,7 +29,7 @@ def are_models(first: Program, second: Program) -> bool:
     if is_training(first) != is_training(second):
         raise MeshpassError(
             "one of the two programs has a backward pass, and verify needs two programs of one kind. "
-            "Write an inference model with cut first, and verify further passes against that"
+            "Cut the training program without --verify, and verify further passes against that cut"
         )
     return not is_training(first)
 

@@ -106,17 +106,19 @@ class ModelComparison:
 
     def _is_noise(self, pair: Pair, error: float, batch: Batch, manner: Manner, expected: Values) -> bool:
         """Some models amplify rounding. Noise of that size then moves the first model as far from itself."""
-        passes = error <= CEILINGS[manner.precision]
-        if manner.rounds and not passes:  # whatever the cause, half precision does not give these outputs
+        is_small = error <= CEILINGS[manner.precision]
+        if manner.rounds and not is_small:  # whatever the cause, half precision does not give these outputs
             return False
+        passes = is_small and not manner.rounds  # the noise of half precision is as large as a real fault
         for seed in range(NOISY_RUNS):
             moved = self._error(pair, self.sides.run_noisy(batch, manner, seed)[pair.a], expected)
             if error <= NOISE_MARGIN * moved and passes:
-                self.verdict.note(f"{pair.b} is past the limit, and passed as rounding does the like to {self.a.title}")
+                self.verdict.note(f"{pair.b} is past the limit, but within what rounding does to {self.a.title}")
                 return True
             if error <= NOISE_MARGIN * moved:
                 self.verdict.cannot_tell(
-                    f"{pair.b} differs, but rounding alone changes it as much in {self.a.title}. {_WAY_OUT}"
+                    f"{pair.b} differs by {error:.3g}, past the limit of {manner.limit:g}, but rounding alone changes "
+                    f"it about as much in {self.a.title}. {_WAY_OUT}"
                 )
                 return True
         return False
@@ -152,3 +154,11 @@ class ModelComparison:
                     f"the outputs agree, but the two have other values for {name}, and these inputs do not show "
                     "that. Give inputs that depend on it, with `verify --feeds`"
                 )
+        if manner.rounds:  # no run was exact, so a small change to a merged weight would pass as rounding
+            for full, half in ((self.a, self.b), (self.b, self.a)):
+                merged = half.tensors.keys() - full.tensors.keys()
+                for name in changed_weights(full.folded, half, sorted(merged & full.folded.tensors.keys())):
+                    self.verdict.cannot_tell(
+                        f"the outputs agree within the limit of {self.verdict.precision}, but {name} in {half.title} "
+                        f"is not what fold makes of {full.title}. Verify the model as it was before amp"
+                    )

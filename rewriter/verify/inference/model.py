@@ -8,11 +8,14 @@ from ...analysis.dataflow import flow_of
 from ...analysis.interface import feed_names, fetch_names
 from ...analysis.liveness import names_read, with_inner_ops
 from ...analysis.randomness import draws_anew
+from ...driver import rewrite
+from ...errors import MeshpassError
 from ...ir import Op, Program, Var, VarKind
 from ...ir.job import Job
 from ...ir.numbers import Array
 from ...ir.tensor import LazyTensor
 from ...ops import Trait
+from ...passes.fold import Fold
 from ...simulate.samples import feed_variables
 from ...simulate.single import Values, ops_for
 
@@ -21,7 +24,7 @@ class Model:
     """`title` names it in messages. `source` is the program from which its file was just written, if any."""
 
     def __init__(self, title: str, job: Job, source: Program | None = None) -> None:
-        self.title, self.program, self._saved = title, job.main, job.weights
+        self.title, self.program, self._job = title, job.main, job
         self.vars, self.flow = job.main.vars, flow_of(job.main)
         listed = feed_names(job.main)
         if not table.having(job.main.ops, Trait.FEED):  # such a file need not mark its feeds
@@ -62,7 +65,15 @@ class Model:
 
     @cached_property
     def tensors(self) -> Mapping[str, LazyTensor]:
-        return {} if self._saved is None else self._saved.tensors()
+        return {} if self._job.weights is None else self._job.weights.tensors()
+
+    @cached_property
+    def folded(self) -> "Model":
+        """What `fold` makes of it, or else itself."""
+        try:
+            return Model(self.title, rewrite(self._job, [Fold()]))
+        except MeshpassError:
+            return self
 
     def behind(self, names: Collection[str]) -> list[Op]:
         """The ops on which these tensors depend, with those of their sub-blocks."""

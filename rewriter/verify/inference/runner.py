@@ -66,5 +66,21 @@ def rounded_alike(a: Runner, b: Runner) -> tuple[Values, Values] | None:
     return changed
 
 
+def before_rounding(half: Runner, full: Runner) -> Values | None:
+    """For each half weight of one model, its fp32 namesake in the other or in its fold, if each rounds to it.
+
+    This does not trust the fold: it only supplies the digits that were rounded off, and the unfolded model is run.
+    """
+    restored: Values = {}
+    for name, dtype in ((name, var.dtype) for name, var in half.state.items() if var.dtype in HALF):
+        source = full.model if name in full.model.tensors else full.model.folded
+        if name not in source.tensors or source.tensors[name].dtype != DType.FLOAT32:
+            return None
+        restored[name] = source.weight(name)
+        if not np.array_equal(rounded(restored[name], dtype), half.model.weight(name)):
+            return None
+    return restored
+
+
 def _digest(value: Array) -> bytes:
     return hashlib.sha256(np.ascontiguousarray(value).data).digest()

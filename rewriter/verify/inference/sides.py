@@ -23,7 +23,7 @@ from .limits import LIMITS
 from .model import Model
 from .pairing import Pair
 from .result import ModelVerdict
-from .runner import Runner, rounded_alike
+from .runner import Runner, before_rounding, rounded_alike
 
 
 class UndecidedError(Exception):
@@ -84,10 +84,15 @@ class Sides:
         if half is None:
             return [Manner(DType.FLOAT32)]
         real = Manner(half, f" in {dtype_name(half)}")
-        if (weights := rounded_alike(a, b)) is not None:
+        weights = rounded_alike(a, b)
+        if weights is None and (restored := before_rounding(b, a)):
+            weights = {}, restored
+        if weights is None and (restored := before_rounding(a, b)):
+            weights = restored, {}
+        if weights is not None:
             return [Manner(DType.FLOAT32, " without rounding", weights), real]
         self._verdict.note(
-            f"some {dtype_name(half)} weights are not the other model's weights rounded, as after a fold, so only a "
+            f"some {dtype_name(half)} weights are not the other model's weights rounded, so only a "
             f"difference past the limit of {dtype_name(half)} shows"
         )
         return [real]
