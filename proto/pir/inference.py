@@ -2,11 +2,11 @@
 
 from meshpass.errors import MeshpassError
 from meshpass.ir import Op, Role, Var, VarKind, make_op
-from meshpass.ir.attrs import PADDLE3_ONLY
+from meshpass.ir.attrs import FROM_PADDLE3, PADDLE3_ONLY
 
 from .graph import PirOp
 from .state import FETCH
-from .table import NOT_IN_PADDLE2, translation_of
+from .table import DIFFERENT_AT_TIES, NOT_IN_PADDLE2, TRANSLATIONS, translation_of
 
 FEED = "feed"
 _MORE_SLOTS = {"repeat_interleave": ["RepeatsTensor"]}  # for which PIR has another op
@@ -29,9 +29,14 @@ def inference_ops(variables: dict[str, Var], ops: dict[PirOp, Op], fetches: list
 
 def _loadable(node: PirOp, op: Op) -> Op:
     """paddle.jit.load makes each op's gradient op, for which even an unused slot must be there."""
-    if (row := translation_of(node.type)) is None:  # a gradient op
+    if translation_of(node.type) is None:  # a gradient op
         return op
-    slots = [slot for rule in row.operands for slot in (rule.slot, rule.list_slot) if slot]
+    rules = (rule for row in TRANSLATIONS.values() if row.type == op.type for rule in row.operands)
+    slots = [slot for rule in rules for slot in (rule.slot, rule.list_slot) if slot]
     unused = {slot: () for slot in slots + _MORE_SLOTS.get(op.type, []) if slot not in op.inputs}
     op = op.replace(inputs=op.inputs | unused)
+    if op.type in ("batch_norm", "layer_norm") and round(op.attr("epsilon", 0), 9) > 0.001:
+        return op.with_attrs({PADDLE3_ONLY: "an epsilon above 0.001"})
+    if op.type in DIFFERENT_AT_TIES:
+        return op.with_attrs({FROM_PADDLE3: True})
     return op.with_attrs({PADDLE3_ONLY: True}) if op.type in NOT_IN_PADDLE2 else op

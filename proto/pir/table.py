@@ -336,6 +336,12 @@ TRANSLATIONS = by_pir_type(
 OPTIMIZERS = frozenset(by_pir_type(_OPTIMIZERS))
 # Paddle 3 registers these as ProgramDesc ops too. Paddle 2.6 lacks them, or has another op of that name.
 NOT_IN_PADDLE2 = frozenset({"swiglu", "rms_norm", "fused_rms_norm_ext", "fused_rms_norm_quant"})
+# What these ProgramDesc ops do in Paddle 2.6, and what they do in Paddle 3.3.
+DIFFERENT_AT_TIES = {
+    "argsort": ("may list equal values in one order", "may use another"),
+    "hard_shrink": ("gives 0 at its threshold", "keeps the value"),
+    "round": ("takes a half away from zero", "takes it to the even number"),
+}
 
 
 def translation_of(op_type: str) -> Translation | None:

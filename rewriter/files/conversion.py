@@ -10,17 +10,43 @@ from ..analysis.interface import feed_names, fetch_names, is_training, stored_va
 from ..analysis.shapes import named
 from ..errors import MeshpassError
 from ..ir import Op, Program, Shape
-from ..ir.attrs import PADDLE3_ONLY
+from ..ir.attrs import FROM_PADDLE3, PADDLE3_ONLY
 from ..ops import Trait
 
 
 def pdmodel_of(program: Program) -> bytes:
-    if lacking := sorted({op.type for op in program.ops if PADDLE3_ONLY in op.attrs}):
+    if lacking := sorted({_named(op) for op in program.ops if PADDLE3_ONLY in op.attrs}):
         raise MeshpassError(
             f"Paddle 2.6 lacks these ops of Paddle 3: {', '.join(lacking)}. "
             "Write a .json file, leave them out with -p cut, or write the model without them"
         )
-    return write_program(program)
+    return write_program(program.map_ops(_unmarked))
+
+
+def _named(op: Op) -> str:
+    setting = op.attr(PADDLE3_ONLY)
+    return f"{op.type} with {setting}" if isinstance(setting, str) else op.type
+
+
+def _unmarked(op: Op) -> Op:
+    if FROM_PADDLE3 not in op.attrs:
+        return op
+    return op.replace(attrs={name: attr for name, attr in op.attrs.items() if name != FROM_PADDLE3})
+
+
+def changes_at_ties(program: Program, *, to_json: bool) -> list[str]:
+    """A note for each type of op that came from one Paddle, and gives other results in the other."""
+    crossing = {op.type: op for op in program.ops if (FROM_PADDLE3 in op.attrs) != to_json}
+    if not crossing:
+        return []
+    from meshpass.proto.pir.table import DIFFERENT_AT_TIES  # the table takes time to build
+
+    return [
+        f"{crossing[op_type]} {old} in Paddle 2.6, and {new} in Paddle 3.3. verify does not see that, "
+        "so compare the two in Paddle if such values occur"
+        for op_type, (old, new) in DIFFERENT_AT_TIES.items()
+        if op_type in crossing
+    ]
 
 
 def json_of(program: Program) -> bytes:

@@ -12,7 +12,7 @@ from ..emit.lowered import Lowered
 from ..errors import MeshpassError
 from ..ir import Program
 from .atomic import durable, staged, staged_together
-from .conversion import json_of, pdmodel_of
+from .conversion import changes_at_ties, json_of, pdmodel_of
 from .load import alike_ranks
 from .locate import MANIFEST, is_pir
 from .manifest import manifest_text, parse_manifest
@@ -37,6 +37,7 @@ def save_job(lowered: Lowered, out: Path, *, force: bool = False, rank: int | No
             files = {out: files[out]}
         _save_files(files, out, force)
         notes = [f"the weights that match are in {next(iter(weights))}"] if weights else []
+        notes += changes_at_ties(job.main, to_json=_kind(out) == _JSON)
         if _kind(out) != _JSON and any(op.origin or op.changes for op in lowered.programs(rank or 0)["startup"].ops):
             advice = "It needs the rewritten startup too: write a folder to get both"
             notes.append(f"{out} holds the main program alone. {advice}")

@@ -185,3 +185,28 @@ def test_both_formats_may_share_weights_that_neither_replaces(suffix, other, tmp
     assert "differs" in run("apply", model, "-p", "fold", "-o", out, "--check", status=1).stderr
     assert f"holds the weights of {model}" in refusal("apply", model, "-p", "fold", "-o", out, "--force")
     assert (out.read_bytes(), weights.read_bytes()) == (before, source.with_suffix(".pdiparams").read_bytes())
+
+
+def test_an_op_that_the_paddles_compute_differently_is_named(tmp_path):
+    source = model_of(tmp_path / "a.pdmodel", [make_op("round", {"X": "x"}, {"Out": "y"}, Role.FORWARD)])
+    for step, (suffix, is_noted) in enumerate([(".pdmodel", 0), (".json", 1), (".json", 0), (".pdmodel", 1)] * 2):
+        result = run("apply", source, "-o", source := tmp_path / f"{step}{suffix}")
+        assert ("to the even number in Paddle 3.3" in result.stderr) == is_noted
+
+
+def test_an_epsilon_that_paddle_2_does_not_take_is_refused(tmp_path):
+    def normalised(epsilon):
+        norm = make_op("layer_norm", {"X": "x"}, {"Y": "y"}, Role.FORWARD, epsilon=epsilon)
+        return converted(model_of(tmp_path / f"{epsilon}.pdmodel", [norm]), tmp_path / str(epsilon), ".json")
+
+    converted(normalised(0.001), tmp_path, ".pdmodel")
+    assert "layer_norm with an epsilon above 0.001" in refusal("apply", normalised(0.01), "-o", tmp_path / "b.pdmodel")
+
+
+def test_an_assignment_of_a_number_has_the_slot_that_jit_load_needs(tmp_path):
+    region = {name: make_attr(name, (size,), AttrKind.LONGS) for name, size in zip(("axes", "starts"), (1, 0))}
+    region |= {name: make_attr(name, (1,), AttrKind.LONGS) for name in ("ends", "steps", "shape")}
+    values = make_attr("values", (7.0,), AttrKind.SCALARS)
+    op = make_op("set_value", {"Input": "x"}, {"Out": "y"}, Role.FORWARD, dtype=DType.FLOAT32, values=values, **region)
+    out = loadable(model_of(tmp_path / "a.pdmodel", [op]), tmp_path)
+    assert "ValueTensor" in next(op for op in read_program(out.read_bytes()).ops if op.type == "set_value").inputs
