@@ -27,3 +27,13 @@ def browse(browser, tmp_path):
         return browser.run(steps)
 
     return opened
+
+
+@pytest.fixture(scope="session")
+def open_model(tmp_path_factory):
+    """An inference model that leaves the batch and the length of its feed open."""
+    import paddle
+
+    from support.served import save
+
+    return save(tmp_path_factory.mktemp("open") / "a", lambda x: paddle.nn.Linear(8, 16)(x).tanh(), {"x": [-1, -1, 8]})
