@@ -5,12 +5,13 @@ from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import compress, repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import ops as table
 from ..analysis.dataflow import ORDERING
 from ..analysis.memory import Timeline
 from ..analysis.shapes import ops_in_order
+from ..diffing import op_text
 from ..emit.spmd import SpmdProgram
 from ..ir import Op, RankMask, Role
 from ..ir.manifest import Manifest, group_of
@@ -29,6 +30,18 @@ class Traffic:
     collectives: int = 0
     payload_bytes: int = 0  # the tensors' sizes
     sent_bytes: int = 0  # by this rank, if collectives go round the ring
+
+
+class PeakOp(NamedTuple):
+    """The op at a rank's memory peak. It is described and not held, so that the rank's program can be freed."""
+
+    type: str
+    reads: tuple[str, ...]
+    writes: tuple[str, ...]
+    text: str
+
+    def is_like(self, op: Op) -> bool:
+        return (op.type, op.reads, op.writes) == (self.type, self.reads, self.writes)
 
 
 @dataclass(frozen=True)
@@ -50,9 +63,10 @@ class RankCosts:
     stage: int | None  # of a pipeline
     in_flight: int  # the most micro-batches whose activations it holds
     phases: Phases  # their times, if a cluster was given
+    peak_op: PeakOp | None = None  # None if the rank has no ops
 
     def to_json(self) -> dict[str, Any]:
-        unlisted = ("curve", "backward", "phases", *(("stage", "in_flight") if self.stage is None else ()))
+        unlisted = ("curve", "backward", "phases", "peak_op", *(("stage", "in_flight") if self.stage is None else ()))
         return {name: value for name, value in asdict(self).items() if name not in unlisted}
 
 
@@ -149,6 +163,7 @@ class Meter:
             self.stage if self.manifest.stages else None,
             self.in_flight,
             self.clock.phases(rank, masks) if self.clock else {},
+            _peak_op(list(compress(line.ops, line.runs(masks))), total),
         )
 
     def _startup_peak(self, rank: int) -> int | None:
@@ -168,6 +183,13 @@ class Meter:
         traffic.collectives += runs
         traffic.payload_bytes += size * runs
         traffic.sent_bytes += sent * runs
+
+
+def _peak_op(ops: list[Op], alive: list[int]) -> PeakOp | None:
+    if not ops:
+        return None
+    op = ops[alive.index(max(alive))]
+    return PeakOp(op.type, op.reads, op.writes, op_text(op))
 
 
 def _extent(flags: list[bool]) -> tuple[float, float] | None:

@@ -13,7 +13,7 @@ import time
 import pytest
 from websockets.sync.client import connect
 
-DESKTOP, PHONE = (1400, 900), (390, 800)
+DESKTOP = (1400, 900)
 PATIENCE = 120  # seconds, for a machine that is busy with other tests
 
 _RECORD_ERRORS = """() => {

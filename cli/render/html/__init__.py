@@ -10,12 +10,12 @@ from ..report import Report
 from .changes import changes_data
 from .summary import mesh_data, stages_data, summary_data
 
-_SCRIPTS = ("dom.js", "summary.js", "chart.js", "mesh.js", "stages.js", "ops.js", "steps.js", "start.js")
+_SCRIPTS = "dom view search summary chart grid owners mesh stages row ops steps start"
 
 
 def html(report: Report) -> str:
     data = {**summary_data(report), **changes_data(report), "mesh": mesh_data(report), "stages": stages_data(report)}
-    style, script = _asset("report.css"), "\n".join(map(_asset, _SCRIPTS))
+    style, script = _asset("report.css"), "\n".join(_asset(f"{name}.js") for name in _SCRIPTS.split())
     return Template(_asset("page.html")).substitute(
         policy=f"default-src 'none'; base-uri 'none'; form-action 'none'; "
         f"style-src {_digest(style)}; script-src {_digest(script)}",

@@ -2,18 +2,21 @@
 
 import re
 from collections import Counter, defaultdict
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 from meshpass.analysis.source import source_line
 from meshpass.diffing import Change, FieldChange, VariableChange, op_pieces, printable, role_name
+from meshpass.diffing.attributes import value_text, worth_showing
 from meshpass.diffing.comparison import PROGRAMS
 from meshpass.diffing.folding import repeats, variable_groups
+from meshpass.diffing.text import LONGEST_LIST
 from meshpass.diffing.variable_text import facts, variable_text
-from meshpass.ir import Op, Origin, Role, Var
+from meshpass.ir import Attr, Op, Origin, Role, Var
 from meshpass.ir.attrs import PASS
 
 from ..report import Report
+from .peaks import own_kind, peaks
 
 _PLAIN, _TYPE, _EDITED = " ", "t", "e"
 _STYLES = {"plain": _PLAIN, "type": _TYPE, "new": _EDITED}
@@ -26,8 +29,11 @@ def changes_data(report: Report) -> dict[str, Any]:
     groups = {change.op: index for index, group in enumerate(repeats(changes).values()) for change in group}
     origins = {origin: at for at, origin in enumerate(dict.fromkeys(o for each in changes for o in each.origins))}
     sources: dict[str, int] = {}
+    lists: dict[str, int] = {}
+    at_peak = peaks(report)
+    peak_rows = {peak.row for peak in at_peak.values()}
 
-    def row(change: Change) -> dict[str, Any]:
+    def row(at: int, change: Change) -> dict[str, Any]:
         # An op that a pass made may have copied a call stack, but no line of the model made it.
         source = None if change.op.origin else source_line(change.op)
         entry: dict[str, Any] = {
@@ -37,31 +43,62 @@ def changes_data(report: Report) -> dict[str, Any]:
             "role": role_name(change.op.role & ~Role.LOSS),
             "depth": change.depth or None,
             "source": sources.setdefault(source, len(sources)) if source else None,
-            **_sides(change),
         }
+        if change.kind != "hidden" or at in peak_rows:
+            entry |= _sides(change)
+            entry["lists"] = {
+                side: [lists.setdefault(text, len(lists)) for text in texts]
+                for side, op in _ops(change).items()
+                if (texts := _long_lists(op, change.edits))
+            } or None
         if change.is_change:
             entry |= {"group": groups[change.op], "why": [origins[origin] for origin in change.origins]}
             entry["unexplained"] = any(cause.origin is None for cause in change.causes) or None
         return {key: value for key, value in entry.items() if value is not None}
 
-    ops = [row(change) for change in diff.ops]
+    ops = [row(at, change) for at, change in enumerate(diff.ops)]
     variables = [
         _variable(change, index) for index, group in enumerate(variable_groups(diff.variables)) for change in group
     ]
     return {
         "rows": ops + variables,
         "sources": [printable(source) for source in sources],
+        "lists": [printable(text) for text in lists],
+        "peaks": [
+            {"side": side, "type": printable(op.type), "text": op.text, "rank": rank, "listed": listed, "row": at}
+            for side, (op, rank, listed, at) in at_peak.items()
+        ],
         "origins": [{"pass": printable(name), "reason": printable(reason)} for name, reason in origins],
         "steps": _steps(report, origins),
     }
 
 
+def _ops(change: Change) -> dict[str, Op]:
+    if change.before is None:
+        return {"left" if own_kind(change) == "removed" else "right": change.op}
+    return {"left": change.before, "right": change.op}
+
+
+def _long_lists(op: Op, edits: tuple[FieldChange, ...]) -> list[str]:
+    """In full, the lists that the op's line cuts short. Fields with the same list share it."""
+    slots = chain(op.inputs.items(), op.outputs.items())
+    fields = [(slot, ", ".join(names)) for slot, names in slots if len(names) > LONGEST_LIST]
+    edited = {edit.name for edit in edits if edit.part == "attribute"}
+    for name, attr in op.attrs.items():
+        is_long = isinstance(attr.value, tuple) and len(attr.value) > LONGEST_LIST
+        if is_long and (name in edited or worth_showing(attr, op)):
+            items = (value_text(Attr(name, attr.kind, (item,)))[1:-1] for item in attr.value)
+            fields.append((name, ", ".join(items)))
+    names_of = defaultdict[str, list[str]](list)
+    for name, text in fields:
+        names_of[text].append(name)
+    return [f"{', '.join(names)}: {text}" for text, names in names_of.items()]
+
+
 def _sides(change: Change) -> dict[str, list[str]]:
     op, before = change.op, change.before
-    if change.kind == "hidden":
-        return {}
     if before is None:
-        return {"left" if change.kind == "removed" else "right": _code(op)}
+        return {side: _code(op) for side in _ops(change)}
     left, right = _code(before, op, change.edits), _code(op, before, change.edits)
     return {"both": left} if left == right else {"left": left, "right": right}
 

@@ -38,6 +38,30 @@ function grouped(items, keyOf) {
   return groups;
 }
 
+// The keyboard's focus stays at that place.
+function replace(node, nodes) {
+  const hadFocus = node === document.activeElement;
+  node.replaceWith(...nodes);
+  if (!hadFocus) return;
+  if (nodes[0].tabIndex < 0) nodes[0].tabIndex = -1;
+  nodes[0].focus({ preventScroll: true });
+}
+
+// Tab stops at one of the group's buttons, and the arrow keys move among them.
+function oneTabStop(group, columns = 1) {
+  const buttons = () => [...group.querySelectorAll("button")];
+  const stopAt = (stop) => buttons().forEach((node) => (node.tabIndex = node === stop ? 0 : -1));
+  stopAt(buttons()[0]);
+  group.addEventListener("focusin", (event) => stopAt(event.target));
+  group.addEventListener("keydown", (event) => {
+    const step = { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -columns, ArrowDown: columns }[event.key];
+    if (!step || event.altKey || event.metaKey) return;
+    event.preventDefault();
+    buttons()[buttons().indexOf(event.target) + step]?.focus();
+  });
+  return group;
+}
+
 // Builds a page of nodes now, and the next when the reader gets there.
 function lazily(items, build, page, from = 0) {
   const nodes = items.slice(from, from + page).map(build);
@@ -46,7 +70,7 @@ function lazily(items, build, page, from = 0) {
     const watcher = new IntersectionObserver((seen) => seen.some((each) => each.isIntersecting) && more.click());
     const extend = () => {
       watcher.disconnect();
-      more.replaceWith(...lazily(items, build, page, from + page));
+      replace(more, lazily(items, build, page, from + page));
     };
     const more = button("gap more", extend, `${number(left)} more`);
     watcher.observe(more);

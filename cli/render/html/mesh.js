@@ -4,19 +4,12 @@ const MEMORY = data.mesh?.kinds;
 const ELSEWHERE = "owned by other ranks";
 const MOST_CARDS = 16; // more ranks are drawn as squares, shaded by their peak
 
-const rankCount = () => data.mesh.axes.reduce((count, axis) => count * axis.size, 1);
 const ringsOf = (rank) =>
   data.mesh.rings
     .map(({ id, groups }) => ({ id, group: groups.find((group) => group.includes(rank)) }))
     .filter((ring) => ring.group);
 
-function positions(rank) {
-  let stride = rankCount();
-  return data.mesh.axes.map(({ size }) => Math.floor(rank / (stride /= size)) % size);
-}
-
 const placeText = (rank) => positions(rank).map((at, axis) => `${data.mesh.axes[axis].name} ${at}`).join(", ");
-const ranksText = (ranks) => (ranks.length > 4 ? [ranks[0], ranks[1], "\u2026", ranks.at(-1)] : ranks).join(", ");
 
 function showMesh() {
   const { axes, costs } = data.mesh;
@@ -34,15 +27,16 @@ function showMesh() {
     });
   const cells = ranks.map((rank) => {
     const memory = costs[rank]?.memory;
-    const cell = button(asCards ? "rank" : "square", () => pick(rank));
+    const cell = button(asCards ? "rank" : "square", () => changeView({ rank: String(rank) }));
     if (asCards) {
       cell.append(el("span", "line", el("b", "", `rank ${rank}`), el("span", "faint", placeText(rank))));
       if (memory) cell.append(el("span", "bar", ...bar(memory)), el("span", "faint", `peak ${memory.peak[1]}`));
-    } else cell.style.setProperty("--full", `${memory ? 15 + (55 * memory.peak[0]) / fullest : 0}%`);
+    } else cell.style.setProperty("--full", `${memory ? 10 + (30 * memory.peak[0]) / fullest : 0}%`);
     return titled(cell, `rank ${rank}: ${placeText(rank)}${memory ? `, peak ${memory.peak[1]}` : ""}`);
   });
 
-  function pick(rank) {
+  function showPicked() {
+    const rank = ranks.find((each) => String(each) === view.rank) ?? data.rank;
     const peers = new Set(ringsOf(rank).flatMap((ring) => ring.group));
     cells.forEach((cell, other) => {
       press(cell, other === rank);
@@ -52,17 +46,23 @@ function showMesh() {
     showTensors(rank);
   }
 
-  // A row of the grid is a whole number of groups of the last axis, where they fit.
-  const last = axes.at(-1)?.size ?? 1;
-  const room = asCards ? 4 : 2 ** Math.ceil(Math.log2(Math.max(16, Math.sqrt(ranks.length * 2))));
-  const columns = last > room ? room : last > 1 && ranks.length <= room ? last : last * Math.floor(room / last);
-  const grid = el("div", asCards ? "cards" : "squares");
-  grid.style.gridTemplateColumns = `repeat(${Math.min(columns, ranks.length)}, minmax(0, 1fr))`;
-  cells.forEach((cell) => grid.append(cell));
-  const hint = `${asCards ? "" : "Stronger colour is more memory. "}Marked ranks share a ring with the one you pick.`;
+  const grid = asCards ? cardGrid(cells) : labelledGrid(cells);
+  const hint = `${asCards ? "" : "Stronger colour is more memory. "}${asCards ? "Dashed" : "Underlined"} ranks share a ring with the one you pick.`;
   byId("ranks").append(grid, ranks.length > 1 ? el("p", "faint", hint) : "");
   byId("mesh-legend").append([counted(ranks.length, "rank"), ...axes.map(({ name, size }) => `${name}=${size}`)].join(" \u00b7 "));
-  pick(data.rank);
+  watch(["rank"], showPicked);
+  byId("tensor").hidden = !data.mesh.tensors.length;
+  bindBox(byId("tensor"), "tensor");
+  watch(["tensor"], () => showOwners(cells));
+}
+
+// A row is a whole number of groups of the last axis, where they fit.
+function cardGrid(cells) {
+  const last = data.mesh.axes.at(-1)?.size ?? 1;
+  const columns = last > 4 ? 4 : last > 1 && cells.length <= 4 ? last : last * Math.floor(4 / last);
+  const grid = el("div", "cards", ...cells);
+  grid.style.setProperty("--columns", Math.min(columns, cells.length));
+  return oneTabStop(grid, columns);
 }
 
 const fact = (name, value, classes = "") => el("div", "line", el("span", classes, name), el("span", "faint", value));
@@ -73,11 +73,11 @@ function showRank(rank) {
     const ends = [positions(group[0]), positions(group.at(-1))];
     const along = data.mesh.axes.filter((_, axis) => ends[0][axis] !== ends[1][axis]).map((axis) => axis.name);
     const [collectives, sent] = costs?.rings[id] ?? [];
-    const line = fact(`ring ${id} (${along.join(", ")}): ${ranksText(group)}`, sent && `sends ${sent}`);
+    const line = fact(`ring ${id} (${along.join(", ")}): ${listText(group)}`, sent && `sends ${sent}`);
     return titled(line, counted(group.length, "rank") + (sent ? `, ${counted(collectives, "collective")} an update` : ""));
   });
   const memory = costs ? MEMORY.map((kind) => fact(kind, costs.memory[kind][1], `key ${kind}`)) : [];
-  const title = titled(el("h3", "", `Rank ${rank}`), "Each kind of memory is at its own most, so they add up to more than the peak");
+  const title = titled(el("h3", "", `Rank ${rank} `, el("span", "faint", placeText(rank))), "Each kind of memory is at its own most, so they add up to more than the peak");
   byId("rank").replaceChildren(title, ...memory, ...rings);
 }
 

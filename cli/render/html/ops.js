@@ -1,62 +1,27 @@
-// The ops and the variables side by side, filtered and folded.
+// The list of ops or variables, filtered and folded.
 
 const CONTEXT = 1;
 const PAGE = 100;
-const FOLDERS = /^.*?[\\/](?=[^\\/]*:\d)/; // of `path/model.py:12: code`
+const OPS_VIEW = ["tab", "search", "kinds", "pass", "reason", "fold", "peak"];
 const tabs = grouped(data.rows, (row) => row.tab);
-const view = { tab: null, words: [], kinds: new Set(), cause: null, fold: !data.full };
 
 const isChange = (row) => KINDS.includes(row.kind);
-const isFiltered = () => view.words.length > 0 || view.kinds.size > 0 || view.cause !== null;
+const pickedPeak = () => data.peaks.find((peak) => peak.side === view.peak);
 
 function searchText(row) {
   const code = [row.left, row.right, row.both].map((side) => side?.map((piece) => piece.slice(1)).join(""));
+  const lists = Object.values(row.lists ?? {}).flat().map((index) => data.lists[index]);
   const why = (row.why ?? []).map((index) => `${data.origins[index].pass}: ${data.origins[index].reason}`);
-  return [...code, ...why, row.maker, data.sources[row.source]].join("\n").toLowerCase();
+  return [...code, ...lists, ...why, row.maker, data.sources[row.source]].join("\n").toLowerCase();
 }
 
 // Only a search finds unchanged ops.
-function matches(row) {
-  if (row.kind === "hidden" || (view.kinds.size && !view.kinds.has(row.kind))) return false;
-  if (view.cause && !view.cause.fits(row)) return false;
-  if (!view.words.length) return isChange(row);
+function matches(row, { words, kinds, cause }) {
+  if (row.kind === "hidden" || (kinds.length && !kinds.includes(row.kind))) return false;
+  if (cause && !cause.fits(row)) return false;
+  if (!words.length) return isChange(row);
   row.text ??= searchText(row);
-  return view.words.every((word) => row.text.includes(word));
-}
-
-function codeCell(pieces, side, depth) {
-  const piece = (text) => (text[0] === " " ? text.slice(1) : el(text[0] === "t" ? "b" : "mark", "", text.slice(1)));
-  const cell = el("code", pieces ? side : "absent", ...(pieces ?? []).map(piece));
-  if (depth) cell.style.setProperty("--depth", Math.min(depth, 8));
-  return cell;
-}
-
-function rowNode(row, alike = []) {
-  const tag = (pass) => el("span", `tag ${hue(pass)}`, pass);
-  const reasons = (row.why ?? []).map((at) => el("div", "", tag(data.origins[at].pass), data.origins[at].reason));
-  const source = data.sources[row.source];
-  const line = source && titled(el("div", "source", source.replace(FOLDERS, "")), source);
-  const why = el("div", "why", ...reasons, row.maker && tag(row.maker), line);
-  const node = el(
-    "div",
-    `row ${row.kind}`,
-    titled(el("span", "at", el("b", "", MARKS[row.kind]), row.at), row.kind),
-    codeCell(row.left ?? row.both, "left", row.depth),
-    codeCell(row.right ?? row.both, "right", row.depth),
-    why,
-  );
-  if (alike.length > 1) {
-    let repeats = null;
-    const toggle = () => {
-      if (repeats) repeats.remove();
-      repeats = repeats ? null : el("div", "repeats", ...lazily(alike.slice(1), (each) => rowNode(each), PAGE));
-      if (repeats) node.after(repeats);
-      press(times, repeats !== null);
-    };
-    const times = titled(button("times", toggle, `\u00d7${number(alike.length)}`), "Show or hide the others like it");
-    why.prepend(times);
-  }
-  return node;
+  return words.every((word) => row.text.includes(word));
 }
 
 function gapNode(rows) {
@@ -68,18 +33,36 @@ function gapNode(rows) {
     [rows.length - shown.length, "filtered change"],
   ];
   const text = parts.filter(([count]) => count).map(([count, noun]) => counted(count, noun));
-  const gap = button("gap", () => gap.replaceWith(...lazily(shown, (row) => rowNode(row), PAGE)), text.join(", "));
+  const gap = button("gap", () => replace(gap, lazily(shown, (row) => rowNode(row), PAGE)), text.join(", "));
   gap.disabled = !shown.length;
   return gap;
 }
 
-// A function for each line of the list, which builds its node.
-function layOut(rows, found) {
-  const groups = grouped(found, (row) => (view.fold && isChange(row) ? row.group : row));
+// Says which op is at the peak, and why the list would not show it otherwise.
+function peakNode({ side, type, text, rank, listed, row }) {
+  const kind = data.rows[row]?.kind;
+  const sentences = [
+    `The "${side}" curve peaks at ${type}.`,
+    rank !== listed && `That is on rank ${rank}. This list is of rank ${listed},`,
+    rank !== listed && `which ${kind ? "runs the same op" : "does not run this op"}. Use --rank ${rank} for that rank's list.`,
+    kind === "same" && "The op is unchanged.",
+    kind === "hidden" && "The op differs, but the command's filters leave it out of the list.",
+  ];
+  const node = el("div", `peak-op ${side}`, el("p", "", sentences.filter(Boolean).join(" ")));
+  node.append(kind ? rowNode(data.rows[row]) : el("code", "", text));
+  return Object.assign(node, { id: "peak-op", tabIndex: -1 });
+}
+
+// For each line of the list, a function that builds its node. The first page is long enough to reach the peak's op.
+function layOut(rows, found, words, inContext) {
+  const peak = pickedPeak();
+  const target = data.rows[peak?.row];
+  const groups = grouped(found, (row) => (view.fold === "yes" && isChange(row) && row !== target ? row.group : row));
   const leaders = new Map([...groups.values()].map((alike) => [alike[0], alike]));
-  const inContext = view.tab !== "variables" && !isFiltered();
+  if (target) leaders.set(target, []);
   const near = (at) => rows.slice(Math.max(at - CONTEXT, 0), at + CONTEXT + 1).some((row) => leaders.has(row));
-  const lines = [];
+  const peakLine = () => peakNode(peak);
+  const lines = peak && !target ? [peakLine] : [];
   let skipped = [];
   let role = null;
   const endGap = () => {
@@ -91,46 +74,86 @@ function layOut(rows, found) {
     endGap();
     if (row.role !== role) lines.push(() => el("div", "role", row.role));
     role = row.role;
-    lines.push(() => rowNode(row, leaders.get(row)));
+    lines.push(row === target ? peakLine : () => rowNode(row, words, leaders.get(row)));
   });
   endGap();
-  return lines;
+  const first = lines.indexOf(peakLine) + 1;
+  return [...lines.slice(0, first).map((build) => build()), ...lazily(lines, (build) => build(), PAGE, first)];
 }
 
-// With `follow`, it leaves a tab in which nothing matches.
-function showOps(follow = true) {
-  const found = new Map([...tabs].map(([tab, rows]) => [tab, rows.filter(matches)]));
-  if (follow && !found.get(view.tab)?.length) {
-    view.tab = [...found.keys()].find((tab) => found.get(tab).length) ?? view.tab ?? [...tabs.keys()][0];
-  }
+function pickedFilter({ search, pass, reason, kinds }) {
+  const picked = KINDS.filter((kind) => kinds.split(",").includes(kind));
+  return { words: wordsOf(search), kinds: picked, cause: causes.find((cause) => cause.pass === pass && cause.reason === reason) };
+}
+
+// The picked tab, or else the first in which something matches.
+function tabWithMatches(wanted) {
+  const filter = pickedFilter(wanted);
+  const names = [...tabs.keys()];
+  return [wanted.tab, ...names].find((tab) => tabs.get(tab)?.some((row) => matches(row, filter))) ?? names[0];
+}
+
+function showOps() {
+  const filter = pickedFilter(view);
+  const isFiltered = Boolean(filter.words.length || filter.kinds.length || filter.cause);
+  const found = new Map([...tabs].map(([tab, rows]) => [tab, rows.filter((row) => matches(row, filter))]));
+  const tab = tabs.has(view.tab) ? view.tab : tabWithMatches(view);
   for (const node of byId("tabs").children) {
-    press(node, node.value === view.tab);
+    press(node, node.value === tab);
     node.lastChild.textContent = number(found.get(node.value).length);
   }
-  for (const node of byId("kinds").children) press(node, view.kinds.has(node.value));
-  press(byId("fold"), view.fold);
-  byId("filter").hidden = !view.cause;
-  byId("filter").textContent = view.cause ? `${view.cause.title} \u00d7` : "";
-  const own = found.get(view.tab) ?? [];
+  for (const node of byId("kinds").children) press(node, filter.kinds.includes(node.value));
+  for (const cause of causes) if (cause.node) press(cause.node, cause === filter.cause);
+  press(byId("fold"), view.fold === "yes");
+  byId("filter").hidden = !filter.cause;
+  byId("filter").textContent = filter.cause ? `${filter.cause.title} \u00d7` : "";
+  const own = found.get(tab) ?? [];
   const distinct = new Set(own.map((row) => row.group ?? row)).size;
   byId("matches").textContent = !own.length
-    ? `nothing ${isFiltered() ? "matches" : "differs"}`
-    : view.fold ? `${number(own.length)} folded into ${number(distinct)}` : "";
-  byId("rows").replaceChildren(...lazily(layOut(tabs.get(view.tab) ?? [], own), (build) => build(), PAGE));
+    ? `nothing ${isFiltered ? "matches" : "differs"}`
+    : view.fold === "yes" ? `${number(own.length)} folded into ${number(distinct)}` : "";
+  byId("rows").replaceChildren(...layOut(tabs.get(tab) ?? [], own, filter.words, tab !== "variables" && !isFiltered));
   if (byId("ops").getBoundingClientRect().top < 0) byId("ops").scrollIntoView();
 }
 
+// A new filter leaves a tab in which nothing matches.
+function filterOps(changes, box) {
+  const tab = view.tab && tabWithMatches({ ...view, ...changes });
+  changeView({ ...changes, tab, peak: "" }, box);
+}
+
+function goToOps() {
+  const node = byId("peak-op") ?? byId("ops");
+  node.scrollIntoView({ block: node.id === "ops" ? "start" : "center" });
+  node.focus({ preventScroll: true });
+}
+
+function goToPeak(side) {
+  changeView({ tab: "main", search: "", kinds: "", pass: "", reason: "", peak: side });
+  goToOps();
+}
+
 function setUpOps() {
-  const then = (change, follow) => () => {
-    change();
-    showOps(follow);
-  };
   const add = (id, value, ...rest) => byId(id).append(Object.assign(button(...rest), { value }));
-  for (const tab of tabs.keys()) add("tabs", tab, "", then(() => (view.tab = tab), false), tab, el("small"));
-  for (const kind of KINDS) add("kinds", kind, kind, then(() => view.kinds.delete(kind) || view.kinds.add(kind)), kind);
-  const search = byId("search");
-  search.addEventListener("input", then(() => (view.words = search.value.toLowerCase().split(/\s+/).filter(Boolean))));
-  byId("fold").addEventListener("click", then(() => (view.fold = !view.fold), false));
-  byId("filter").addEventListener("click", () => filterBy(null));
-  showOps();
+  const toggled = (kind) => KINDS.filter((each) => view.kinds.split(",").includes(each) !== (each === kind)).join(",");
+  for (const tab of tabs.keys()) add("tabs", tab, "", () => changeView({ tab, peak: "" }), tab, el("small"));
+  for (const kind of KINDS) add("kinds", kind, kind, () => filterOps({ kinds: toggled(kind) }), kind);
+  byId("fold").addEventListener("click", () => changeView({ fold: view.fold === "yes" ? "no" : "yes" }));
+  byId("filter").addEventListener("click", () => {
+    filterOps({ pass: "", reason: "" });
+    goToOps();
+  });
+  bindBox(byId("search"), "search", filterOps);
+  watch(OPS_VIEW, showOps);
+
+  const goToSearch = () => {
+    byId("ops").scrollIntoView();
+    byId("search").focus({ preventScroll: true });
+  };
+  byId("skip").addEventListener("click", goToSearch);
+  addEventListener("keydown", (event) => {
+    if (event.key !== "/" || event.ctrlKey || event.metaKey || event.target.matches("input")) return;
+    event.preventDefault();
+    goToSearch();
+  });
 }

@@ -1,16 +1,22 @@
 // A card for each pass. Its name and its reasons filter the ops.
 
-function filterBy(cause) {
-  view.cause = cause === view.cause ? null : cause;
-  for (const node of byId("steps").querySelectorAll(".cause")) press(node, node === view.cause?.node);
-  showOps();
-  if (view.cause) byId("ops").scrollIntoView();
-}
+const NO_REASON = "no reason given";
+const causes = [];
 
-function causeButton(classes, title, fits, ...children) {
-  const cause = { title, fits };
-  cause.node = titled(button(`cause ${classes}`, () => filterBy(cause), ...children), `Show only ${title}`);
-  return cause.node;
+// Gives the function that builds the button, since a long list of reasons is built only as it is read.
+function causeButton(pass, reason, fits, ...children) {
+  const cause = { pass, reason, fits, title: reason ? `${pass}: ${reason}` : pass };
+  const isPicked = () => view.pass === pass && view.reason === reason;
+  const toggle = () => {
+    filterOps(isPicked() ? { pass: "", reason: "" } : { pass, reason });
+    if (view.pass) goToOps();
+  };
+  causes.push(cause);
+  return () => {
+    cause.node = titled(button(`cause ${reason ? "reason" : "pass"}`, toggle, ...children), `Show only ${cause.title}`);
+    press(cause.node, isPicked());
+    return cause.node;
+  };
 }
 
 function stepCard({ pass, place, options, counts, reasons }) {
@@ -20,7 +26,7 @@ function stepCard({ pass, place, options, counts, reasons }) {
   const reason = ({ text, count, origins }) => {
     const own = new Set(origins);
     const gives = (row) => row.why?.some((at) => own.has(at));
-    return causeButton("reason", `${name}: ${text}`, gives, el("b", "", number(count)), el("span", "", text));
+    return causeButton(name, text || NO_REASON, gives, el("b", "", number(count)), el("span", "", text));
   };
   const pills = Object.entries(counts).map(([program, kinds]) => {
     const pill = (kind) => kinds[kind] && el("span", `pill ${kind}`, `${number(kinds[kind])} ${kind}`);
@@ -28,13 +34,15 @@ function stepCard({ pass, place, options, counts, reasons }) {
   });
   const none = data.filter ? `no change fits ${data.filter}` : "no op differs";
   const heading = [place && el("i", "", String(place)), el("b", "", name), el("code", "faint", options.join("; "))];
-  return el(
+  const card = el(
     "section",
     `card step ${hue(pass)}`,
-    causeButton("pass", name, fits, ...heading),
+    causeButton(name, "", fits, ...heading)(),
     ...(pills.length ? pills : [el("div", "pills faint", none)]),
-    el("div", "reasons", ...lazily(reasons, reason, 50)),
+    el("div", "reasons", ...lazily(reasons.map(reason), (build) => build(), 50)),
   );
+  card.lastChild.tabIndex = -1; // or the browser stops at it, since it scrolls
+  return oneTabStop(card);
 }
 
 function showSteps() {
