@@ -10,7 +10,7 @@ from typing import Protocol
 
 from meshpass.proto import Decoded, read_program
 
-from ..errors import MeshpassError
+from ..errors import MeshpassError, os_failures
 from ..ir import Mesh, Program
 from ..ir.job import Job
 from ..ir.manifest import Manifest, Source
@@ -104,10 +104,8 @@ class Stored:
         return self.ranks > 1 and tuple(self._digest(path) for path in self._files_of(rank) if path)
 
     def _digest(self, path: Path) -> bytes:
-        try:
+        with os_failures(f"read {path}"):
             status = path.stat()
-        except OSError as error:
-            raise MeshpassError(f"cannot read {path}: {error.strerror}") from error
         if not status.st_ino or (status.st_dev, status.st_ino) not in self._digests:  # some mounts number no files
             self._digests[status.st_dev, status.st_ino] = hashlib.sha256(read_bytes(path)).digest()
         return self._digests[status.st_dev, status.st_ino]

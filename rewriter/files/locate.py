@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from meshpass.proto.near_misses import HEAD_BYTES, near_miss
 
-from ..errors import MeshpassError
+from ..errors import MeshpassError, os_failures
 
 MANIFEST = "meshpass.json"
 STDIN = "-"
@@ -33,7 +33,7 @@ def locate(program: str) -> Located:
         raise MeshpassError("the program's name is empty")
     scheme, colon, name = program.partition(":")
     path = _example(name.strip().lower()) if colon and scheme.lower() == "example" else Path(program)
-    try:
+    with os_failures(f"read {program}"):
         if path.name == MANIFEST and path.is_file():
             return _in_folder(path.parent)
         if path.is_dir():
@@ -43,22 +43,17 @@ def locate(program: str) -> Located:
                 return Located(candidate)
         if is_pir(Path(f"{program}.json")):
             return Located(Path(f"{program}.json"))
-    except OSError as error:
-        raise MeshpassError(f"cannot read {program}: {error.strerror}") from error
     raise MeshpassError(f"{program}: there is no such file, folder or prefix of a .pdmodel or .json program")
 
 
 def read_bytes(path: Path, limit: int = LARGEST_FILE) -> bytes:
     """The whole of a file, a pipe or standard input."""
-    name = name_of(path)
-    if str(path) == STDIN and sys.stdin is None:
+    name, is_stdin = name_of(path), str(path) == STDIN
+    if is_stdin and sys.stdin is None:
         raise MeshpassError(f"cannot read {name}: it is closed")
-    try:
-        with nullcontext(sys.stdin.buffer) if str(path) == STDIN else path.open("rb") as stream:
-            size = 0 if str(path) == STDIN else os.fstat(stream.fileno()).st_size  # 0 for a pipe too
-            data = stream.read(HEAD_BYTES if size > limit else -1 if size else limit + 1)
-    except OSError as error:
-        raise MeshpassError(f"cannot read {name}: {error.strerror}") from error
+    with os_failures(f"read {name}"), nullcontext(sys.stdin.buffer) if is_stdin else path.open("rb") as stream:
+        size = 0 if is_stdin else os.fstat(stream.fileno()).st_size  # 0 for a pipe too
+        data = stream.read(HEAD_BYTES if size > limit else -1 if size else limit + 1)
     if max(size, len(data)) > limit:
         known = near_miss(data) if limit == LARGEST_FILE else None
         raise MeshpassError(f"{name}: {known or f'it is larger than the limit of {limit // 2**20} MiB'}")

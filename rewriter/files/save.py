@@ -9,7 +9,7 @@ from meshpass.proto import program_pieces, read_program, write_program, write_te
 
 from ..emit.lift import require_whole
 from ..emit.lowered import Lowered
-from ..errors import MeshpassError
+from ..errors import MeshpassError, os_failures
 from ..ir import Program
 from .atomic import durable, staged, staged_together
 from .conversion import changes_at_ties, json_of, pdmodel_of
@@ -29,8 +29,6 @@ def save_job(lowered: Lowered, out: Path, *, force: bool = False, rank: int | No
     """Returns what the user should know about the output."""
     require_rank(lowered.ranks, rank)
     job, weights = lowered.job, _weights(lowered, out)
-    if not _is_one_file(out):
-        require_whole(job)
     if _is_one_file(out):
         files = dict(output_files(lowered, out, rank))
         if _shares_weights(lowered, out):
@@ -42,6 +40,7 @@ def save_job(lowered: Lowered, out: Path, *, force: bool = False, rank: int | No
             advice = "It needs the rewritten startup too: write a folder to get both"
             notes.append(f"{out} holds the main program alone. {advice}")
     else:
+        require_whole(job)
         _save_folder(output_files(lowered, out, rank), out, force, has_weights=bool(weights))
         notes = [] if job.has_startup or job.lifted else ["no startup was given, so the one written is empty"]
     caveat = job.weights and job.weights.caveat(job.main, written=bool(weights))
@@ -89,10 +88,8 @@ def _twin(out: Path) -> Path | None:
 def _shares_weights(lowered: Lowered, out: Path) -> bool:
     """Whether the twin's weights are the very ones that `out` needs, as after a plain conversion."""
     content = _weights(lowered, out).get(path := out.with_suffix(SUFFIX))
-    try:
+    with os_failures(f"write {out}"):
         return content is not None and _twin(out) is not None and path.is_file() and holds(path, content)
-    except OSError as error:
-        raise MeshpassError(f"cannot write {out}: {error.strerror}") from error
 
 
 def holds(path: Path, content: Iterable[bytes]) -> bool:
@@ -124,7 +121,7 @@ def require_writable(out: Path, force: bool) -> None:
     """Only an earlier output of the same kind is ever replaced, and nothing that the user put in it."""
     if out.name == MANIFEST:
         raise MeshpassError(f"{MANIFEST} is the name of a job's manifest. Choose another name")
-    try:
+    with os_failures(f"write {out}"):
         if not out.exists() or (out.is_dir() and not _is_one_file(out) and not any(out.iterdir())):
             return
         if _is_one_file(out):
@@ -134,8 +131,6 @@ def require_writable(out: Path, force: bool) -> None:
             raise MeshpassError(f"{out} exists and is not a job folder, so it is never replaced. Choose another name")
         elif lost := [path for path in out.rglob("*") if not _JOB_ENTRY.fullmatch(path.relative_to(out).as_posix())]:
             raise MeshpassError(f"{out} also holds {min(lost)}, which would be lost. Move it, or choose another name")
-    except OSError as error:
-        raise MeshpassError(f"cannot write {out}: {error.strerror}") from error
     if not force:
         raise MeshpassError(f"{out} exists. Add --force to replace it")
 

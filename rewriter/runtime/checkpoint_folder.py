@@ -5,19 +5,19 @@ import os
 import re
 import secrets
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from itertools import accumulate, product
 from pathlib import Path
 from typing import Any, TypedDict
 
 import numpy as np
 
-from ..errors import MeshpassError
+from ..errors import MeshpassError, os_failures
 from ..files.atomic import durable, staged, sync_folder
 from ..ir import Shape
 from .backend import Array
-from .checkpoints import HEADER, require_header
+from .checkpoints import HEADER, reading, require_header
 from .shard_files import Digest, Reader
 from .state_layout import Spans, shape_of
 
@@ -43,7 +43,7 @@ class Draft:
         self.folder, self._index, self._prefix = folder, folder / HEADER, f"meshpass-{secrets.token_hex(8)}-"
         if os.path.lexists(folder) and not folder.is_dir():
             raise MeshpassError(f"{folder} is a file, and a sharded checkpoint is a folder. Choose another name")
-        with writing(folder):
+        with os_failures(f"write {folder}"):
             if os.path.lexists(self._index) and not is_checkpoint(folder):
                 raise MeshpassError(
                     f"{self._index} exists and is not a checkpoint's index, so it is never replaced. "
@@ -71,7 +71,7 @@ class Draft:
         with staged(self._index, require) as new, durable(new) as file:
             file.write(json.dumps(index | {"crc32": _crc32(index)}).encode() + b"\n")
             sync_folder(self.folder)
-        with writing(self.folder):
+        with os_failures(f"write {self.folder}"):
             sync_folder(self.folder)  # or a power cut could bring the earlier index back, without its files
         _remove(self._earlier_files)
 
@@ -131,24 +131,6 @@ def _overlaps(wanted: Sequence[tuple[int, int]], stored: Sequence[tuple[int, int
             shift, their_shift = at - start, their_at - their_start
             found.append((slice(first + shift, last + shift), slice(first + their_shift, last + their_shift)))
     return found
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise MeshpassError(f"cannot write {path}: {error.strerror or error}") from error
-
-
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise MeshpassError(f"cannot read {error.filename or path}: {error.strerror or error}") from error
-    except (ValueError, KeyError, RecursionError) as error:
-        raise MeshpassError(f"{path} is damaged, or is not a checkpoint that Trainer.save wrote: {error}") from error
 
 
 def _crc32(index: Mapping[str, Any]) -> int:

@@ -4,7 +4,8 @@ import json
 import os
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -64,18 +65,24 @@ def for_job(
         raise MeshpassError(f"{path} does not fit this job: {error}") from error
 
 
-def _opened(path: Path) -> tuple[dict[str, Any], dict[str, Array]]:
+@contextmanager
+def reading(path: Path, damage: tuple[type[Exception], ...] = (ValueError, KeyError, RecursionError)) -> Iterator[None]:
+    """For a checkpoint of either form. The errors in `damage` mean that its bytes are wrong."""
     try:
-        with zipfile.ZipFile(path) as archive:
-            header, arrays = json.loads(archive.read(HEADER)), {}
-            for name in archive.namelist():
-                if name != HEADER:
-                    with archive.open(name) as member:
-                        arrays[name.removesuffix(".npy")] = np.lib.format.read_array(member, allow_pickle=False)
+        yield
     except OSError as error:
-        raise MeshpassError(f"cannot read {path}: {error.strerror or error}") from error
-    except _DAMAGE as error:
+        raise MeshpassError(f"cannot read {error.filename or path}: {error.strerror or error}") from error
+    except damage as error:
         raise MeshpassError(f"{path} is damaged, or is not a checkpoint that Trainer.save wrote: {error}") from error
+
+
+def _opened(path: Path) -> tuple[dict[str, Any], dict[str, Array]]:
+    with reading(path, _DAMAGE), zipfile.ZipFile(path) as archive:
+        header, arrays = json.loads(archive.read(HEADER)), {}
+        for name in archive.namelist():
+            if name != HEADER:
+                with archive.open(name) as member:
+                    arrays[name.removesuffix(".npy")] = np.lib.format.read_array(member, allow_pickle=False)
     require_header(path, header)
     return header, arrays
 

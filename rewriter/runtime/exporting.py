@@ -9,7 +9,7 @@ from typing import Any
 from meshpass.proto import read_program
 
 from .. import ops as table
-from ..errors import MeshpassError
+from ..errors import MeshpassError, os_failures
 from ..files.atomic import durable, staged
 from ..ir import Program
 from .backend import core, failures, framework, is_paddle3, paddle, users_frame
@@ -56,10 +56,8 @@ def write_folder(folder: Path, files: Mapping[str, bytes], force: bool) -> None:
 
 
 def require_replaceable(folder: Path, force: bool) -> None:
-    try:
+    with os_failures(f"write {folder}"):
         held = sorted(os.listdir(folder)) if folder.exists() else []
-    except OSError as error:
-        raise MeshpassError(f"cannot write {folder}: {error.strerror}") from error
     if others := [name for name in held if name not in _FILES]:
         raise MeshpassError(f"{folder} holds {others[0]}, which would be lost. Move it, or choose another name")
     if held and not force:

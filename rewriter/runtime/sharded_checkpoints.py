@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import MeshpassError
+from ..errors import MeshpassError, os_failures
 from ..ir import Shape
 from . import checkpoints, shard_files
-from .checkpoint_folder import SHARED_DISK, Assembly, Draft, Shard, StoredTensor, read_index, reading, writing
-from .checkpoints import TrainingProgress
+from .checkpoint_folder import SHARED_DISK, Assembly, Draft, Shard, StoredTensor, read_index
+from .checkpoints import TrainingProgress, reading
 from .connections import Message
 from .peers import Peers, Replies
 from .rank_state import RankState
@@ -63,7 +63,8 @@ class Saving:
 def _write(task: Mapping[str, Any], held: RankState, rank: int) -> Digest | None:
     if not task["declared"]:
         return None
-    with writing(path := _folder_of(task, rank) / task["file"]):
+    path = _folder_of(task, rank) / task["file"]
+    with os_failures(f"write {path}"):
         return shard_files.write(path, task["declared"], lambda key: held.read([key])[key])
 
 
