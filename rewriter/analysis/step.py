@@ -73,6 +73,10 @@ class Step:
         accumulators = {gradient.name for gradient in self.gradients if gradient.accumulated}
         return {op for op in table.having(self.update, Trait.FILLS) if accumulators.issuperset(op.writes)}
 
+    def role_beside(self, op: Op) -> int:
+        """The role of the ops that are inserted to serve this one."""
+        return Role.OPTIMIZE if self.phase[op] is Phase.UPDATE else op.role & ~Role.LOSS
+
     def sized(self, gradient: Gradient) -> Var:
         """The gradient's variable, with the parameter's sizes where the file gives none."""
         var = self.vars[gradient.name]

@@ -14,9 +14,8 @@ def ring_ids(stages: list[Job]) -> dict[ProcessGroup, int]:
     taken = [op.attr("ring_id") for op in ops if "ring_id" in op.attrs]
     first = max([0, *(ring for ring in taken if isinstance(ring, int))]) + 1
     rings = {op.place.ring for op in ops if op.place.ring is not None}
-    keys = {
-        ring: (-ring.stride, -ring.size, ring.channel, ring.among) for ring in rings
-    }  # names may differ for the same ranks
+    # Groups of the same ranks may have different names.
+    keys = {ring: (-ring.stride, -ring.size, ring.channel, ring.among) for ring in rings}
     ids = {key: first + index for index, key in enumerate(sorted(set(keys.values())))}
     return {ring: ids[keys[ring]] for ring in sorted(rings, key=keys.__getitem__)}
 

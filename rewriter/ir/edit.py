@@ -84,7 +84,7 @@ class ProgramEdit:
         self._after[anchor][at:at] = self.signed(ops, reason, anchor.place, predicates)
 
     def append(self, ops: Iterable[Op], reason: str) -> None:
-        self._appended += self.signed(ops, reason, EVERYWHERE)
+        self._appended += self.signed(ops, reason)
 
     def remove(self, op: Op, reason: str) -> None:
         self.removed[op] = Origin(self.pass_name, reason)
@@ -130,7 +130,7 @@ class ProgramEdit:
         return var
 
     def signed(
-        self, ops: Iterable[Op], reason: str, beside: Placement, predicates: Predicates | None = None
+        self, ops: Iterable[Op], reason: str, beside: Placement = EVERYWHERE, predicates: Predicates | None = None
     ) -> list[Op]:
         """New ops as they stand beside an op with this placement."""
         marks, predicates = _marks(self.pass_name, reason), beside.predicates if predicates is None else predicates

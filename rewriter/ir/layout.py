@@ -91,8 +91,3 @@ class Layout(NamedTuple):
 
 
 REPLICATED = Layout()
-
-
-def first_of(group: ProcessGroup) -> Layout:
-    """The layout of a value that each rank draws for itself, and for which the group takes its first rank's."""
-    return Layout(owner=RankMask(group, 0))

@@ -106,7 +106,7 @@ class _Expansion:
         )
         self.ops.ops += [
             make(source.name, result.name, self.role),
-            *self.resharder.in_place(result.name, layout, how=how),
+            *self.resharder.all_reduce(result.name, [self.group], how),
         ]
         return result
 

@@ -192,8 +192,7 @@ class _Sharder:
         return made.name
 
     def _resharder(self, op: Op) -> Resharder:
-        role = Role.OPTIMIZE if self.step.phase[op] is Phase.UPDATE else op.role & ~Role.LOSS
-        return Resharder(self.edit, self.mesh, role)
+        return Resharder(self.edit, self.mesh, self.step.role_beside(op))
 
 
 def _summing(groups: Groups) -> str:

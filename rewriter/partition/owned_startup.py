@@ -1,16 +1,14 @@
 """Under sharding, each rank's startup makes only what the rank keeps."""
 
 from collections import defaultdict
-from itertools import product
 
 from ..analysis.dataflow import flow_of
-from ..analysis.randomness import draws_anew, may_differ
-from ..ir import Op, RankMask, build
-from ..ir.edit import ProgramEdit
-from ..ir.layout import first_of
+from ..analysis.randomness import may_differ
+from ..ir import RankMask, build
 from .buckets import USUAL_BYTES
 from .owners import Owners
 from .parameters import from_owners
+from .random_ops import advancing_rng
 from .reshard import Resharder
 
 
@@ -29,13 +27,12 @@ def mask_initialisers(resharder: Resharder, owners: Owners) -> dict[str, RankMas
             needs[name].update(wanted)
         if mask is not None:
             edit.place(op, mask=mask)
-            if not op.reads and draws_anew(op):
-                _advance_rng(edit, op, mask)
+            skipping = build.masked(advancing_rng(edit, op), mask._replace(others=True))
+            edit.before(op, skipping, "advance the RNG to match the owner rank")
             continue
         everywhere.update(flow.writes[op])
         if may_differ(op) and wanted != {None}:
-            for group, name in product(owners.groups, op.writes):
-                edit.after(op, resharder.in_place(name, first_of(group)), "several owners build on this draw")
+            edit.after(op, resharder.from_first(op.writes, owners.groups), "several owners build on this draw")
     return {name: owner for name, owner in owned.items() if flow.writers(name) and name not in everywhere}
 
 
@@ -45,10 +42,3 @@ def broadcast_initial(resharder: Resharder, owners: Owners, names: list[str]) ->
     for name in names:
         edit.append(resharder.room(edit.vars[name], owners.updates[name]), "room for the owner's values")
     edit.append(from_owners(resharder, owners, names, set(), USUAL_BYTES), "start from the owners' values")
-
-
-def _advance_rng(edit: ProgramEdit, op: Op, mask: RankMask) -> None:
-    """Ranks that call paddle.seed alike and skipped different draws would give two parameters the same values."""
-    unused = {name: edit.temporary(f"{name}.unused", edit.vars[name]).name for name in op.writes}
-    ops = build.masked([op.renamed({}, unused)], mask._replace(others=True))
-    edit.before(op, ops, "advance the RNG to match the owner rank")

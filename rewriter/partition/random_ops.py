@@ -1,14 +1,12 @@
 """Random ops: ranks that hold the same values must draw the same numbers, and ranks that hold shards must not."""
 
-from collections.abc import Sequence
-
 from .. import ops as table
 from ..analysis.propagation import Propagation
 from ..analysis.randomness import draws_anew, shared_seed
 from ..errors import MeshpassError
 from ..ir import Op, ProcessGroup, Role, build
-from ..ir.edit import Edit
-from ..ir.layout import axes_of, first_of
+from ..ir.edit import Edit, ProgramEdit
+from ..ir.layout import axes_of
 from ..ops import Trait
 from .model import ModelPartition
 from .reshard import Resharder
@@ -32,8 +30,18 @@ def agree_on_draws(partition: ModelPartition) -> None:
         elif table.row(op.type).draws or any(propagation.vars[name].persistable for name in op.writes):
             raise MeshpassError(f"{op} keeps random state that ranks cannot share. Give it a seed, or no dropout")
         elif table.is_known(op.type):  # `unknown_ops.py` shares the results of the others
-            shared = _from_first(Resharder(main, partition.mesh, op.role & ~Role.LOSS), main.current(op).writes, groups)
+            shared = Resharder(main, partition.mesh, op.role & ~Role.LOSS).from_first(main.current(op).writes, groups)
             main.after(op, shared, "every rank of the group gets the same draw", first=True)
+
+
+def advancing_rng(startup: ProgramEdit, op: Op) -> list[Op]:
+    """For a rank that skips an initialiser: its draw, if it makes one, into variables that nothing reads.
+
+    Ranks that call paddle.seed alike and skipped different draws would give two parameters the same values.
+    """
+    if op.reads or not draws_anew(op):
+        return []
+    return [op.renamed({}, {name: startup.temporary(f"{name}.unused", startup.vars[name]).name for name in op.writes})]
 
 
 def _require_shards(op: Op, groups: list[ProcessGroup], propagation: Propagation) -> None:
@@ -44,10 +52,6 @@ def _require_shards(op: Op, groups: list[ProcessGroup], propagation: Propagation
                 f"{op} would run whole on each rank of {group.name}, and they cannot agree on its dropout. Choose a "
                 "mesh that divides its key heads, or give it a fixed_seed_offset or no dropout"
             )
-
-
-def _from_first(resharder: Resharder, names: Sequence[str], groups: list[ProcessGroup]) -> list[Op]:
-    return [op for name in names for group in groups for op in resharder.in_place(name, first_of(group))]
 
 
 def _seeds_dropouts(op: Op, propagation: Propagation) -> bool:
@@ -89,7 +93,7 @@ def _shared_counter(edit: Edit, anchor: Op, name: str, same: list[ProcessGroup])
     seed = edit.main.temporary(f"{name}.counter", build.SEED, persistable=True)
     edit.startup.declare(seed)
     first = edit.startup.temporary(f"{name}.first_seed", build.SEED).name
-    shared = _from_first(Resharder(edit.startup, edit.job.mesh, Role.FORWARD), [first], same)
+    shared = Resharder(edit.startup, edit.job.mesh, Role.FORWARD).from_first([first], same)
     ops = [build.draw_seed(first, on_cpu=False), *shared, build.to_host(first, seed.name, Role.FORWARD)]
     edit.startup.append(ops, "a dropout seed for the whole group")
     advance = build.increment(seed.name, Role.FORWARD)

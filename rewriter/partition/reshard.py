@@ -1,5 +1,6 @@
 """The one resharder: the ops that take a value from one layout to another. It builds all of a job's collectives."""
 
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
 from ..analysis.shapes import is_open
@@ -40,6 +41,19 @@ class Resharder:
         if owner is not None and owner != target.owner:
             ops.append(build.broadcast(name, owner, self.role))
         return ops
+
+    def all_reduce(self, name: str, groups: Iterable[ProcessGroup], how: Reduction = Reduction.SUM) -> list[Op]:
+        return self.in_place(name, Layout(partial=frozenset(groups)), how=how)
+
+    def from_first(self, names: Iterable[str], groups: Sequence[ProcessGroup]) -> list[Op]:
+        """For values that each rank has drawn for itself. Each group takes those of its first rank."""
+        return [build.broadcast(name, RankMask(group, 0), self.role) for name in names for group in groups]
+
+    def on_any_rank(self, flag: Var, groups: Sequence[ProcessGroup], hint: str) -> list[Op]:
+        """Sets a boolean on all ranks if one has it set. Collectives do not take booleans."""
+        number = self.edit.temporary(hint, flag, dtype=DType.INT32)
+        across = [op for group in groups for op in self.all_reduce(number.name, [group], Reduction.MAX)]
+        return [build.cast(flag, number, self.role), *across, build.cast(number, flag, self.role)]
 
     def room(self, var: Var, owner: RankMask) -> list[Op]:
         """A rank that lacks the variable needs this before a broadcast can fill it."""
@@ -82,9 +96,8 @@ class Resharder:
         receive, room = [], build.empty(carrier, self.role)
         if is_open(var.shape):
             measured = self.edit.temporary(f"{var.name}.shape", Var("", DType.INT32, (len(var.shape),)))
-            sizes = self.edit.temporary(
-                f"{var.name}.sizes", measured, dtype=DType.INT64
-            )  # the cast puts them on the device
+            # The cast also puts the sizes on the device.
+            sizes = self.edit.temporary(f"{var.name}.sizes", measured, dtype=DType.INT64)
             tell = build.broadcast(sizes.name, owner, self.role)
             send += [build.shape(var.name, measured.name, self.role), build.cast(measured, sizes, self.role), tell]
             receive, room = [build.empty(sizes, self.role), tell], build.empty_of_shape(carrier, sizes.name, self.role)

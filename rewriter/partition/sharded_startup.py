@@ -4,7 +4,7 @@ from .. import ops as table
 from ..analysis.dataflow import flow_of
 from ..analysis.randomness import drawn_values
 from ..ir import Role
-from ..ir.layout import axes_of, first_of
+from ..ir.layout import axes_of
 from ..ops import Trait
 from .model import ModelPartition
 from .reshard import Resharder, shard_of
@@ -36,7 +36,7 @@ def shard_startup(partition: ModelPartition) -> None:
             full = startup.temporary(f"{name}.whole", var)
             renames[name] = full.name
             groups = [mesh.group(axis) for axis in axes_of(mapping) if axis is not None and name in drawn]
-            shared = [op for group in groups for op in resharder.in_place(full.name, first_of(group))]
+            shared = resharder.from_first([full.name], groups)
             startup.after(writers[-1], shared, "all shards come from one random tensor")
             sliced, _ = resharder.copy(full, shard.mapping, name, into=shard)
             startup.after(writers[-1], sliced, "keep this rank's shard")

@@ -3,7 +3,6 @@
 from ..analysis.dataflow import flow_of
 from ..analysis.randomness import drawn_values
 from ..ir import ProcessGroup, RankMask, Role, Var, VarKind, build
-from ..ir.layout import first_of
 from ..ir.mesh import SLICE_AXIS
 from .buckets import USUAL_BYTES, buffer_views, fused, pack
 from .owned_startup import broadcast_initial, mask_initialisers
@@ -40,5 +39,5 @@ def _equalise(resharder: Resharder, state: list[Var], group: ProcessGroup, maker
     views = buffer_views(edit.program)
     for bucket in pack(state, lambda var: var, lambda v: v if v.name in views else makers.get(v.name), USUAL_BYTES):
         name, enclose = fused(edit, bucket, Role.FORWARD)
-        ops = enclose(resharder.in_place(name, first_of(group)))
+        ops = enclose(resharder.from_first([name], [group]))
         edit.append(build.masked(ops, makers.get(bucket[0].name)), f"start equal across {group.name}")

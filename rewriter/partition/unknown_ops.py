@@ -4,12 +4,10 @@ from collections.abc import Sequence
 
 from .. import ops as table
 from ..analysis.liveness import live_ops, with_inner_ops
-from ..analysis.phases import Phase
 from ..analysis.randomness import may_draw
 from ..analysis.step import Step
-from ..ir import Op, ProcessGroup, Program, Role, VarKind, build
+from ..ir import Op, ProcessGroup, Program, VarKind, build
 from ..ir.edit import Edit
-from ..ir.layout import first_of
 from ..ops import Trait
 from .model import ModelPartition
 from .replicas import ReplicaPartition
@@ -76,12 +74,11 @@ class _Agreement:
         if not same_operands:
             self._warn(source, groups)
             return
-        role = Role.OPTIMIZE if self._step.phase[op] is Phase.UPDATE else op.role & ~Role.LOSS
-        current, resharder, ops = main.current(op), Resharder(main, self._edit.job.mesh, role), []
+        current, resharder, ops = main.current(op), Resharder(main, self._edit.job.mesh, self._step.role_beside(op)), []
         written_as = dict(zip(op.writes, current.writes))
         for name in dict.fromkeys(filter(self._step.vars.__contains__, flow.writes[op])):
             if self._can_send(op, name):
-                ops += [each for group in groups for each in resharder.in_place(written_as[name], first_of(group))]
+                ops += resharder.from_first([written_as[name]], groups)
             elif self._step.vars[name].persistable:
                 self._warn(source, groups)
             else:

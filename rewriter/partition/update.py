@@ -11,11 +11,11 @@ from .. import ops as table
 from ..analysis.phases import Phase
 from ..errors import MeshpassError
 from ..ir import DType, Layout, Op, ProcessGroup, RankMask, Role, Var, build
-from ..ir.layout import REPLICATED, Groups, Reduction
+from ..ir.layout import REPLICATED, Groups
 from ..ir.variable import HALF, Identity
 from ..ops import Trait
 from .replicas import ReplicaPartition
-from .update_ops import adds_up, restricted, with_addends
+from .update_ops import adds_up, on_placeholder, restricted, with_addends
 
 ROLE = Role.OPTIMIZE
 _NONE: Groups = frozenset()
@@ -161,7 +161,7 @@ class _Update:
         square, norm, limit, larger, factor = (self.edit.temporary(target + hint, like) for hint in hints)
         ops = [
             build.squared_norm(source, square.name, ROLE),
-            *self.resharder.in_place(square.name, Layout(partial=groups)),
+            *self.resharder.all_reduce(square.name, groups),
             build.sqrt(square.name, norm.name, ROLE),
             build.fill(limit, op.attr("max_norm"), ROLE),
             build.maximum(limit.name, norm.name, larger.name, ROLE),
@@ -205,8 +205,7 @@ class _Update:
             reason = "this rank's partial sum" if own else "this rank has nothing to add"
             self.edit.before(anchor, build.masked([add], mask), reason)
         for group in crossed:
-            ops = self.resharder.in_place(total.name, Layout(partial=frozenset([group])))
-            self._insert(anchor, ops, group, f"sum over {group.name}")
+            self._insert(anchor, self.resharder.all_reduce(total.name, [group]), group, f"sum over {group.name}")
         return total.name
 
     def _by_owner(self, names: Iterable[str], owners: ProcessGroup | None) -> dict[RankMask | None, list[str]]:
@@ -230,11 +229,7 @@ class _Update:
         self.edit.pass_name = self.blame[owners]
         self.edit.remove(op, "each rank zeroes the gradients that it owns")
         for mask, own in self._by_owner(op.inputs["X"], owners).items():
-            ops = []
-            if not own:  # the op insists on a tensor
-                spare = self.edit.temporary(f"{op.outputs['LossScaling'][0]}.spare", Var("", DType.FLOAT32, (1,)))
-                ops, own = [build.fill(spare, 0.0, ROLE)], [spare.name]
-            ops.append(restricted(op, own))
+            ops = [restricted(op, own)] if own else on_placeholder(self.edit, op, f"{op.output('LossScaling')}.spare")
             self.edit.before(op, build.masked(ops, mask), "move the loss scale, and zero this rank's gradients")
 
     def _share_flag(self, op: Op) -> None:
@@ -254,8 +249,5 @@ class _Update:
                 self.edit.before(
                     op, ops, "check this rank's gradients" if own else "this rank has no gradient to check"
                 )
-        number = self.edit.temporary(f"{flag}.int32", found, dtype=DType.INT32)
-        ops = [build.cast(found, number, ROLE)]
-        for group in crossed:
-            ops += self.resharder.in_place(number.name, Layout(partial=frozenset([group])), how=Reduction.MAX)
-        self.edit.after(op, [*ops, build.cast(number, found, ROLE)], "every rank skips the update if one overflows")
+        ops = self.resharder.on_any_rank(found, crossed, f"{flag}.int32")
+        self.edit.after(op, ops, "every rank skips the update if one overflows")

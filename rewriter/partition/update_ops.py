@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from .. import ops as table
 from ..analysis.step import Step
-from ..ir import Op, Var
+from ..ir import DType, Op, Role, Var, build
+from ..ir.edit import ProgramEdit
 from ..ops import Trait
 
 
@@ -23,6 +24,12 @@ def with_addends(op: Op, result: Var, names: Sequence[str]) -> tuple[Op, Var]:
     if table.has(op, Trait.JOINS):
         result = result.replace(shape=tuple(len(names) if size == len(op.reads) else size for size in result.shape))
     return op.replace(inputs={**op.inputs, "X": tuple(names)}), result
+
+
+def on_placeholder(edit: ProgramEdit, op: Op, hint: str) -> list[Op]:
+    """An op of loss scaling, for a rank that has no gradient. The op insists on a tensor."""
+    spare = edit.temporary(hint, Var("", DType.FLOAT32, (1,)))
+    return [build.fill(spare, 0.0, Role.OPTIMIZE), restricted(op, [spare.name])]
 
 
 def restricted(op: Op, names: Sequence[str]) -> Op:

@@ -14,7 +14,6 @@ from ...errors import MeshpassError
 from ...ir import Attr, Mesh, Op, Program, RankMask, Role, Var, VarKind, build, schedule
 from ...ir.attrs import EXPECTED_SHAPES, make_attr
 from ...ir.edit import ProgramEdit
-from ...ir.op import Placement
 from ...ir.schedule import BACKWARD, FORWARD, PIPELINE_AXIS, RANGES, UPDATE
 from ...ops import Trait
 from ..reshard import Resharder
@@ -72,8 +71,8 @@ class StagePrograms:
         sending, receiving = (
             (schedule.SEND, schedule.RECEIVE) if forward else (schedule.SEND_GRADIENTS, schedule.RECEIVE_GRADIENTS)
         )
-        self.ranges[sender][sending] += self.edit.signed(send, f"send to stage {receiver}", Placement())
-        self.ranges[receiver][receiving] += self.edit.signed(receive, f"receive from stage {sender}", Placement())
+        self.ranges[sender][sending] += self.edit.signed(send, f"send to stage {receiver}")
+        self.ranges[receiver][receiving] += self.edit.signed(receive, f"receive from stage {sender}")
 
     def _expected(self, var: Var) -> dict[str, Attr]:
         """A stage's file cannot tell how a size follows from the batch. Its costs need that."""
@@ -124,7 +123,7 @@ class StagePrograms:
         for op in (op for op in backward if not table.has(op, Trait.ORDERING) and not read.isdisjoint(op.writes)):
             raise MeshpassError(f"{op} moves state that the next forward pass reads, so they cannot overlap")
         saves = [build.assign(name, copy, Role.FORWARD) for name, copy in copies.items()]
-        forward += self.edit.signed(saves, "the backward pass needs the state as it is now", Placement())
+        forward += self.edit.signed(saves, "the backward pass needs the state as it is now")
         for position, op in enumerate(backward):
             if copies.keys() & op.reads:
                 backward[position] = self.edit.explained(op.renamed(copies, {}), "reads its own micro-batch's state")

@@ -2,11 +2,11 @@
 
 from ... import ops as table
 from ...analysis.liveness import live_ops, subprogram
-from ...analysis.randomness import draws_anew, may_differ
-from ...ir import Layout, Op, ProcessGroup, Program, RankMask, Role
+from ...analysis.randomness import may_differ
+from ...ir import Op, ProcessGroup, Program, Role
 from ...ir.edit import Edit
-from ...ir.op import Placement
 from ...ops import Trait
+from ..random_ops import advancing_rng
 from ..reshard import Resharder
 
 
@@ -24,14 +24,13 @@ def with_startups(edit: Edit, group: ProcessGroup, mains: list[Program]) -> list
         ops: list[Op] = []
         for op in startup.ops[: max((index + 1 for index, op in enumerate(startup.ops) if op in live), default=0)]:
             if op not in live:
-                ops += _advancing_rng(edit, op) if not op.reads and draws_anew(op) else []
+                ops += edit.startup.signed(advancing_rng(edit.startup, op), "advance the RNG to match the other stages")
                 continue
             ops.append(op)
             stages = [stage for stage, other in enumerate(needed) if op in other]
             if len(stages) > 1 and (may_differ(op) or op.blocks):
-                first = Layout(owner=RankMask(group.of_positions(stages), 0))
-                equal = [each for name in op.writes for each in resharder.in_place(name, first)]
-                ops += edit.startup.signed(equal, "several stages build on this draw", Placement())
+                equal = resharder.from_first(op.writes, [group.of_positions(stages)])
+                ops += edit.startup.signed(equal, "several stages build on this draw")
         unused = {name: var for name, var in edit.main.vars.items() if name in own and name not in main.vars}
         making = subprogram(startup, ops, edit.startup.vars, own)
         programs.append((main.with_top(vars=main.vars | unused), _keeping(making, own)))
@@ -42,9 +41,3 @@ def _keeping(startup: Program, own: set[str]) -> Program:
     """Another stage's state, from which this one's is made, is a temporary here."""
     others = (var for name, var in startup.vars.items() if var.persistable and name not in own)
     return startup.with_top(vars=startup.vars | {var.name: var.as_temporary() for var in others})
-
-
-def _advancing_rng(edit: Edit, op: Op) -> list[Op]:
-    """Stages that call paddle.seed alike and skipped the earlier draws would give their layers the same values."""
-    unused = {name: edit.startup.temporary(f"{name}.unused", edit.startup.vars[name]).name for name in op.writes}
-    return edit.startup.signed([op.renamed({}, unused)], "advance the RNG to match the other stages", Placement())

@@ -1,18 +1,18 @@
 """Each stage's update. Tied gradients are added up first, and the norm and the overflow flag cross all stages."""
 
+from collections.abc import Iterable
+
 from ... import ops as table
 from ...analysis.liveness import with_inner_ops
 from ...analysis.randomness import draws_anew, may_draw
 from ...errors import MeshpassError
-from ...ir import DType, Layout, Mesh, Op, RankMask, Role, Var, VarKind, build
+from ...ir import Layout, Mesh, Op, RankMask, Role, VarKind, build
 from ...ir.edit import ProgramEdit
-from ...ir.layout import Reduction
-from ...ir.op import Placement
 from ...ir.schedule import PIPELINE_AXIS
 from ...ir.variable import Identity
 from ...ops import Trait
 from ..reshard import SENT_DTYPES, Resharder
-from ..update_ops import adds_up, restricted, with_addends
+from ..update_ops import adds_up, on_placeholder, restricted, with_addends
 from .placement import StagePlacement, StageSet, is_list_op
 
 ROLE = Role.OPTIMIZE
@@ -43,7 +43,7 @@ class StageUpdates:
                     self.ops[stage].append(reading)
                 self._agree_on_draws(op, stages)
 
-    def _insert(self, stages: StageSet, ops: list[Op], reason: str, anchor: Op) -> None:
+    def _insert(self, stages: Iterable[int], ops: list[Op], reason: str, anchor: Op) -> None:
         for stage in stages:
             self.ops[stage] += self.edit.signed(ops, reason, anchor.place)
 
@@ -61,7 +61,6 @@ class StageUpdates:
         inner = with_inner_ops(self.edit.program, [op])
         if len(stages) == 1 or not any(draws_anew(each) or may_draw(each) for each in inner):
             return
-        first = Layout(owner=RankMask(self.group.of_positions(stages), 0))
         for var in (self.edit.vars[name] for name in dict.fromkeys(op.writes) if name in self.edit.vars):
             if not (var.persistable or self.step.flow.readers(var.name)):
                 continue
@@ -71,7 +70,7 @@ class StageUpdates:
                     "Draw them in an op of their own, outside any sub-block"
                 )
             reason = f"stages must agree, and {op.type} may draw random numbers"
-            self._insert(stages, self.resharder.in_place(var.name, first), reason, op)
+            self._insert(stages, self.resharder.from_first([var.name], [self.group.of_positions(stages)]), reason, op)
 
     def _add_tied(self, reader: Op, name: str, holders: StageSet) -> None:
         """The stages that keep a weight each have a summand of its gradient, if only one of zeros."""
@@ -84,8 +83,8 @@ class StageUpdates:
             zeros = self.edit.temporary(f"{name}.zeros", var) if var.persistable else var
             ops = [build.fill(zeros, 0.0, Role.BACKWARD)]
             ops += [build.add(name, zeros.name, name, Role.BACKWARD)] if var.persistable else []
-            self.zeros[stage] += self.edit.signed(ops, "this stage adds nothing to the gradient", Placement())
-        total = self.resharder.in_place(name, Layout(partial=frozenset([self.group.of_positions(holders)])))
+            self.zeros[stage] += self.edit.signed(ops, "this stage adds nothing to the gradient")
+        total = self.resharder.all_reduce(name, [self.group.of_positions(holders)])
         self._insert(holders, total, "add up the gradient of a weight that several stages keep", reader)
 
     def _spread(self, reader: Op, name: str, holders: StageSet) -> str:
@@ -107,8 +106,8 @@ class StageUpdates:
         for stage in self.placement.every:
             own = [name for name in op.reads if name in apart and min(inputs[name]) == stage]
             add = build.add_n(own, total.name, ROLE) if own else build.fill(total, 0.0, ROLE)
-            self._insert(frozenset([stage]), [add], "this stage's partial sum", op)
-        across = self.resharder.in_place(total.name, Layout(partial=frozenset([self.group])))
+            self._insert([stage], [add], "this stage's partial sum", op)
+        across = self.resharder.all_reduce(total.name, [self.group])
         self._insert(self.placement.every, across, f"sum over {self.group.name}", op)
         addends = [total.name, *(name for name in op.reads if name not in apart)]
         adding, result = with_addends(op, self.edit.vars[op.writes[0]], addends)
@@ -123,13 +122,8 @@ class StageUpdates:
         for stage in self.placement.every:
             if own := [name for name in names if stage in inputs.get(name, {stage})]:
                 self.ops[stage].append(self.edit.explained(restricted(op, own), "works on this stage's gradients"))
-                continue
-            spare = self.edit.temporary("no_gradient", Var("", DType.FLOAT32, (1,)))  # the op insists on a tensor
-            ops = [build.fill(spare, 0.0, ROLE), restricted(op, [spare.name])]
-            self._insert(frozenset([stage]), ops, "this stage has no gradient", op)
+            else:
+                self._insert([stage], on_placeholder(self.edit, op, "no_gradient"), "this stage has no gradient", op)
         if flag is not None and table.has(op, Trait.UNSCALES):
-            found = self.edit.vars[flag]
-            number = self.edit.temporary(f"{flag}.stages", found, dtype=DType.INT32)
-            across = self.resharder.in_place(number.name, Layout(partial=frozenset([self.group])), how=Reduction.MAX)
-            ops = [build.cast(found, number, ROLE), *across, build.cast(number, found, ROLE)]
+            ops = self.resharder.on_any_rank(self.edit.vars[flag], [self.group], f"{flag}.stages")
             self._insert(self.placement.every, ops, "every stage skips the update if one overflows", op)
