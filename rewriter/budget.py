@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cache
 
 from .analysis.memory import Timeline
-from .analysis.sizes import batched_feeds, require_known
+from .analysis.sizes import open_batch_feeds, require_known
 from .emit.lowered import Lowered
 from .errors import MeshpassError
 from .ir.edit import Edit
@@ -23,7 +23,7 @@ _STEPS = 64  # each try runs the later passes too, so the search is no finer tha
 def fit_budget(recompute: Recompute, budget: int, later: Sequence[Pass], job: Job) -> Edit:
     """Drop more and more until the job fits, in two orders: earliest first, and cheapest for its size first."""
     forward, droppable = recompute.choices(job)
-    if recompute.batch is None and batched_feeds(job.main):
+    if recompute.batch is None and open_batch_feeds(job.main):
         raise MeshpassError("the file leaves the batch size open, so a budget needs batch=N, or --batch N")
 
     def cost(name: str) -> int:

@@ -17,6 +17,10 @@ def whole(var: Var) -> Mapping:
     return (None,) * len(var.shape)
 
 
+def split_on(var: Var, dim: int, split: Split) -> Mapping:
+    return tuple(split if each == dim else None for each in range(len(var.shape)))
+
+
 def mapping_problem(var: Var, mapping: Mapping, mesh: Mesh) -> str | None:
     """Why the variable cannot have this mapping."""
     sizes = mesh.sizes()

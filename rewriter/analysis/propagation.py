@@ -60,7 +60,9 @@ class Propagation:
         self.factors[op] = self._factors(op)
         if table.row(op.type).updates_parameter:
             self._follow_parameter(op)
-        is_open = [name not in self.mappings and (name in self._waiting or self._is_state(name)) for name in op.reads]
+        is_open = [
+            name not in self.mappings and (name in self._waiting or self.step.is_state(name)) for name in op.reads
+        ]
         makes_new = all(name not in self.mappings and len(self.step.flow.writers(name)) == 1 for name in op.writes)
         if self.factors[op] is not None and all(is_open) and makes_new:
             self._waiting.update(dict.fromkeys(op.writes, op))
@@ -111,7 +113,7 @@ class Propagation:
             for slot, name, dims in inputs + outputs:
                 # XShape holds no data, so it cannot be resharded: it is as its op made it.
                 if name in self.vars and (name not in self.mappings or (slot in table.NO_DATA and name in op.writes)):
-                    fed = name not in op.writes and name not in self._waiting and not self._is_state(name)
+                    fed = name not in op.writes and name not in self._waiting and not self.step.is_state(name)
                     self._map(name, laid_out(self.vars[name], dims, {} if fed else sharding))
                     if name in self._waiting:
                         pending.append(self._waiting[name])
@@ -148,11 +150,8 @@ class Propagation:
         return (
             [operand for operand in inputs if operand[0] in table.NO_DATA]
             or [operand for operand in inputs if operand[2] and operand[1] in written and operand[1] in self.mappings]
-            or sorted(every, key=lambda operand: (not self._is_state(operand[1]), operand[1] in self.step.from_batch))
+            or sorted(every, key=lambda each: (not self.step.is_state(each[1]), each[1] in self.step.from_batch))
         )
-
-    def _is_state(self, name: str) -> bool:
-        return name in self.vars and self.vars[name].persistable
 
     def _alike(self, name: str, other: str) -> bool:
         return name in self.vars and other in self.vars and self.vars[name].shape == self.vars[other].shape

@@ -5,6 +5,7 @@ from ..errors import MeshpassError
 from ..ir import Op, VarKind
 from ..ops import Trait
 from .phases import Phase
+from .shapes import is_open
 from .step import Step
 
 
@@ -54,7 +55,7 @@ def require_dense(step: Step, but: frozenset[str] = frozenset()) -> None:
                 f"{gradient.writer} makes a sparse (SELECTED_ROWS) gradient for {gradient.parameter}. "
                 "Save the model with sparse=False"
             )
-        if min(step.vars[gradient.parameter].shape, default=0) < 0:
+        if is_open(step.vars[gradient.parameter].shape):
             raise MeshpassError(f"the parameter {gradient.parameter} has no fixed shape. Declare its sizes")
 
 

@@ -13,6 +13,8 @@ from ..ir.attrs import EXPECTED_SHAPES
 from ..ops import Numbers, Trait
 from .shapes import Walk, covering, is_open, named
 
+USUAL_SIZE = 64  # stands for a size that is not known, to choose where to cut. The best cuts hardly depend on it
+
 
 class UnknownSize(NamedTuple):
     """A tensor whose size cannot be known, and not because an earlier one's cannot."""
@@ -38,7 +40,7 @@ def require_known(unknown: list[UnknownSize], needed_by: str) -> None:
         )
 
 
-def batched_feeds(program: Program) -> list[str]:
+def open_batch_feeds(program: Program) -> list[str]:
     """The inputs whose first size the file leaves open. That size is the batch, and no other is."""
     inputs = table.types_with(Trait.INPUT)
     names = {name for name, var in program.vars.items() if var.shape[:1] == (-1,) and not var.persistable}
@@ -60,7 +62,7 @@ class Sizes(Walk):
         super().__init__(program)
         self._open = {name for name, var in self.declared.items() if is_open(var.shape)}
         self._batch = batch
-        self.feeds = batched_feeds(program)
+        self.feeds = open_batch_feeds(program)
         self.takes_batch = bool(self.feeds) or any(EXPECTED_SHAPES in op.attrs for op in program.ops)
         self._written = set(self.feeds)
         for var in map(self.declared.__getitem__, self._written):

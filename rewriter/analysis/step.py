@@ -14,6 +14,9 @@ from ..ops import Trait
 from .dataflow import by_name, flow_of
 from .phases import PHASES, Phase, phases
 
+# These ops take every gradient, and give each back in the same position.
+LOSS_SCALING = table.types_with(Trait.UNSCALES, Trait.MOVES_LOSS_SCALE)
+
 
 @dataclass(frozen=True, eq=False)
 class Gradient:
@@ -72,6 +75,9 @@ class Step:
         """The ops that empty the accumulators. They run on every rank, and after a skipped update too."""
         accumulators = {gradient.name for gradient in self.gradients if gradient.accumulated}
         return {op for op in table.having(self.update, Trait.FILLS) if accumulators.issuperset(op.writes)}
+
+    def is_state(self, name: str) -> bool:
+        return name in self.vars and self.vars[name].persistable
 
     def role_beside(self, op: Op) -> int:
         """The role of the ops that are inserted to serve this one."""
@@ -149,12 +155,10 @@ class Step:
 
     @cached_property
     def _scaling_inputs(self) -> dict[tuple[Op, str], str]:
-        """The ops of loss scaling take every gradient, and give each back in the same position."""
-        scaling = table.types_with(Trait.UNSCALES, Trait.MOVES_LOSS_SCALE)
         return {
             (op, result): source
             for op in self.flow.ops
-            if op.type in scaling
+            if op.type in LOSS_SCALING
             for source, result in zip(op.inputs.get("X", ()), op.outputs.get("Out", ()))
             if source in self.vars
         }
@@ -169,7 +173,7 @@ class Step:
         parameter = self.vars[master].attr(MASTER_OF, master)
         accumulated = self.vars[name].persistable and name in writer.reads
         state = [self._stored(n, optimizer) for n in optimizer.reads if n in optimizer.writes] if optimizer else []
-        kept = tuple([n for n in dict.fromkeys(state) if n in self.vars and self.vars[n].persistable])
+        kept = tuple([n for n in dict.fromkeys(state) if self.is_state(n)])
         return Gradient(parameter, master, name, writer, reader, optimizer, accumulated, kept)
 
     def _stored(self, name: str, reader: Op) -> str:

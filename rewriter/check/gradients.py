@@ -8,6 +8,7 @@ from typing import NamedTuple
 from .. import ops as table
 from ..analysis.dataflow import ORDERING, flow_of
 from ..analysis.phases import Phase, phases
+from ..analysis.step import LOSS_SCALING
 from ..ir import BATCH_AXIS, Op, Program, Var
 from ..ir.identity import gradients_in
 from ..ir.layout import Reduction
@@ -23,7 +24,7 @@ class Sum(NamedTuple):
     received: bool  # False where the result went to another rank
 
 
-_FUSING, _LOSS_SCALING = table.types_with(Trait.FUSES), table.types_with(Trait.UNSCALES, Trait.MOVES_LOSS_SCALE)
+_FUSING = table.types_with(Trait.FUSES)
 History = tuple[Sum, ...]
 Expected = Callable[[str], int | None] | None  # by parameter, how many ranks have a summand, if a manifest says
 
@@ -43,7 +44,7 @@ def gradient_diagnostics(
             _pass_on(carried, op.inputs.get("Input", ()), op.outputs.get("Output", ()))
         elif not carried and phase[op] is Phase.FORWARD:
             continue
-        elif op.type in _LOSS_SCALING:
+        elif op.type in LOSS_SCALING:
             _pass_on(carried, op.inputs.get("X", ()), op.outputs.get("Out", ()))
         elif (exchange := exchange_of(op)) is not None and op.reads and op.writes:
             targets = views.get(op.writes[0], op.writes)

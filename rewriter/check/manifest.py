@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from ..analysis.step import step_of
-from ..ir import BATCH_AXIS, Mesh, Program, VarKind
+from ..ir import BATCH_AXIS, Mesh, Program
 from ..ir.attrs import DIMS_MAPPING, MASTER_OF, MICRO_STEPS, SECTIONS, SLICES
 from ..ir.layout import format_sections
 from ..ir.manifest import Manifest
@@ -37,7 +37,7 @@ def _state_problems(programs: dict[str, Program], keeps: frozenset[str], manifes
     state, mesh = manifest.state, manifest.mesh
     variables = (programs["startup"].vars if "startup" in programs else {}) | programs["main"].vars
     for name, var in variables.items():
-        if not var.persistable or var.kind != VarKind.DENSE:
+        if not var.is_state_tensor:
             continue
         if not var.inserted and name not in state:
             yield f"keeps {name}, for which the manifest has no state entry"

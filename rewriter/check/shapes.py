@@ -5,6 +5,7 @@ from typing import Literal
 
 from .. import ops as table
 from ..analysis.liveness import names_used
+from ..analysis.shapes import named
 from ..ir import Op, Shape, Var, VarKind
 from ..ops import shapes_agree
 from .finding import Diagnostic
@@ -53,5 +54,4 @@ def _results(op: Op, variables: dict[str, Var]) -> dict[str, Shape]:
     """Those that the table can work out. Raises ValueError where the inputs do not fit."""
     if op.blocks or any(n not in variables or variables[n].kind != VarKind.DENSE for n in op.reads + op.writes):
         return {}
-    by_slot = table.output_shapes(op, variables) or {}
-    return {name: shape for slot, shapes in by_slot.items() for name, shape in zip(op.outputs.get(slot, ()), shapes)}
+    return named(op, table.output_shapes(op, variables))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from .. import ops as table
 from ..analysis.dataflow import flow_of
 from ..analysis.definitions import early_uses, state_read_first
-from ..ir import Op, Program, VarKind, dtype_name
+from ..ir import Op, Program, dtype_name
 from ..ir.attrs import PREDICATED
 from ..ops import Trait, shapes_agree
 from .finding import Diagnostic
@@ -43,7 +43,7 @@ def _needs(op: Op, name: str, written: set[str]) -> bool:
 def state_diagnostics(main: Program, startup: Program, whole: bool) -> Iterator[Diagnostic]:
     """Without `whole`, the startup holds only what passes added."""
     made = {name for op in startup.all_ops() for name in table.values_written(op)}
-    state = [var for var in main.vars.values() if var.persistable and var.kind == VarKind.DENSE]
+    state = [var for var in main.vars.values() if var.is_state_tensor]
     for var in state:
         name, initial = var.name, startup.vars.get(var.name)
         if name not in made:

@@ -4,7 +4,7 @@ from functools import cache
 
 from ..analysis.step import Step
 from ..errors import MeshpassError
-from ..ir import Mesh, ProcessGroup, RankMask, VarKind
+from ..ir import Mesh, ProcessGroup, RankMask
 from ..ir.attrs import MASTER_OF, MICRO_STEPS
 from ..ir.job import Job
 from ..ir.layout import all_sections, axes_of
@@ -61,8 +61,7 @@ def _state(job: Job, step: Step, mesh: Mesh, stage: RankMask | None) -> dict[str
         return [rank for rank in range(mesh.ranks) if all(mask.admits(rank) for mask in (holder, stage) if mask)]
 
     state = {}
-    own = [var for var in variables.values() if var.persistable and not var.inserted]
-    for name in sorted([var.name for var in own if var.kind == VarKind.DENSE]):
+    for name in sorted([var.name for var in variables.values() if var.is_state_tensor and not var.inserted]):
         precise = variables[masters.get(name, name)]
         layout, mapping = precise.layout, [axes.get(axis, -1) for axis in axes_of(precise.mapping)]
         differs = BATCH_AXIS in mesh.axes and (layout.per_replica or name in statistics)

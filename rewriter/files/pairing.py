@@ -4,7 +4,7 @@ from pathlib import Path
 
 from .. import ops as table
 from ..errors import MeshpassError
-from ..ir import Program, VarKind
+from ..ir import Program
 from ..ops import Trait
 
 
@@ -13,7 +13,7 @@ def _sizes(shape: tuple[int, ...]) -> list[int]:
 
 
 def require_pair(main: Program, startup: Program, main_path: Path, startup_path: Path) -> None:
-    state = {name: var for name, var in main.vars.items() if var.persistable and var.kind == VarKind.DENSE}
+    state = {name: var for name, var in main.vars.items() if var.is_state_tensor}
     written = [startup.vars[name] for op in startup.ops for name in op.writes if name in state and name in startup.vars]
     made = {name for op in startup.ops for name in op.writes}
     unmade = [name for name, var in state.items() if var.is_parameter and name not in made]

@@ -6,6 +6,8 @@ from typing import NamedTuple
 from .layout import Mapping, format_mapping
 from .mesh import BATCH_AXIS, Mesh
 
+BUCKET_BYTES = 32 * 2**20  # unless a pass is told otherwise
+
 
 class ShardRule(NamedTuple):
     """One `--shard GLOB=SPEC`."""

@@ -104,6 +104,11 @@ class Var:
         return PASS in self.attrs
 
     @property
+    def is_state_tensor(self) -> bool:
+        """Other persistable variables hold feeds, fetches, readers and the like."""
+        return self.persistable and self.kind == VarKind.DENSE
+
+    @property
     def mapping(self) -> Mapping:
         return self.layout.dims or (None,) * len(self.shape)
 

@@ -11,7 +11,6 @@ from ..ops import Trait
 
 T = TypeVar("T")
 
-USUAL_BYTES = 32 * 2**20
 _MOST_ELEMENTS = 2**31 - 1
 
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from ..analysis.dataflow import flow_of
 from ..analysis.randomness import may_differ
 from ..ir import RankMask, build
-from .buckets import USUAL_BYTES
+from ..ir.plan import BUCKET_BYTES
 from .owners import Owners
 from .parameters import from_owners
 from .random_ops import advancing_rng
@@ -41,4 +41,4 @@ def broadcast_initial(resharder: Resharder, owners: Owners, names: list[str]) ->
     edit = resharder.edit
     for name in names:
         edit.append(resharder.room(edit.vars[name], owners.updates[name]), "room for the owner's values")
-    edit.append(from_owners(resharder, owners, names, set(), USUAL_BYTES), "start from the owners' values")
+    edit.append(from_owners(resharder, owners, names, set(), BUCKET_BYTES), "start from the owners' values")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ..analysis.phases import Phase
 from ..analysis.step import Step
-from ..ir import Op, ProcessGroup, RankMask, VarKind
+from ..ir import Op, ProcessGroup, RankMask
 from ..ir.job import Job
 from ..ir.mesh import BATCH_AXIS, SLICE_AXIS
 from .buckets import buffer_views
@@ -103,7 +103,7 @@ def balance(sizes: dict[str, int], bins: int, tied: Sequence[str] = ()) -> dict[
 def _can_broadcast_on_demand(step: Step, name: str) -> bool:
     """Whether every reader can be given a copy under another name."""
     var = step.vars[name]
-    if not var.persistable or var.kind != VarKind.DENSE or min(var.shape, default=1) <= 0:
+    if not var.is_state_tensor or min(var.shape, default=1) <= 0:
         return False
     if any(step.phase[op] is not Phase.UPDATE for op in step.flow.writers(name)):
         return False

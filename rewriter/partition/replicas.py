@@ -9,9 +9,9 @@ from ..ir.edit import Edit
 from ..ir.job import Job
 from ..ir.layout import Groups, Layout, axes_of
 from ..ir.mesh import BATCH_AXIS, SLICE_AXIS
+from ..ir.plan import BUCKET_BYTES
 from ..ir.schedule import PIPELINE_AXIS
 from ..ops import Trait
-from .buckets import USUAL_BYTES
 from .owners import Owners, choose_owners
 from .reshard import Resharder
 
@@ -39,7 +39,7 @@ class ReplicaPartition:
         zero, sync = self.job.plan.zero, self.job.plan.gradient_sync
         if zero is not None and zero.bucket_bytes is not None:
             return zero.bucket_bytes
-        return USUAL_BYTES if sync is None else sync.bucket_bytes
+        return BUCKET_BYTES if sync is None else sync.bucket_bytes
 
     def resharder(self, role: int, channel: int = 0) -> Resharder:
         return Resharder(self.edit.main, self._mesh, role, channel)

@@ -7,11 +7,11 @@ import math
 from collections import Counter
 from dataclasses import replace
 
-from ..analysis.layouts import whole
+from ..analysis.layouts import split_on, whole
 from ..analysis.phases import Phase
 from ..analysis.propagation import Propagation
 from ..analysis.step import Gradient, Step, step_of
-from ..ir import Layout, Mapping, Op, Role, Var
+from ..ir import Layout, Op, Role, Var
 from ..ir.edit import Edit
 from ..ir.job import Job
 from ..ir.mesh import SLICE_AXIS
@@ -45,7 +45,7 @@ def slicing(job: Job) -> ModelPartition | None:
     scattered = {gradient.parameter: gradient.name for gradient in step.gradients if is_scattered(zero, gradient)}
     for parameter, dim in dims.items():
         shape = step.vars[parameter].shape
-        mapping: Mapping = tuple(SLICE_AXIS if each == dim else None for each in range(len(shape)))
+        mapping = split_on(step.vars[parameter], dim, SLICE_AXIS)
         names = [*kept[parameter], scattered.get(parameter)]
         given |= {name: mapping for name in names if name and step.vars[name].shape == shape}
     edit, mesh = Edit(job, zero.pass_name), job.mesh.with_slices(zero.degree)

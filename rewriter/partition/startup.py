@@ -2,9 +2,10 @@
 
 from ..analysis.dataflow import flow_of
 from ..analysis.randomness import drawn_values
-from ..ir import ProcessGroup, RankMask, Role, Var, VarKind, build
+from ..ir import ProcessGroup, RankMask, Role, Var, build
 from ..ir.mesh import SLICE_AXIS
-from .buckets import USUAL_BYTES, buffer_views, fused, pack
+from ..ir.plan import BUCKET_BYTES
+from .buckets import buffer_views, fused, pack
 from .owned_startup import broadcast_initial, mask_initialisers
 from .replicas import ReplicaPartition
 from .reshard import Resharder
@@ -18,7 +19,7 @@ def start_equal(partition: ReplicaPartition) -> None:
         edit.on_behalf_of(owners.pass_name)
         makers = mask_initialisers(resharder, owners)
     drawn = [edit.startup.vars[name] for name in drawn_values(flow_of(startup)) if name in startup.vars]
-    drawn = [var for var in drawn if var.persistable and var.kind == VarKind.DENSE]
+    drawn = [var for var in drawn if var.is_state_tensor]
     for group, pass_name in partition.split_by.items():
         edit.on_behalf_of(pass_name)
         state = [var for var in drawn if group not in partition.sharded_over(edit.main.vars.get(var.name, var).layout)]
@@ -37,7 +38,7 @@ def _equalise(resharder: Resharder, state: list[Var], group: ProcessGroup, maker
     """Give every rank of the group the first one's values. `makers` names the state that few ranks have."""
     edit = resharder.edit
     views = buffer_views(edit.program)
-    for bucket in pack(state, lambda var: var, lambda v: v if v.name in views else makers.get(v.name), USUAL_BYTES):
+    for bucket in pack(state, lambda var: var, lambda v: v if v.name in views else makers.get(v.name), BUCKET_BYTES):
         name, enclose = fused(edit, bucket, Role.FORWARD)
         ops = enclose(resharder.from_first([name], [group]))
         edit.append(build.masked(ops, makers.get(bucket[0].name)), f"start equal across {group.name}")

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 
 from .. import ops as table
 from ..analysis.phases import Phase
+from ..analysis.shapes import is_open
 from ..errors import MeshpassError
 from ..ir import DType, Layout, Op, ProcessGroup, RankMask, Role, Var, build
 from ..ir.layout import REPLICATED, Groups
@@ -99,8 +100,8 @@ class _Update:
 
     def _choose_ranks(self, op: Op, owners: set[RankMask], *, everywhere: bool = False) -> RankMask | None:
         """Choose the ranks that run the op, and send them what they lack."""
-        flow, variables = self.step.flow, self.step.vars
-        state = [name for name in flow.writes[op] if name in variables and variables[name].persistable]
+        flow = self.step.flow
+        state = list(filter(self.step.is_state, flow.writes[op]))
         holders = {self._layout(name).owner if name in self.owned_state else None for name in state}
         if op in self.step.clears:
             holders = {self.vars[name].layout.owner for name in state}
@@ -118,7 +119,7 @@ class _Update:
     def _send(self, name: str, reader: Op) -> None:
         var, layout, room = self.step.vars[name], self.layouts[name], []
         assert layout.owner is not None
-        if (var.persistable and name not in self.everywhere) or min(var.shape, default=0) < 0:
+        if (var.persistable and name not in self.everywhere) or is_open(var.shape):
             way_out = "stage 2" if name in self.on_demand else "data-parallel"
             raise MeshpassError(f"{reader} needs {name} on ranks that do not own it. Use {way_out} instead")
         if not var.persistable:

@@ -7,7 +7,7 @@ from ..analysis.step import step_of
 from ..errors import MeshpassError
 from ..ir.edit import Edit
 from ..ir.job import Job
-from ..ir.plan import GradientSync
+from ..ir.plan import BUCKET_BYTES, GradientSync
 from ..syntax import matching
 from .base import MEGABYTE, Pass, batch_group, option
 from .splitting import split_batch
@@ -23,7 +23,9 @@ class DataParallel(Pass):
 
     name = "data-parallel"
 
-    bucket_mb: float = option(32, "Fuse gradients into buckets of this many MiB; 0 reduces each alone", least=0)
+    bucket_mb: float = option(
+        BUCKET_BYTES // MEGABYTE, "Fuse gradients into buckets of this many MiB; 0 reduces each alone", least=0
+    )
     rings: int = option(1, "Alternate the reductions over this many rings", least=1)
     skip: tuple[str, ...] = option((), "Globs of parameters that are already split across ranks, and are left out")
 

@@ -75,7 +75,7 @@ def require_mergeable(program: Program) -> None:
         if (op.blocks or "ring_id" in op.attrs) and not gradients.isdisjoint(flow.reads[op]):
             raise MeshpassError(f"{op} reads a gradient in a way that cannot be redirected. Start from a plain update")
         for name in flow.writes[op]:
-            kept = step.phase[op] is Phase.UPDATE and name in step.vars and step.vars[name].persistable
+            kept = step.phase[op] is Phase.UPDATE and step.is_state(name)
             if kept or name not in forward_reads:
                 continue
             for reader in flow.readers(name):
@@ -86,7 +86,7 @@ def require_mergeable(program: Program) -> None:
                     )
     served = (name for op in step.schedule + step.update for name in flow.reads[op])
     for op in sorted(live_ops(program, step.forward, served), key=flow.position.__getitem__):
-        if any(name in step.vars and step.vars[name].persistable for name in flow.writes[op]):
+        if any(map(step.is_state, flow.writes[op])):
             raise MeshpassError(
                 f"{op} moves state that both the forward pass and the update read, so it has no right place. "
                 "Give each a variable of its own"

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 from ..costs.cluster import Cluster
 from ..costs.time import exchange_seconds
+from ..ir.plan import BUCKET_BYTES
 from ..ops import Pattern
 from .candidates import Candidate
 from .samples import Replica
 
-_BUCKET = 32 * 2**20  # the default of data-parallel
 _FLOAT = 4  # bytes
 
 
@@ -33,7 +33,7 @@ def _seconds(candidate: Candidate, replica: Replica, cluster: Cluster) -> float:
     group, memory_rate = range(0, dp * candidate.mp, candidate.mp), 1e9 * cluster.memory_gb_per_s
 
     def exchange(pattern: Pattern, size: float, count: float | None = None) -> float:
-        buckets = min(tensors, max(size / _BUCKET, owners))
+        buckets = min(tensors, max(size / BUCKET_BYTES, owners))
         return exchange_seconds(cluster, pattern, group, size, count or buckets)
 
     launch = cluster.launch_us * 1e-6

@@ -10,7 +10,7 @@ from .. import ops as table
 from ..analysis.definitions import state_read_first
 from ..emit.annotations import annotated_sharding
 from ..errors import MeshpassError
-from ..ir import BATCH_AXIS, HALF, Op, Program, Var, VarKind, dtype_name
+from ..ir import BATCH_AXIS, HALF, Op, Program, Var, dtype_name
 from ..ir.attrs import DIMS_MAPPING, MASTER_OF, MICRO_STEPS, PASS, SLICES, STAND_IN, STATE_DICT_KEYS
 from ..ir.manifest import Manifest
 from ..ir.shards import shard_index
@@ -26,7 +26,7 @@ class RankState:
         self.scope, self._device, self._mesh, state = core.Scope(), device, manifest.mesh, manifest.state
         self._main = main = programs["main"]
         declared = programs["startup"].vars | main.vars
-        self._vars = {name: var for name, var in declared.items() if var.persistable and var.kind == VarKind.DENSE}
+        self._vars = {name: var for name, var in declared.items() if var.is_state_tensor}
         self._needed = state_read_first(main).keys() & self._vars.keys()
         self._counter = next((var for var in self._vars.values() if MICRO_STEPS in var.attrs), None)
         # For each key, the variables here that hold it, the most precise first.

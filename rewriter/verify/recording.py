@@ -15,9 +15,10 @@ from ..errors import MeshpassError
 from ..simulate.samples import Batch
 from . import launcher
 from .feeds import joined
-from .reference import Jitter, Values
+from .reference import Jitter
 from .result import UnfitBatchError
 from .tolerance import NOISY_RUNS, gradient_scales
+from .whole import Values
 
 if TYPE_CHECKING:
     from ..runtime import Trainer

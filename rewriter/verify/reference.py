@@ -17,9 +17,7 @@ from .draws import Draws
 from .feeds import Feeds, joined
 from .result import UnfitBatchError
 from .split import Split
-from .whole import MicroBatch, WholeBatch, is_batch_norm
-
-Values = dict[str, Array]
+from .whole import MicroBatch, Values, WholeBatch, is_batch_norm
 
 
 class Expected(NamedTuple):

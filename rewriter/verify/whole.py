@@ -11,7 +11,7 @@ from ..ir.numbers import Array
 from ..simulate.machine import Machine
 from .tolerance import distance
 
-Values = dict[str, Array]
+Values = dict[str, Array]  # by variable
 
 
 class MicroBatch(NamedTuple):

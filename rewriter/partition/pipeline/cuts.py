@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 from ... import ops as table
-from ...analysis.sizes import Sizes
+from ...analysis.sizes import USUAL_SIZE, Sizes
 from ...errors import MeshpassError
 from ...ir import DType, Program, Var, VarKind
 from ...ops import Trait
 from .parts import StepParts
 
-_USUAL_SIZE = 64  # stands for a size that is not known
 _PLACES = 32  # for each stage, the places that are tried
 _SLACK = 0.1  # how much fuller than it need be the fullest stage may get, where that saves traffic
 
@@ -27,7 +26,7 @@ class Cuts:
         self._parts, self._ops, self._flow = parts, parts.anchored, parts.step.flow
         self._index = {op: index for index, op in enumerate(self._ops)}
         self._sized = Sizes(program, 1).follow(parts.forward).largest()
-        flops, weights = [table.flops(op, self._sized, _USUAL_SIZE) or 0 for op in self._ops], self._weights()
+        flops, weights = [table.flops(op, self._sized, USUAL_SIZE) or 0 for op in self._ops], self._weights()
         totals = sum(flops) or 1, sum(weights) or 1
         self._before = [*accumulate((a / totals[0] + b / totals[1] for a, b in zip(flops, weights)), initial=0.0)]
         self._traffic, self._obstacles = self._crossing()
@@ -108,8 +107,8 @@ class Cuts:
             last = max(self._last_use(name), *(self._index.get(op, -1) for op in self._flow.writers(name)))
             if last < start:
                 continue
-            changes[start] += self._sized[name].nbytes(_USUAL_SIZE)
-            changes[last + 1] -= self._sized[name].nbytes(_USUAL_SIZE)
+            changes[start] += self._sized[name].nbytes(USUAL_SIZE)
+            changes[last + 1] -= self._sized[name].nbytes(USUAL_SIZE)
             is_unfinished = var.layout.partial or table.has(self._ops[start - 1], Trait.DRAWS_SEED)
             if var.persistable or is_unfinished or not can_send(var):
                 obstacles |= dict.fromkeys(

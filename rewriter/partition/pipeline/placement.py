@@ -10,6 +10,7 @@ from collections import defaultdict
 from ... import ops as table
 from ...analysis.interface import named_in_attributes
 from ...analysis.linearity import non_linear_ops
+from ...analysis.step import LOSS_SCALING
 from ...errors import MeshpassError
 from ...ir import Op, Program
 from ...ir.attrs import RECOMPUTED
@@ -37,12 +38,12 @@ class StagePlacement:
                 self._home.setdefault(var.identity.stands_for or var.name, min(self.bound[op]))
                 self._made[var.identity.stands_for, var.dtype, var.shape, var.layout] = var.name
         self._place_backward(set(non_linear_ops(program)))
-        self._demand(parts.forward + parts.backward)
+        self._place_by_need(parts.forward + parts.backward)
         before = None
         while before != self.holders:  # an op of the update runs wherever the state that it writes is kept
             before = self.holders.copy()
             self._place_update()
-            self._demand(parts.forward + parts.backward + parts.update)
+            self._place_by_need(parts.forward + parts.backward + parts.update)
             self._keep_unread_state()
 
     def reads(self, op: Op) -> list[str]:
@@ -57,10 +58,9 @@ class StagePlacement:
         """The calls of one RNN share a variable for their generator's state. Each stage that calls it has its own."""
         writers = self.flow.writers(name)
         draws = all(table.row(op.type).is_random for op in writers) and any(stage in self.runs[op] for op in writers)
-        return draws and not self._is_state(name) and all(table.is_gradient(op.type) for op in self.flow.readers(name))
-
-    def _is_state(self, name: str) -> bool:
-        return name in self.step.vars and self.step.vars[name].persistable
+        return (
+            draws and not self.step.is_state(name) and all(table.is_gradient(op.type) for op in self.flow.readers(name))
+        )
 
     def _place_backward(self, non_linear: set[Op]) -> None:
         """An op runs as late in the pipeline as the gradients that it reads allow, and no later than its forward op."""
@@ -74,7 +74,7 @@ class StagePlacement:
                 self._note_replay(op)
                 continue
             if not sources and op not in self.step.seeds and is_repeatable(op):
-                if any(map(self._is_state, flow.writes[op])):  # it counts over the micro-batches
+                if any(map(self.step.is_state, flow.writes[op])):  # it counts over the micro-batches
                     self.bound[op] = frozenset([last])
                 continue
             several = _NONE.union(*(stages for stages in sources if len(stages) > 1))
@@ -97,9 +97,9 @@ class StagePlacement:
         if homes := [self._home[value] for value in values if value in self._home]:
             self._replays[op] = homes[0]
 
-    def _demand(self, ops: list[Op]) -> None:
+    def _place_by_need(self, ops: list[Op]) -> None:
         for op in reversed(ops):
-            state = [name for name in self.flow.writes[op] if self._is_state(name)]
+            state = [name for name in self.flow.writes[op] if self.step.is_state(name)]
             if op in self.bound:
                 self.runs[op] = self.bound[op]
             elif not self.parts.predicates.isdisjoint(op.writes) or table.has(op, Trait.MOVES_LOSS_SCALE):
@@ -115,7 +115,7 @@ class StagePlacement:
 
     def _need(self, name: str, reader: Op) -> None:
         stages, producer = self.runs[reader], self.flow.producer(name, reader)
-        if self._is_state(name):
+        if self.step.is_state(name):
             self.holders[name] |= stages
         if producer in self._replays:
             var, home = self.step.vars[name], self._replays[producer]
@@ -131,7 +131,7 @@ class StagePlacement:
         stages = frozenset([0])
         for op in self.parts.forward + self.parts.backward + self.parts.update:
             stages = frozenset([min(self.bound[op])]) if op in self.bound else stages
-            for name in filter(self._is_state, self.flow.writes[op]):
+            for name in filter(self.step.is_state, self.flow.writes[op]):
                 self.holders[name] = self.holders[name] or stages
 
     def _place_update(self) -> None:
@@ -147,12 +147,12 @@ class StagePlacement:
             at |= dict.fromkeys(names, at.get(gradient.name, _NONE).union(*map(self.holders.__getitem__, names[:2])))
         for op in filter(update.__contains__, flow.ops):
             inputs = self.inputs_at[op] = {name: at[name] for name in flow.reads[op] if name in at}
-            state = [name for name in flow.writes[op] if self._is_state(name)]
+            state = [name for name in flow.writes[op] if self.step.is_state(name)]
             if not inputs and is_repeatable(op) and at.keys().isdisjoint(state):
                 for name in flow.writes[op]:
                     at.pop(name, None)
                 continue
-            if is_list_op(op):
+            if op.type in LOSS_SCALING:  # each stage runs it on its own gradients
                 self.bound[op] = self.every
                 at |= {name: self.every for name in op.writes if name not in inputs}
                 joined.update(name for name in op.writes if name not in inputs)
@@ -163,8 +163,3 @@ class StagePlacement:
             self.bound[op] = self.every if joins else keepers or places.pop()
             at |= dict.fromkeys(flow.writes[op], self.bound[op])
             (joined.update if joins else joined.difference_update)(flow.writes[op])
-
-
-def is_list_op(op: Op) -> bool:
-    """An op of loss scaling. It takes every gradient, and each stage runs it on its own."""
-    return table.has(op, Trait.UNSCALES) or table.has(op, Trait.MOVES_LOSS_SCALE)

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from ... import ops as table
 from ...analysis.liveness import with_inner_ops
 from ...analysis.randomness import draws_anew, may_draw
+from ...analysis.step import LOSS_SCALING
 from ...errors import MeshpassError
 from ...ir import Layout, Mesh, Op, RankMask, Role, VarKind, build
 from ...ir.edit import ProgramEdit
@@ -13,7 +14,7 @@ from ...ir.variable import Identity
 from ...ops import Trait
 from ..reshard import SENT_DTYPES, Resharder
 from ..update_ops import adds_up, on_placeholder, restricted, with_addends
-from .placement import StagePlacement, StageSet, is_list_op
+from .placement import StagePlacement, StageSet
 
 ROLE = Role.OPTIMIZE
 
@@ -30,7 +31,7 @@ class StageUpdates:
             for name, holders in inputs.items():
                 self._add_tied(op, name, holders)
             lacking = [name for name, holders in inputs.items() if not holders >= stages]
-            if lacking and is_list_op(op):
+            if lacking and op.type in LOSS_SCALING:
                 self._on_own_gradients(op, inputs)
             elif lacking and adds_up(self.step, op) and stages == placement.every:
                 self._add_up(op, inputs, lacking)

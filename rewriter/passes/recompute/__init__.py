@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ...analysis.requirements import require_backward
+from ...analysis.sizes import USUAL_SIZE
 from ...analysis.step import step_of
 from ...errors import MeshpassError
 from ...ir.attrs import RECOMPUTED
@@ -12,7 +13,7 @@ from ...syntax import matching
 from ..base import Pass, option
 from ..options import Size
 from . import segments
-from .forward import USUAL_SIZE, Forward
+from .forward import Forward
 from .replay import Replay
 
 

@@ -6,12 +6,10 @@ from functools import cached_property
 from ... import ops as table
 from ...analysis.phases import Phase
 from ...analysis.shapes import Shapes
-from ...analysis.sizes import Sizes
+from ...analysis.sizes import USUAL_SIZE, Sizes
 from ...analysis.step import step_of
 from ...ir import Op, Program, Var, VarKind
 from ...ops import Trait
-
-USUAL_SIZE = 64  # stands for a size that is not known, to choose segments. The best cuts hardly depend on it
 
 
 class Forward:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from ... import ops as table
-from ...analysis.layouts import whole
+from ...analysis.layouts import split_on, whole
 from ...analysis.step import Step
 from ...errors import MeshpassError
 from ...ir import BATCH_AXIS, Mapping, ProcessGroup, Shape, Var, VarKind
@@ -82,7 +82,7 @@ def _pair_up(
     def mappings(region: Region) -> dict[str, Mapping]:
         """Of the weights, and of the values that hold sections. The others follow."""
         return {
-            name: tuple(split if each == dim else None for each in range(len(step.vars[name].shape)))
+            name: split_on(step.vars[name], dim, split)
             for (name, dim), split in region.splits.items()
             if name in region.columns or name in region.rows or split != axis
         }

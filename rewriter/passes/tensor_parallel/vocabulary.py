@@ -1,6 +1,7 @@
 """The mappings that split a vocabulary: its embedding by rows, and its output layer by columns."""
 
 from ... import ops as table
+from ...analysis.layouts import split_on
 from ...analysis.step import Step
 from ...errors import MeshpassError
 from ...ir import Mapping, ProcessGroup
@@ -36,7 +37,7 @@ def vocabulary_mappings(edit: Edit, step: Step, regions: Regions, group: Process
                 f"{name} has a vocabulary of {sizes[name]}, which {group.name}={group.size} does not divide. "
                 f"Pad it to {sizes[name] + -sizes[name] % group.size}"
             )
-        mappings[name] = tuple(group.name if each == dim else None for each in range(len(step.vars[name].shape)))
+        mappings[name] = split_on(step.vars[name], dim, group.name)
     edit.note(f"by vocabulary {' '.join(str(ShardRule(*entry)) for entry in mappings.items())}")
     if not has_loss and step.loss is not None and not mappings.keys().isdisjoint(layers):
         edit.note("the logits are gathered, since no softmax cross entropy along their last dimension reads them")
