@@ -1,4 +1,4 @@
-"""Search for the least recomputation that fits a memory budget, by running the rest of the pipeline on each try."""
+"""Search for the least recomputation that fits a memory budget, by running the later passes on each try."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -11,10 +11,10 @@ from .errors import MeshpassError
 from .ir.edit import Edit
 from .ir.job import Job
 from .ir.schedule import in_flight
+from .pass_manager import run_passes
 from .passes.base import Pass
 from .passes.recompute import Recompute
 from .passes.recompute.replay import Replay
-from .pipeline import run_passes
 from .syntax import format_size
 
 _STEPS = 64  # each try runs the later passes too, so the search is no finer than this

@@ -12,10 +12,10 @@ from .errors import MeshpassError
 from .ir import Mesh
 from .ir.job import Job
 from .ir.plan import ShardRule
+from .pass_manager import run_pass
 from .passes.base import Pass
 from .passes.options import format_pass
 from .passes.recompute import Recompute
-from .pipeline import run_pass
 from .registry import in_usual_order
 
 Announce = Callable[[str], None]  # is told the name of each pass as it starts

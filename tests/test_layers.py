@@ -19,7 +19,7 @@ LAYERS = [
         "emit",
         "files",
         "outputs",
-        "pipeline",
+        "pass_manager",
         "budget",
         "driver",
         "costs",

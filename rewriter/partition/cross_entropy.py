@@ -11,8 +11,8 @@ from ..ir import DType, Layout, Op, ProcessGroup, Role, Var, build
 from ..ir.layout import Reduction
 from ..ir.variable import HALF
 from ..ops import Trait
+from .op_builder import OpBuilder
 from .replicas import ReplicaPartition
-from .share_ops import Scalars
 
 
 def split_cross_entropies(partition: ReplicaPartition) -> None:
@@ -42,7 +42,7 @@ class _Expansion:
         self.softmax, self.label = _softmax(partition, op), self.vars[op.inputs["Label"][0]]
         self.group: ProcessGroup = partition.job.mesh.group(str(self.softmax.mapping[-1]))
         self.resharder = partition.resharder(self.role)
-        self.ops = Scalars(partition.edit.main, Var("", DType.INT64, (1,)), self.role)
+        self.ops = OpBuilder(partition.edit.main, Var("", DType.INT64, (1,)), self.role)
         if not op.attr("soft_label"):  # a narrow type may hold neither every class nor ignore_index
             self.label = self.ops.cast(self.label, DType.INT64)
         # The sum over a large vocabulary overflows in float16. Paddle's kernel also adds in float32.

@@ -7,7 +7,7 @@ from ..analysis.batch_facts import MaskedOrder, Pool
 from ..analysis.loss import Loss
 from ..ir import Op, Role, Var, build
 from ..ir.edit import ProgramEdit
-from .share_ops import Scalars
+from .op_builder import OpBuilder
 
 
 class EmptyShares:
@@ -26,12 +26,12 @@ class EmptyShares:
                 self._cancel(name, pool.op.type, self.present[pool.rows.order])
         for divisor in self.loss.divisors:
             if divisor.name is not None:
-                self._replace(table.divisor_slot, divisor.key, Scalars.nonzero, "a share may have nothing to count")
+                self._replace(table.divisor_slot, divisor.key, OpBuilder.nonzero, "a share may have nothing to count")
 
     def _select_something(self, selection: Hashable, mask: str) -> None:
         """Paddle's reductions and matmuls refuse an empty tensor. So an empty mask selects all, with a weight of 0."""
 
-        def widened(ops: Scalars, var: Var) -> Var:
+        def widened(ops: OpBuilder, var: Var) -> Var:
             count = ops.new(f"{var.name}.count")
             ops.ops.append(build.sum_elements(ops.cast(var, self.unit.dtype).name, count.name, ops.role))
             is_empty = ops.is_zero(count)
@@ -44,7 +44,7 @@ class EmptyShares:
         self._replace(table.mask_slot, key, widened, "select something even where the mask is empty")
 
     def _replace(
-        self, slot_of: Callable[[Op], str | None], key: Hashable, make: Callable[[Scalars, Var], Var], reason: str
+        self, slot_of: Callable[[Op], str | None], key: Hashable, make: Callable[[OpBuilder, Var], Var], reason: str
     ) -> None:
         """Give the ops that take a value in some slot another, and so their replays and gradient ops."""
         made: dict[str, str] = {}
@@ -54,7 +54,7 @@ class EmptyShares:
             if slot is None or not name or not self.samples.fact(name) or self.samples.alike(name) != key:
                 continue
             if name not in made:
-                ops = Scalars(self.edit, self.unit, op.role & Role.BACKWARD)
+                ops = OpBuilder(self.edit, self.unit, op.role & Role.BACKWARD)
                 var = self.edit.vars[name]
                 made[name] = (result := make(ops, var)).name
                 self.edit.declare(result.replace(identity=var.identity._replace(is_final_gradient=False)))
@@ -68,11 +68,11 @@ class EmptyShares:
         for op in step.forward + step.backward:
             if op.type == pooling:
                 for name in (name for name in op.writes if self.samples.serial(name) == pool):
-                    ops = Scalars(self.edit, self.unit, op.role & Role.BACKWARD)
+                    ops = OpBuilder(self.edit, self.unit, op.role & Role.BACKWARD)
                     ops.multiply_in_place(self.edit.vars[name], present)
                     self.edit.after(op, ops.take(), reason, first=True)
             elif table.is_gradient(op.type) and table.forward_type(op.type) == pooling:
                 for name in (name for name in op.reads if step.gradient_of.get(name) == pool):
-                    ops = Scalars(self.edit, self.unit, Role.BACKWARD)
+                    ops = OpBuilder(self.edit, self.unit, Role.BACKWARD)
                     ops.multiply_in_place(self.edit.vars[name], present)
                     self.edit.before(op, ops.take(), reason)

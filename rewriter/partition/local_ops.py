@@ -10,7 +10,7 @@ from ..ir.attrs import make_attr
 from ..ir.edit import ProgramEdit
 from ..ir.layout import axes_of
 from ..ops import Trait
-from .share_ops import Scalars
+from .op_builder import OpBuilder
 
 _LOOKUP_ATTRS = ("padding_idx", "is_sparse", "is_distributed", "remote_prefetch")
 
@@ -77,7 +77,7 @@ def _embedding(edit: ProgramEdit, mesh: Mesh, anchor: Op, op: Op, sharded_type: 
 
 def _with_id_replaced(edit: ProgramEdit, anchor: Op, op: Op, old: int, new: int) -> str:
     ids = edit.vars[op.inputs["Ids"][0]]
-    ops = Scalars(edit, Var("", ids.dtype, (1,)), anchor.role & ~Role.LOSS)
+    ops = OpBuilder(edit, Var("", ids.dtype, (1,)), anchor.role & ~Role.LOSS)
     is_old = ops.binary(build.equal, f"{ids.name}.is_padding", ids, ops.constant(old), DType.BOOL)
     shift = ops.binary(build.multiply, f"{ids.name}.shift", ops.cast(is_old, ids.dtype), ops.constant(new - old))
     shifted = ops.binary(build.add, f"{ids.name}.unpadded", ids, shift)

@@ -11,8 +11,8 @@ from ..analysis.loss import Divisor, Form, Loss, Term, loss_of
 from ..ir import DType, Layout, Op, Role, Var, build
 from ..ir.identity import final_gradients
 from .empty_shares import EmptyShares
+from .op_builder import OpBuilder
 from .replicas import ReplicaPartition
-from .share_ops import Scalars
 
 
 def weigh_shares(partition: ReplicaPartition) -> None:
@@ -36,7 +36,7 @@ class _Weighting:
         # Paddle has tensors with no dimensions since 2.5, and a loss of that shape shows it.
         self.unit = Var("", DType.FLOAT32, (1,) if self.step.vars[self.step.loss or ""].shape else ())
         self.empty = EmptyShares(self.edit, loss, self.unit)
-        self.backward = Scalars(self.edit, self.unit, Role.BACKWARD)
+        self.backward = OpBuilder(self.edit, self.unit, Role.BACKWARD)
         self.totals: dict[str, Var] = {}  # of this replica's micro-steps so far
 
     def run(self) -> None:
@@ -66,7 +66,7 @@ class _Weighting:
         var = self.edit.vars[divisor.name] if divisor.name else self.empty.counts[divisor.selection]
         return self.backward.nonzero(self.backward.scalar(var))
 
-    def _whole(self, divisor: Divisor, ops: Scalars) -> Var:
+    def _whole(self, divisor: Divisor, ops: OpBuilder) -> Var:
         """The divisor, computed again from the totals of its counts."""
         if divisor.name is None:
             return ops.nonzero(self._total(self.empty.counts[divisor.selection], ops))
@@ -78,7 +78,7 @@ class _Weighting:
             names |= results
         return ops.nonzero(ops.scalar(self.edit.vars[names[divisor.name]]))
 
-    def _count(self, name: str, ops: Scalars) -> Var:
+    def _count(self, name: str, ops: OpBuilder) -> Var:
         var, fact = self.edit.vars[name], self.loss.samples.fact(name)
         if isinstance(fact, BatchSizes) and (rows := fact.entries[0]) and isinstance(rows.order, MaskedOrder):
             present = self.backward.cast(self.empty.present[rows.order], var.dtype)
@@ -86,7 +86,7 @@ class _Weighting:
         total = self._total(var, ops)
         return total if getattr(fact, "summed", True) else ops.times(total, 1 / self.shares)
 
-    def _total(self, var: Var, ops: Scalars) -> Var:
+    def _total(self, var: Var, ops: OpBuilder) -> Var:
         if self.defers:
             self.totals[var.name] = so_far = self._state(f"{var.name}.merged", var)
             self.backward.ops.append(build.add(so_far.name, var.name, so_far.name, Role.BACKWARD))
@@ -102,7 +102,7 @@ class _Weighting:
         return self.partition.edit.state(hint, Var("", like.dtype, like.shape), 0, "a count over the micro-steps")
 
     def _defer(self) -> None:
-        (divisor,), update = self.loss.divisors, Scalars(self.edit, self.unit, Role.OPTIMIZE)
+        (divisor,), update = self.loss.divisors, OpBuilder(self.edit, self.unit, Role.OPTIMIZE)
         form = next(term.form for term in self.loss.terms if term.form)
         own, constants = self._own(divisor), [term for term in self.loss.terms if term.form is None]
         whole = self._whole(divisor, self.backward if constants else update)

@@ -14,7 +14,7 @@ from ..emit.lowered import Lowered
 from ..errors import MeshpassError
 from ..ir.job import Job
 from ..ir.schedule import BACKWARD, FORWARD, UPDATE
-from ..pipeline import run_passes
+from ..pass_manager import run_passes
 from ..registry import parse_pass
 from .candidates import Candidate
 

@@ -6,8 +6,11 @@ from ..ir import DType, Layout, Op, Var, build
 from ..ir.edit import ProgramEdit
 
 
-class Scalars:
-    """Collects ops of one role. Each method returns the new variable that its op writes."""
+class OpBuilder:
+    """Collects ops of one role. Each method returns the new variable that its op writes.
+
+    A new variable has the dtype and shape of `unit`, unless another is given.
+    """
 
     def __init__(self, edit: ProgramEdit, unit: Var, role: int) -> None:
         self.edit, self.unit, self.role = edit, unit, role
