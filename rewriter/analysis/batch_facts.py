@@ -32,7 +32,7 @@ class Rows(NamedTuple):
     outer: int = 1  # a reshape has merged this many positions from in front of the samples into the dimension
     each: int | None = 1  # entries for each sample, where that is known
     numbers: RowNumbers | None = None
-    divided_by: Op | None = None  # the rows were divided by a figure of the whole share, and are linear since
+    divided_by: Op | None = None  # the rows were divided by a reduction over the batch, and are linear since
 
     def moved(self, dim: int) -> "Rows":
         return self if dim == self.dim else self._replace(dim=dim)

@@ -73,7 +73,7 @@ class OpRules:
         return entries
 
     def _of_sizes(self) -> Facts:
-        """Arithmetic that keeps sizes proportional to the batch. Any other makes a figure of the whole share."""
+        """Arithmetic that keeps sizes proportional to the batch. Any other counts as a reduction over the batch."""
         op, entries = self.op, self._entries(tuple(filter(self.given.__contains__, self.op.reads)))
         batched = list(filter(None, entries))
         if table.has(op, Trait.JOINS):
@@ -167,7 +167,7 @@ class OpRules:
     def _divide(self) -> Facts:
         rows = self._fact("X")
         if not table.has(self.op, Trait.DIVIDES) or not isinstance(rows, Rows) or rows.divided_by or rows.numbers:
-            raise MixesSamplesError("combines each sample with a figure of the whole batch")
+            raise MixesSamplesError("combines each sample with a reduction over the batch")
         dim = rows.dim + len(self._shape("Out")) - len(self._shape("X"))
         return self._all(rows._replace(dim=dim, divided_by=self.op))
 
@@ -256,7 +256,7 @@ class OpRules:
             return rows
         divided = [self.rows[name].divided_by for name in op.reads if name in self.rows and self.rows[name].divided_by]
         if divided and not self._keeps_divisor(divided):
-            raise MixesSamplesError(f"is not linear in what {divided[0]} divided by a figure of the whole batch")
+            raise MixesSamplesError(f"is non-linear in what {divided[0]} divided by a reduction over the batch")
         numbered = [each.numbers for each in self.rows.values() if each.numbers]
         numbers = numbered[0] if numbered else None
         if numbers is not None:

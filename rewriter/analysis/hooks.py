@@ -33,7 +33,7 @@ def hook_samples(program: Program) -> Samples:
             rows = samples.fact(step.gradient_of[name])
             samples.record(name, rows._replace(divided_by=None) if isinstance(rows, Rows) else None)
     if samples.head and not samples.mixing:
-        samples.mixing = {samples.head[0]: "brings a figure of the whole batch into a gradient"}
+        samples.mixing = {samples.head[0]: "brings a reduction over the batch into a gradient"}
     return samples
 
 

@@ -49,7 +49,7 @@ class Term(NamedTuple):
 
 class _NonLinear(NamedTuple):
     op: Op
-    problem: str = "is not linear in a figure of the whole batch"
+    problem: str = "is non-linear in a reduction over the batch"
 
 
 _Value = Form | frozenset[Term] | _NonLinear | None  # a set holds the terms of a sum of several forms
@@ -212,9 +212,9 @@ class Loss:
         if numerator == SUM and self._counts_samples(name):
             return MEAN
         if numerator.divisor is not None or self.samples.vars[name].elements(2) != 1:
-            raise MixesSamplesError("divides by several figures of the whole batch")
+            raise MixesSamplesError("divides by several reductions over the batch")
         if self._is_trained(name):
-            raise MixesSamplesError("divides by a figure of the whole batch that has a gradient")
+            raise MixesSamplesError("divides by a reduction over the batch that has a gradient")
         self._require_counts(name)
         return Form(numerator.summed, Divisor(self.samples.alike(name), op, name))
 
@@ -231,7 +231,7 @@ class Loss:
             is_total = self._value(name) in (SUM, MEAN) and all(getattr(fact, "entries", [True]))
             fits = is_total and -1 not in var.shape
         if not fits:
-            raise MixesSamplesError("divides by a figure of the whole batch that is not made of sums over samples")
+            raise MixesSamplesError("divides by a reduction over the batch that is not made of sums over samples")
 
 
 loss_of = once_per_program(Loss)

@@ -36,7 +36,7 @@ class Samples:
         self._blocks = program.blocks
         self.facts: Facts = {}
         self.ops: list[Op] = []  # those that the loss or some state depends on
-        self.head: list[Op] = []  # those of them that read or make a figure of the whole share
+        self.head: list[Op] = []  # those of them that read or make a reduction over the batch
         self.mixing: dict[Op, str] = {}  # the first op that mixes samples, and how
         self.masks: dict[Hashable, str] = {}  # for each selection, its mask
         self._makers: dict[str, Op] = {}

@@ -82,7 +82,7 @@ class _Broadcasts:
         resharder, own = self.partition.resharder(role), self.step.vars[name]
         if SLICE_AXIS in own.mapping:
             own = shard_of(own, tuple(None if split == SLICE_AXIS else split for split in own.mapping), resharder.mesh)
-        var = self.edit.temporary(f"{name}.lent", own)
+        var = self.edit.temporary(f"{name}.copy", own)
         wait = [build.hold_back([var.name], self.latest, role)] if self.latest else []
         if not needs_values:
             self.edit.before(reader, [*wait, build.empty(var, role)], "only the parameter's shape is read")

@@ -146,7 +146,7 @@ def test_stage_3_sends_nothing_for_a_read_of_the_shape(model):
     serial = model(owned.shape_first)
     job = sharded(serial, 3)
     assert_trains_alike(serial, job)
-    sent = [descs.inputs(op)["x"][0].partition(".lent")[0] for op in ops_of(job, 0, "broadcast")]
+    sent = [descs.inputs(op)["x"][0].partition(".copy")[0] for op in ops_of(job, 0, "broadcast")]
     assert sent.count("linear_0.b_0") == 1  # its gradient needs only the shape
     assert sent.count("linear_0.w_0") == 2  # for the matmul and its gradient, and not for numel
 
