@@ -8,7 +8,9 @@ import numpy as np
 
 from ..errors import MeshpassError
 from ..ir import Var
-from .state_layout import listed
+from .connections import Message
+from .peers import Peers, Replies
+from .refusals import listed
 
 Feed = Mapping[str, Any]
 
@@ -26,6 +28,22 @@ def sample_counts(sizes: Sequence[Mapping[str, int]]) -> tuple[int, ...]:
     names = [name for name in sizes[0] if all(name in each for each in sizes)]
     votes = Counter(tuple(each[name] for each in sizes) for name in names)
     return max(votes, key=lambda counts: (votes[counts], len(set(counts))), default=(1,) * len(sizes))
+
+
+def require_equal_shares(peers: Peers, sizes: Mapping[str, int]) -> None:
+    """Gradients are averaged over the replicas, so a smaller share would count for too much."""
+
+    def compare(messages: list[Message]) -> Replies:
+        counts = sample_counts([message.header["sizes"] for message in messages])
+        for rank, count in enumerate(counts):
+            if count != counts[0]:
+                raise MeshpassError(
+                    f"rank 0 has {counts[0]} samples and rank {rank} has {count}, so the update would not be that of "
+                    "the whole batch. Give every replica an equal share"
+                )
+        return lambda _: Message()
+
+    peers.gather_and_reply("update", Message({"sizes": sizes}), compare)
 
 
 def micro_batches(feed: Feed, variables: Mapping[str, Var], count: int) -> list[Feed]:

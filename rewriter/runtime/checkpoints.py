@@ -16,7 +16,8 @@ from ..files.atomic import durable, staged
 from ..version import VERSION
 from .backend import Array
 from .rank_state import ADDED, SERIAL
-from .state_layout import StateLayout, listed, name_of
+from .refusals import listed
+from .state_layout import StateLayout, name_of
 
 FORMAT = 1
 HEADER = "checkpoint.json"

@@ -14,8 +14,9 @@ from .checkpoints import TrainingProgress
 from .connections import Message
 from .peers import Decide, Peers, Replies
 from .rank_state import SERIAL, RankState
+from .refusals import listed
 from .sharded_checkpoints import Loading, Saving, plan_load
-from .state_layout import StateLayout, listed, name_of
+from .state_layout import StateLayout, name_of
 from .tied import by_variable
 
 

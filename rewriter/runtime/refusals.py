@@ -3,11 +3,16 @@
 from collections.abc import Iterable
 
 from .. import ops as table
+from ..diffing import elided
 from ..errors import MeshpassError
 from ..ir import Mesh, Program
 from ..ir.manifest import Rings, group_of
 from ..ops import exchange_of
 from .launch import LAUNCHER, Process
+
+
+def listed(names: Iterable[str]) -> str:
+    return elided(sorted(names))
 
 
 def require_launched(job: str, mesh: Mesh, process: Process) -> None:

@@ -1,6 +1,6 @@
 """Where each whole tensor lies among the ranks. Only rank 0 keeps this."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, repeat
 from typing import Any
@@ -14,6 +14,7 @@ from ..ir.shards import DimShards, Sharding, shard_index, whole_shape
 from ..syntax import suggestion
 from .backend import Array, widened
 from .rank_state import SERIAL
+from .refusals import listed
 
 Spans = list[list[tuple[int, int]]]  # by dimension, the stretches of a whole tensor that a shard joins
 
@@ -160,8 +161,3 @@ def shape_of(spans: Spans) -> Shape:
 
 def name_of(key: str) -> str:
     return key.partition("/")[2]
-
-
-def listed(names: Iterable[str]) -> str:
-    ordered = sorted(names)
-    return ", ".join(ordered[:3]) + (f" and {len(ordered) - 3} more" if len(ordered) > 3 else "")

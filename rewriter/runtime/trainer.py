@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import math
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -18,9 +17,8 @@ from ..files.load import Stored, load_job
 from ..files.manifest import manifest_text
 from ..ir import Program, dtype_name
 from ..ir.schedule import with_ranges
-from . import refusals
 from .backend import Array
-from .batches import Feed, micro_batches, open_sizes, sample_counts
+from .batches import Feed, micro_batches, open_sizes, require_equal_shares
 from .checkpoints import TrainingProgress
 from .connections import Message
 from .device import open_device
@@ -30,11 +28,11 @@ from .job_state import JobState
 from .launch import this_process
 from .peers import Peers, Replies
 from .rank_state import RankState
+from .refusals import listed, require_known_rings, require_launched
 from .seeds import Seeds
 from .stage_runner import StageRunner
 from .stages import from_all_stages, joined_stages, line_of
-from .state_layout import listed
-from .whole_loss import WholeLoss
+from .whole_loss import WholeLoss, whole_loss
 
 _LOG = logging.getLogger("meshpass")
 _LONGEST_TIMEOUT = 1e6  # seconds
@@ -57,12 +55,12 @@ class Trainer:
         if not 0 < timeout <= _LONGEST_TIMEOUT:
             raise MeshpassError(f"timeout is in seconds, above 0 and at most {_LONGEST_TIMEOUT:,.0f}, not {timeout}")
         process, stored = this_process(), Stored(os.fspath(job))
-        refusals.require_launched(os.fspath(job), stored.mesh, process)
+        require_launched(os.fspath(job), stored.mesh, process)
         # A serial program has no manifest, and gets the one that it would be written with.
         self._manifest = stored.manifest if stored.manifest.exists else Lowered(load_job(os.fspath(job))).manifest
         self._mesh = stored.mesh
         programs = {"startup": Program.empty()} | stored.programs(process.rank)
-        refusals.require_known_rings(self._manifest.rings, programs.values(), process.rank)
+        require_known_rings(self._manifest.rings, programs.values(), process.rank)
 
         self.rank, self.micro_steps, self.updates = process.rank, self._manifest.micro_steps, 0
         self.replica, self.replicas = self._mesh.replicas.position(self.rank), self._mesh.replicas.size
@@ -80,15 +78,15 @@ class Trainer:
         stages = self._manifest.stages
         self._seeds = Seeds(with_ranges(programs["main"]) if stages else programs["main"], self._manifest, self.rank)
         self._main = self._device.load(self._seeds.main)
-        is_split = self._manifest.loss is not None and self.replicas * self.micro_steps > 1
         whole = programs["main"]
         if stages is not None:
             whole = joined_stages([stored.programs(rank)["main"] for rank in line_of(self._mesh, self.rank)])
             self._variables, self._feeds = whole.vars, _feeds_of(whole)
-        self._pooled = WholeLoss.of(whole, self._device) if is_split else None
+        self._loss = whole_loss(whole, self._manifest, self._device)
         self._stage: StageRunner | None = None
         if stages is not None:
-            turns, reported = stages.schedule[self._manifest.stage_of(self.rank)], self._on_this_rank(self._reported())
+            turns = stages.schedule[self._manifest.stage_of(self.rank)]
+            reported = self._on_this_rank(self._whole_loss().fetched)
             self._stage = StageRunner(self._seeds.main, turns, reported, self._device, self._held.scope)
         self._evaluations: dict[tuple[str, ...], tuple[Program, Any]] = {}  # by what they fetch; and as loaded
         if programs["startup"].ops:
@@ -102,27 +100,24 @@ class Trainer:
         Returns, on every rank, the loss of the whole batch.
         """
         self._state.require_between_updates("update")
-        self._require_operands(feed, [self._loss()], self._feeds)
+        loss = self._whole_loss()
+        self._require_operands(feed, [loss.name], self._feeds)
         parts, sizes = micro_batches(feed, self._variables, self.micro_steps), open_sizes(feed, self._variables)
-        self._peers.gather_and_reply("update", Message({"sizes": sizes}), _require_equal_shares)
-        stored = partial(self._held.variables, self._on_this_rank(self._pooled.stored if self._pooled else []))
+        require_equal_shares(self._peers, sizes)
+        stored = partial(self._held.variables, self._on_this_rank(loss.stored))
         if self._stage is None:
-            shares = [stored() | self.run(part, self._reported()) for part in parts]
+            shares = [stored() | self.run(part, loss.fetched) for part in parts]
         else:
             before = stored()
-            shares = self._from_all_stages(
-                "update", [before | each for each in self._stage.update(parts, self._seeded)]
-            )
+            shares = [before | each for each in self._stage.update(parts, self._seeded)]
+            shares = self._from_all_stages("update", shares)
             self.updates += 1
-        if self._pooled is None:
-            return self._mean_loss(
-                "update", sum(float(each[self._loss()].sum()) for each in shares) / len(parts), sizes
-            )
-        return self._pooled_loss("update", self._pooled, shares, sizes)
+        return loss.over_ranks("update", shares, sizes)
 
     def step(self, feed: Feed) -> float:
         """Run one micro-step on this replica's micro-batch. Returns its loss, unscaled and not averaged over ranks."""
-        return float(self.run(feed, [self._loss()])[self._loss()].sum())
+        name = self._whole_loss().name
+        return float(self.run(feed, [name])[name].sum())
 
     def run(self, feed: Feed, fetch: Sequence[str]) -> dict[str, Array]:
         """One micro-step, like `step`. Returns the named variables as this rank holds them."""
@@ -142,7 +137,7 @@ class Trainer:
 
         Returns the loss of all replicas' samples or, with `fetch`, the named variables as this rank holds them.
         """
-        wanted = self._reported() if fetch is None else fetch
+        wanted = self._whole_loss().fetched if fetch is None else fetch
         self._require_operands(feed, wanted, set())
         if tuple(wanted) not in self._evaluations:
             program = forward_program(self._seeds.main, self._on_this_rank(wanted))
@@ -160,11 +155,9 @@ class Trainer:
             self._held.set_variables(own)
         if fetch is not None:
             return values
-        sizes = open_sizes(feed, self._variables)
-        if self._pooled is None:
-            return self._mean_loss("evaluate", float(values[self._loss()].sum()), sizes)
-        stored = self._from_all_stages("evaluate", [self._held.variables(self._on_this_rank(self._pooled.stored))])
-        return self._pooled_loss("evaluate", self._pooled, [stored[0] | values], sizes)
+        loss = self._whole_loss()
+        (stored,) = self._from_all_stages("evaluate", [self._held.variables(self._on_this_rank(loss.stored))])
+        return loss.over_ranks("evaluate", [stored | values], open_sizes(feed, self._variables))
 
     def set_learning_rate(self, rate: float) -> None:
         """The optimizer's rate from the next update on. A parameter's own multiplier still applies."""
@@ -207,51 +200,16 @@ class Trainer:
     def _seeded(self, micro_step: int) -> AbstractContextManager[None]:
         return self._seeds.at((self.updates, micro_step), self._held.scope, self._device.generators())
 
-    def _reported(self) -> list[str]:
-        """The variables from which the loss of the whole batch follows."""
-        return self._pooled.fetched if self._pooled else [self._loss()]
-
     def _on_this_rank(self, names: Sequence[str]) -> list[str]:
         return [name for name in names if name in self._seeds.main.vars]
 
     def _from_all_stages(self, call: str, shares: list[dict[str, Array]]) -> list[dict[str, Array]]:
         return from_all_stages(self._peers, self._mesh, call, shares) if self._manifest.stages else shares
 
-    def _loss(self) -> str:
-        if self._manifest.loss is None:
+    def _whole_loss(self) -> WholeLoss:
+        if self._loss is None:
             raise MeshpassError("the program has no backward pass, and so no loss. Use run(feed, fetch)")
-        return self._manifest.loss
-
-    def _mean_loss(self, call: str, loss: float, sizes: dict[str, int]) -> float:
-        def weigh(messages: list[Message]) -> Replies:
-            losses = [message.header["loss"] for message in messages]
-            counts = sample_counts([message.header["sizes"] for message in messages])
-            mean = sum(each * count for each, count in zip(losses, counts) if count) / (sum(counts) or math.nan)
-            return lambda _: Message({"loss": mean})
-
-        reply = self._peers.gather_and_reply(call, Message({"loss": loss, "sizes": sizes}), weigh)
-        return float(reply.header["loss"])
-
-    def _pooled_loss(self, call: str, loss: WholeLoss, shares: list[dict[str, Array]], sizes: dict[str, int]) -> float:
-        """Each rank gets the shares of the ranks that hold the same shards as it does, and works the loss out."""
-        group = self._mesh.replicas
-
-        def collect(messages: list[Message]) -> Replies:
-            counts = sample_counts([message.header["sizes"] for message in messages])
-
-            def reply(rank: int) -> Message:
-                members = next(each for each in group.members(len(messages)) if rank in each)
-                given = enumerate(messages[member].arrays for member in members)
-                arrays = {f"{replica}/{key}": value for replica, each in given for key, value in each.items()}
-                return Message({"samples": [counts[member] for member in members]}, arrays)
-
-            return reply
-
-        own = {f"{index}/{name}": value for index, share in enumerate(shares) for name, value in share.items()}
-        header, arrays = self._peers.gather_and_reply(call, Message({"sizes": sizes}, own), collect)
-        places = [(replica, index) for replica in range(group.size) for index in range(len(shares))]
-        every = [{name: arrays[f"{replica}/{index}/{name}"] for name in shares[0]} for replica, index in places]
-        return loss.value(every, [header["samples"][replica] for replica, _ in places])
+        return self._loss
 
     def _of_first_replica(self, call: str, values: dict[str, Array]) -> Mapping[str, Array]:
         """Each replica has running statistics of its own. Those of the first are the model's, as in `state`."""
@@ -289,15 +247,3 @@ class Trainer:
 def _feeds_of(main: Program) -> set[str]:
     read = {name for op in main.all_ops() for name in op.reads}
     return {name for name in read.intersection(feed_names(main), main.vars) if not main.vars[name].persistable}
-
-
-def _require_equal_shares(messages: list[Message]) -> Replies:
-    """Gradients are averaged over the replicas, so a smaller share would count for too much."""
-    counts = sample_counts([message.header["sizes"] for message in messages])
-    for rank, count in enumerate(counts):
-        if count != counts[0]:
-            raise MeshpassError(
-                f"rank 0 has {counts[0]} samples and rank {rank} has {count}, so the update would not be that of the "
-                "whole batch. Give every replica an equal share"
-            )
-    return lambda _: Message()

@@ -1,28 +1,66 @@
-"""The loss of the whole batch, where that is not the mean of the shares' losses.
+"""The loss of the whole batch, from what each share of it reports."""
 
-Each share reports its sums and counts. The few ops that lead from those to the loss then run again, on the totals.
-"""
-
+import math
 from collections.abc import Mapping, Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
 
 from ..analysis.batch_facts import BatchSizes, MaskedOrder, Pool, Rows
 from ..analysis.liveness import slice_between, subprogram
-from ..analysis.loss import Loss, loss_of
-from ..ir import Program
+from ..analysis.loss import loss_of
+from ..ir import ProcessGroup, Program
+from ..ir.manifest import Manifest
 from .backend import Array, paddle
+from .batches import sample_counts
+from .connections import Message
 from .device import Device
+from .peers import Replies
 
 Share = Mapping[str, Array]
 
 
 class WholeLoss:
-    """`fetched` names what a run of each share must give, and `stored` the state to read before that run."""
+    """The mean of the shares' losses.
 
-    def __init__(self, main: Program, loss: Loss, device: Device) -> None:
-        self._main, self._loss, self._device = main, loss, device
+    `fetched` names what a run of each share must give, and `stored` the state to read before that run.
+    """
+
+    def __init__(self, name: str, device: Device) -> None:
+        self.name, self._device = name, device
+        self.fetched, self.stored = [name], list[str]()
+
+    def over_ranks(self, call: str, shares: Sequence[Share], sizes: Mapping[str, int]) -> float:
+        """Each rank gives its own shares and the open sizes of its feed, and gets the loss."""
+
+        def weigh(messages: list[Message]) -> Replies:
+            losses = [message.header["loss"] for message in messages]
+            counts = sample_counts([message.header["sizes"] for message in messages])
+            mean = sum(each * count for each, count in zip(losses, counts) if count) / (sum(counts) or math.nan)
+            return lambda _: Message({"loss": mean})
+
+        own = sum(float(share[self.name].sum()) for share in shares) / len(shares)
+        reply = self._device.peers.gather_and_reply(call, Message({"loss": own, "sizes": sizes}), weigh)
+        return float(reply.header["loss"])
+
+
+def whole_loss(main: Program, manifest: Manifest, device: Device) -> WholeLoss | None:
+    if manifest.loss is None:
+        return None
+    replicas = manifest.mesh.replicas
+    if replicas.size * manifest.micro_steps == 1 or loss_of(main).is_mean:  # or nothing better is known of it
+        return WholeLoss(manifest.loss, device)
+    return _PooledLoss(manifest.loss, device, main, replicas)
+
+
+class _PooledLoss(WholeLoss):
+    """Each share reports its sums and counts. The few ops from those to the loss then run again, on the totals."""
+
+    def __init__(self, name: str, device: Device, main: Program, replicas: ProcessGroup) -> None:
+        super().__init__(name, device)
+        loss = loss_of(main)
+        self._main, self._loss, self._replicas = main, loss, replicas
         self._heads: dict[str, tuple[Any, list[str]]] = {}  # by their results: as loaded, and their inputs
         self._divided = {name: divisor for name in loss.head_inputs if (divisor := loss.divisor_of(name))}
         self._masks = {selection: loss.unguarded(mask) for selection, mask in loss.samples.masks.items()}
@@ -31,13 +69,28 @@ class WholeLoss:
         self.stored = [name for name in names if main.vars[name].persistable]
         self.fetched = [name for name in names if name not in self.stored]
 
-    @classmethod
-    def of(cls, main: Program, device: Device) -> "WholeLoss | None":
-        """None for a plain mean, and for a loss of which nothing better is known."""
-        loss = loss_of(main)
-        return None if loss.is_mean else cls(main, loss, device)
+    def over_ranks(self, call: str, shares: Sequence[Share], sizes: Mapping[str, int]) -> float:
+        """Each rank gets the shares of the ranks that hold the same shards as it does, and works the loss out."""
 
-    def value(self, shares: Sequence[Share], samples: Sequence[int]) -> float:
+        def collect(messages: list[Message]) -> Replies:
+            counts = sample_counts([message.header["sizes"] for message in messages])
+            groups = self._replicas.members(len(messages))
+
+            def reply(rank: int) -> Message:
+                members = next(each for each in groups if rank in each)
+                given = enumerate(messages[member].arrays for member in members)
+                arrays = {f"{replica}/{key}": value for replica, each in given for key, value in each.items()}
+                return Message({"samples": [counts[member] for member in members]}, arrays)
+
+            return reply
+
+        own = {f"{index}/{name}": value for index, share in enumerate(shares) for name, value in share.items()}
+        header, arrays = self._device.peers.gather_and_reply(call, Message({"sizes": sizes}, own), collect)
+        places = list(product(range(self._replicas.size), range(len(shares))))
+        every = [{name: arrays[f"{replica}/{index}/{name}"] for name in shares[0]} for replica, index in places]
+        return self._value(every, [header["samples"][replica] for replica, _ in places])
+
+    def _value(self, shares: Sequence[Share], samples: Sequence[int]) -> float:
         """`samples` has the number of samples in each share."""
         weights = np.divide(samples, sum(samples))
         totals = {name: self._total(name, shares, weights) for name in self._loss.head_inputs}
