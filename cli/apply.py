@@ -134,7 +134,9 @@ class _Apply:
             with_costs = bool(plan.passes) or self.stat or (self.batch, self.max_memory, self.cluster) != (None,) * 3
             notes += [*costs.notes(), *cost_notes(costs.after, self.batch)] if with_costs else []
             report = self._report(before, lowered, costs, notes)
-        self._show(replace(report, failures=tuple(failures), passed=tuple(passed)), with_costs, verdict)
+        self._show(
+            replace(report, failures=tuple(failures), passed=() if failures else tuple(passed)), with_costs, verdict
+        )
         if self.timing:
             for title, seconds in progress.seconds():
                 say("timing", f"{seconds:7.3f} s  {title}")

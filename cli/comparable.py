@@ -1,7 +1,6 @@
 """The costs of two sides, with their feeds at one size."""
 
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import replace
 from typing import NamedTuple
 
 from meshpass.analysis.interface import feed_names
@@ -93,5 +92,4 @@ class _Resized:
         programs = self._side.programs(rank)
         main = programs["main"]
         feeds = {name: main.vars[name].replace(shape=shape) for name, shape in self._feeds.items()}
-        top = replace(main.blocks[0], vars=main.vars | feeds)
-        return programs | {"main": Program((top, *main.blocks[1:]), main.extra)}
+        return programs | {"main": main.with_top(vars=main.vars | feeds)}

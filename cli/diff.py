@@ -49,15 +49,13 @@ def diff(
       meshpass diff example:gpt job --pass amp --role backward
       meshpass diff job --rank 0 --rank 1
     """
-    from meshpass.costs import costs_of
     from meshpass.diffing.selection import Selection
     from meshpass.diffing.settings import changed_settings
 
     from .budget import cost_notes
-    from .comparable import measure_both
     from .render.progress import Progress
     from .render.report import Report, print_report, say_notes
-    from .sides import Side, compare_sides, manifest_notes
+    from .sides import Side, compare_sides, manifest_notes, measure_sides
 
     if len(ranks) > 2 or (b is None and len(ranks) != 2):
         raise MeshpassError("give two programs with at most one --rank for each, or one job with --rank twice")
@@ -68,14 +66,19 @@ def diff(
     new = old if b is None else Side(b)
     selection = Selection(**filters)
     settings = tuple(changed_settings(old.manifest, new.manifest))
-    costs, tables = None, stat or batch is not None or cluster is not None or bool(settings)
+    costs, tables = None, stat or batch is not None or cluster is not None
     with Progress() as progress:
         progress.stage("comparing")
         difference, (first, second), notes = compare_sides(old, new, ranks, selection, settings)
-        if tables or output_format in ("markdown", "html"):
+        wants_costs = tables or output_format in ("markdown", "html")
+        if wants_costs or settings:
             progress.stage("measuring")
-            only = (first, second) if ranks else (None, None)
-            costs = measure_both((old, new), only, lambda side, rank: costs_of(side, batch or 1, rank, cluster=cluster))
+            try:
+                costs = measure_sides(old, new, (first, second) if ranks else (None, None), batch, cluster)
+            except MeshpassError as error:
+                if wants_costs:
+                    raise
+                notes.append(f"there are no costs, since {error}")
     manifests = [] if selection else manifest_notes(old, new)
     notes += manifests
     if costs is not None:
@@ -96,7 +99,7 @@ def diff(
         selection=selection,
         settings=settings,
     )
-    print_report(report, output_format, ops=not stat, tables=tables)
+    print_report(report, output_format, ops=not stat, tables=tables or bool(settings))
     if output_format == "terminal":
         say_notes(report, output_format)
         if not (difference or manifests):

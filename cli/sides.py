@@ -2,6 +2,8 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 
+from meshpass.costs import costs_of
+from meshpass.costs.cluster import Cluster
 from meshpass.diffing import Diff, compare
 from meshpass.diffing.selection import Selection
 from meshpass.diffing.settings import Setting, explained
@@ -9,6 +11,8 @@ from meshpass.errors import MeshpassError
 from meshpass.files.load import Stored
 from meshpass.files.save import require_rank
 from meshpass.ir import Program
+
+from .comparable import Measured, measure_both
 
 Pair = tuple[int, int]
 
@@ -22,6 +26,10 @@ class Side(Stored):
         if self._last is None or self._last[0] != rank:
             self._last = rank, super().programs(rank)
         return self._last[1]
+
+    def for_costs(self) -> Stored:
+        """Measuring reads every rank, which is faster if they share their ops."""
+        return Stored(self._name, shares_ops=True) if self.ranks > 1 else self
 
 
 def compare_sides(
@@ -74,6 +82,13 @@ def _pairs(old: Side, new: Side, given: tuple[int, ...]) -> list[Pair]:
     for rank in given:
         require_rank(common, rank)
     return [(rank if old.ranks > 1 else 0, rank if new.ranks > 1 else 0) for rank in given or range(common)]
+
+
+def measure_sides(
+    old: Side, new: Side, only: tuple[int | None, int | None], batch: int | None, cluster: Cluster | None
+) -> Measured:
+    sides = old.for_costs(), new.for_costs()
+    return measure_both(sides, only, lambda side, rank: costs_of(side, batch or 1, rank, cluster=cluster))
 
 
 def manifest_notes(old: Side, new: Side) -> list[str]:

@@ -37,7 +37,7 @@ class Report:
     full: bool = False  # show every change, folding none
     extra: dict[str, Any] = field(default_factory=dict)  # more keys for the JSON
     failures: tuple[str, ...] = ()  # of the checks that the user asked for
-    passed: tuple[str, ...] = ()
+    passed: tuple[str, ...] = ()  # given only if none failed, so that a failure stands alone
     selection: Selection = field(default_factory=Selection)
     settings: tuple[Setting, ...] = ()  # those that differ, if both sides are jobs
 

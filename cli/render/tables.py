@@ -57,7 +57,7 @@ def cost_table(before: Costs, after: Costs, *, same_size: bool = True, brief: bo
 
     def add(title: str, figures: Sequence[int], whose: str, show: Callable[[int], str] = format_size) -> None:
         was, now = figures
-        change = _change(was, now) if same_size or title in _OF_ANY_SIZE else ""
+        change = _change(was, now, show) if same_size or title in _OF_ANY_SIZE else ""
         is_worse = change and now > was and title.startswith(PEAK)
         rows.append([title, show(was), show(now), f"{change} {WORSE}" if is_worse else change, whose])
 
@@ -93,21 +93,22 @@ def cost_table(before: Costs, after: Costs, *, same_size: bool = True, brief: bo
     return Table(header[:columns], [row[:columns] for row in rows], range(1, 4))
 
 
-def _change(was: int, now: int) -> str:
+def _change(was: int, now: int, show: Callable[[int], str]) -> str:
+    """In per cent, unless that would round to nothing."""
     if not was or now == was:
         return ""
     share = now / was - 1
-    return f"{share:+.0%}" if abs(share) >= 0.01 else f"{share:+.2%}"
+    return f"{share:+.0%}" if abs(share) >= 0.01 else f"{'+' if now > was else '-'}{show(abs(now - was))}"
 
 
 def _whose(sides: Sequence[Costs], figure: Figure) -> str:
-    """The rank that has the most, on each side that has several."""
-    names = []
-    for costs in (costs for costs in sides if costs.mesh.ranks > 1):
+    """The rank that has the most, on each side whose ranks differ in the figure."""
+    ranks = []
+    for costs in sides:
         most = max(costs.ranks, key=figure)
-        is_even = sum(figure(rank) == figure(most) for rank in costs.ranks) == costs.mesh.ranks
-        names.append("each rank" if is_even else f"rank {most.rank}")
-    return f"{names[0]} before, {names[1]} after" if len(set(names)) == 2 else "".join(names[:1])
+        if sum(figure(rank) == figure(most) for rank in costs.ranks) < costs.mesh.ranks:
+            ranks.append(str(most.rank))
+    return f"rank {', then '.join(dict.fromkeys(ranks))}" if ranks else "each rank"
 
 
 def time_figures(time: StepTime) -> dict[str, str]:

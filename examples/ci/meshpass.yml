@@ -59,7 +59,7 @@ jobs:
             else
               {
                 printf '**Failed: %s**\n\n' "$title"
-                sed -E '/^(note|warning|passed|wrote):/d' "$work/log" | sed -n '/^$/,$d; 1,6s/^/    /p' | cut -c 1-300
+                sed -E '/^(note|warning|passed|wrote):/d' "$work/log" | sed -n '/^$/,$d; 1,6s/^/    /p' | cut -c 1-250
                 echo
               } >> "$work/failed.md"
             fi

@@ -40,6 +40,7 @@ def test_a_failure_comes_first_in_every_format(tmp_path):
     assert list(document)[:2] == ["failures", "warnings"]
     assert re.fullmatch(words, *document["failures"])
     assert document["notes"][0] == f"failed: {document['failures'][0]}"
+    assert "passed" not in run(*OVER, "--strict", status=1).output
     limited = "stats", "example:mlp", *OVER[-4:]
     assert re.match(f"failed: {words}\n", run(*limited, status=1).output)
     assert next(iter(json.loads(run(*limited, "--format", "json", status=1).stdout))) == "failures"
@@ -161,6 +162,13 @@ def test_an_option_answers_for_the_ops_of_its_pass_and_a_hand_edit_stays_unexpla
     edited = Tampered(old, tmp_path / "edited")
     edited.set("scale", attributes={"bias": 0.5})
     assert "(no known pass)" in run("diff", old, edited.save(), "--stat").stdout
+
+
+def test_a_job_written_in_part_is_still_compared():
+    old, new = (rewrite("example:mlp", "--mesh", f"dp={size}", "-p", "data-parallel", "--rank", 0) for size in (2, 4))
+    result = run("diff", old, new)
+    assert table(result.stdout, "setting") == [["mesh", "dp=2", "dp=4"]]
+    assert "there are no costs" in result.stderr
 
 
 def test_another_input_and_another_order_are_settings(model):
