@@ -91,7 +91,7 @@ class Chromium(Browser):
         return [
             *("--headless", "--disable-gpu", "--no-first-run", f"--user-data-dir={profile}"),
             *("--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"),
-            *("--host-resolver-rules=MAP * ~NOTFOUND", "--remote-debugging-port=0"),
+            *("--host-resolver-rules=MAP * ^NOTFOUND", "--remote-debugging-port=0"),
             *["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0),
             "about:blank",
         ]

@@ -113,13 +113,18 @@ function showOps() {
     ? `nothing ${isFiltered ? "matches" : "differs"}`
     : view.fold === "yes" ? `${number(own.length)} folded into ${number(distinct)}` : "";
   byId("rows").replaceChildren(...layOut(tabs.get(tab) ?? [], own, filter.words, tab !== "variables" && !isFiltered));
+}
+
+// A new list is read from its top. After a reload or a step back, the browser finds the reader's place instead.
+function changeOps(changes, box) {
+  changeView({ ...changes, peak: "" }, box);
   if (byId("ops").getBoundingClientRect().top < 0) byId("ops").scrollIntoView();
 }
 
 // A new filter leaves a tab in which nothing matches.
 function filterOps(changes, box) {
   const tab = view.tab && tabWithMatches({ ...view, ...changes });
-  changeView({ ...changes, tab, peak: "" }, box);
+  changeOps({ ...changes, tab }, box);
 }
 
 function goToOps() {
@@ -136,9 +141,9 @@ function goToPeak(side) {
 function setUpOps() {
   const add = (id, value, ...rest) => byId(id).append(Object.assign(button(...rest), { value }));
   const toggled = (kind) => KINDS.filter((each) => view.kinds.split(",").includes(each) !== (each === kind)).join(",");
-  for (const tab of tabs.keys()) add("tabs", tab, "", () => changeView({ tab, peak: "" }), tab, el("small"));
+  for (const tab of tabs.keys()) add("tabs", tab, "", () => changeOps({ tab }), tab, el("small"));
   for (const kind of KINDS) add("kinds", kind, kind, () => filterOps({ kinds: toggled(kind) }), kind);
-  byId("fold").addEventListener("click", () => changeView({ fold: view.fold === "yes" ? "no" : "yes" }));
+  byId("fold").addEventListener("click", () => changeOps({ fold: view.fold === "yes" ? "no" : "yes" }));
   byId("filter").addEventListener("click", () => {
     filterOps({ pass: "", reason: "" });
     goToOps();

@@ -89,6 +89,8 @@ def test_the_peak_is_named_and_a_click_goes_to_its_op_though_it_is_folded_and_se
     seen = browser.run(AT_PEAK)
     assert (seen["code"][1], seen["at"], seen["isInView"], seen["isFocused"]) == (line, "~251", True, True)
     assert browser.value(VIEW)["box"] == ""
+    browser.reload()
+    assert browser.run(f"await new Promise(requestAnimationFrame); {AT_PEAK}")["isInView"]
     browser.run("await travel(-1);")
     assert browser.value(VIEW)["box"] == "t17"
 
@@ -264,7 +266,7 @@ def test_a_phone(browse, page):
         seen.smallest = Math.min(...written.map(size));
         seen.overflow = document.documentElement.scrollWidth - document.documentElement.clientWidth;
         const isCutOff = (node) => box(node).right > innerWidth;
-        seen.outside = all("#chart text, .pill, input, .toolbar button").filter(isCutOff).length;
+        seen.outside = all("#chart text, #costs td, .pill, input, .toolbar button").filter(isCutOff).length;
         seen.code = Math.min(...all("#rows .changed code").map((node) => box(node).width));
         """,
         size=PHONE,
