@@ -112,7 +112,18 @@ def test_a_peak_at_an_op_that_the_list_leaves_out(browse, browser, edit, selecti
     assert (seen["at"], seen["isInView"]) == ("251", True)
 
 
-def test_a_peak_on_another_rank(browse, browser):
+def test_a_peak_on_another_rank_at_an_op_that_the_listed_rank_runs_too(browse, browser, page):
+    browse(page)
+    browser.point(".marker.after text")
+    title, line, _ = browser.value('texts(".tip > *")')
+    browser.point(".marker.after text", click=True)
+    seen = browser.run(AT_PEAK)
+    assert title.endswith(", on rank 2")
+    assert "on rank 2. This list is of rank 0, which runs the same op" in seen["says"]
+    assert (seen["code"][-1], seen["isInView"]) == (line, True)
+
+
+def test_a_peak_on_another_rank_at_an_op_of_its_own(browse, browser):
     serial, job = Stored("example:gpt"), Stored(str(rewrite("example:gpt", "--mesh", "pp=2", "-p", "pipeline")))
     costs = measured(serial, job)
     fullest = costs.after.fullest
