@@ -68,11 +68,6 @@ class Trainer:
         self._peers = Peers(process, timeout)
         self._require_one_job()
         self._device = open_device(self._peers, self._manifest.rings)
-        if process.gpu is None and self.rank == 0:
-            for dtype in half_dtypes(programs["main"]):
-                _LOG.warning(
-                    f"meshpass: {dtype_name(dtype)} is emulated by casts on the CPU, and saves no time or memory"
-                )
 
         self._held = RankState(programs, self._manifest, self._device)
         stages = self._manifest.stages
@@ -82,6 +77,9 @@ class Trainer:
         if stages is not None:
             whole = joined_stages([stored.programs(rank)["main"] for rank in line_of(self._mesh, self.rank)])
             self._variables, self._feeds = whole.vars, _feeds_of(whole)
+        if process.gpu is None and self.rank == 0:
+            for name in map(dtype_name, half_dtypes(whole)):
+                _LOG.warning(f"meshpass: {name} is emulated by casts on the CPU, and saves no time or memory")
         self._loss = whole_loss(whole, self._manifest, self._device)
         self._stage: StageRunner | None = None
         if stages is not None:

@@ -56,9 +56,7 @@ def verify(serial: Programs, job: Ranks, settings: Settings, progress: ShowProgr
     try:
         verdict, excuses = usual.first_fit(attempt)
     except ZeroGradientsError as error:
-        return Verdict(
-            mesh.ranks, dtype_name(precision_of(first["main"])), warnings=manifest.warnings, doubt=str(error)
-        )
+        return Verdict(mesh.ranks, dtype_name(job_precision(job)), warnings=manifest.warnings, doubt=str(error))
     verdict.note(*excuses)
     return verdict
 
@@ -67,7 +65,7 @@ def _verify_on(
     feeds: Feeds, serial: Programs, ranks: list[Programs], job: Ranks, settings: Settings, progress: ShowProgress
 ) -> Verdict:
     mesh, manifest, main = job.mesh, job.manifest, serial["main"]
-    split, precision = split_of(main, manifest), precision_of(*(programs["main"] for programs in ranks))
+    split, precision = split_of(main, manifest), _precision_of(*(programs["main"] for programs in ranks))
     verdict = Verdict(mesh.ranks, dtype_name(precision), warnings=manifest.warnings)
     for programs in (serial, *ranks):
         _require_kernels(programs, verdict)
@@ -82,7 +80,7 @@ def _verify_on(
         return Trial(reference(rounds, method), subject, TOLERANCES[dtype], verdict)
 
     updates = 0 if verdict.doubt else settings.updates  # with no reference for them, startup can still be compared
-    stages = list(_stages(trial, precision, precision_of(main), mesh, updates))
+    stages = list(_stages(trial, precision, _precision_of(main), mesh, updates))
     for done, (title, stage) in enumerate(stages):
         progress(done, len(stages), title)
         try:
@@ -158,9 +156,15 @@ def _mismatch(error: RunError) -> Mismatch:
     return Mismatch(str(error), next(iter(error.op.writes), None) if error.op else None, error.rank, error.op)
 
 
-def precision_of(*programs: Program) -> DType:
+def _precision_of(*programs: Program) -> DType:
     halves = {var.dtype for program in programs for var in program.all_vars()} & HALF
     return next((dtype for dtype in (DType.BFLOAT16, DType.FLOAT16) if dtype in halves), DType.FLOAT32)
+
+
+def job_precision(job: Ranks) -> DType:
+    """A stage of a pipeline may have no half op, so one rank of each counts."""
+    ranks = {job.manifest.stage_of(rank): rank for rank in range(job.mesh.ranks)}
+    return _precision_of(*(job.programs(rank)["main"] for rank in ranks.values()))
 
 
 def require_comparable(serial: Programs, job: Programs, manifest: Manifest) -> None:

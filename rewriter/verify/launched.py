@@ -18,7 +18,7 @@ from ..files.locate import MANIFEST
 from ..files.manifest import manifest_text
 from ..ir import DType, Op, Program, dtype_name
 from ..syntax import format_size
-from . import Programs, Settings, ShowProgress, copies, precision_of, recording, require_comparable
+from . import Programs, Settings, ShowProgress, copies, job_precision, recording, require_comparable
 from .differences import LIMITS, Limits, differences, drift
 from .feeds import Feeds
 from .launcher import obstacle
@@ -37,7 +37,7 @@ def verify_launched(
     """Raises MeshpassError where the two cannot be run at all."""
     manifest, ranks, first = job.manifest, job.mesh.ranks, job.programs(0)
     require_comparable(serial, first, manifest)
-    split, precision = split_of(serial["main"], manifest), precision_of(first["main"])
+    split, precision = split_of(serial["main"], manifest), job_precision(job)
     main = copies.with_gradients_times(copies.without_dropout(serial["main"]), split.gain)
     step, verdict = step_of(main), Verdict(ranks, dtype_name(precision), warnings=manifest.warnings)
     feeds = Feeds(main, split.micro_batches, settings.batch, settings.seed, settings.feeds)

@@ -12,8 +12,10 @@ import numpy as np
 import paddle
 import pytest
 
+from meshpass.errors import MeshpassError
+from meshpass.ir import DType
 from meshpass.runtime import backend
-from meshpass.verify import launcher
+from meshpass.verify import launched, launcher
 from support.commands import refusal, report, rewrite, run
 from support.launcher import skip_unless_isolated
 from support.models.parts import adamw, classify, features, linear, momentum
@@ -47,6 +49,15 @@ def test_a_right_job_passes_despite_dropout_overflows_and_summed_gradients(model
     assert all(0 < error < 0.05 for error in found["errors"].values())
     assert "dropout was switched off" in found["notes"][0]
     assert any("the loss scale overflowed" in note for note in found["notes"])
+
+
+def test_a_pipeline_whose_first_stage_is_all_float32_gets_the_limits_of_half(monkeypatch):
+    def stop(side, spec, folder):
+        raise MeshpassError(f"at {spec.bits} bits")
+
+    monkeypatch.setattr(launched, "record", stop)
+    job = rewrite("example:gpt", "--mesh", "pp=2", "-p", "amp", "-p", "pipeline:cuts=embedding_0.tmp_0")
+    assert f"at {launched.LIMITS[DType.FLOAT16].bits} bits" in refusal("verify", "example:gpt", job, "--launch")
 
 
 def with_a_setting():
