@@ -1,11 +1,10 @@
 """What a plan needs of the program that it starts from."""
 
-from collections import Counter
-
 from .. import ops as table
 from ..analysis.damage import require_slots
 from ..analysis.memory import Timeline
 from ..analysis.requirements import require_gradients
+from ..analysis.samples import batched_feeds
 from ..analysis.sizes import Sizes, require_known
 from ..analysis.step import step_of
 from ..emit.lift import lift
@@ -35,13 +34,15 @@ def serial_job(job: Job) -> Job:
 
 
 def fixed_batch(job: Job) -> int | None:
-    """The first size of most feeds, if the file leaves it open in none."""
+    """The number of samples in the feeds, unless the file leaves it open."""
     line = Timeline(job.main, 1)
     require_known(line.unknown_sizes(), "a plan")
-    sizes = Counter(var.shape[0] for var in job.main.vars.values() if var.is_feed and var.shape)
-    if not line.sizes.takes_batch and not sizes:
+    if line.sizes.takes_batch:
+        return None
+    feeds = [var for var in map(job.main.vars.__getitem__, batched_feeds(job.main)) if var.is_feed]
+    if not feeds:
         raise MeshpassError("the file marks no feed, so its batch size is not known. Export it with an open batch size")
-    return None if line.sizes.takes_batch else sizes.most_common(1)[0][0]
+    return feeds[0].shape[0]
 
 
 def obstacle(job: Job, batch: int) -> Op | None:

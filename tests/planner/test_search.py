@@ -101,6 +101,15 @@ def test_a_micro_batch_that_the_file_fixes_is_kept(model, tmp_path):
     assert "fixes the micro-batch at 4" in refusal("plan", folder, *EIGHT, "--global-batch", 32, "--batch", 2)
 
 
+def test_a_feed_that_holds_no_samples_does_not_fix_the_micro_batch(model):
+    def with_a_setting():
+        gain = paddle.static.data("gain", [1])
+        return (linear(paddle.static.data("x", [4, 8]), 8) * gain).mean(), momentum()
+
+    found = report("plan", model(with_a_setting), "--cluster", "1xA10", "--global-batch", 8, *PINNED)
+    assert [(plan["batch"], plan["passes"][-1]) for plan in found["plans"]] == [(4, "gradient-merge:steps=2")]
+
+
 def test_where_nothing_fits_it_gives_a_memory_that_would(model, tmp_path):
     def plan(memory, status):
         (tmp_path / "small.toml").write_text(f'devices = 2\ndevice = "T4"\nmemory = "{memory}"')
