@@ -21,11 +21,14 @@ def has_fixed_seed(op: Op, flow: Flow | None = None) -> bool:
     return bool(op.attr("seed")) and bool(op.attr("fix_seed", True))
 
 
+def is_switched_off(op: Op) -> bool:
+    """Whether a random op is in test mode, or drops nothing."""
+    return bool(op.attr("is_test")) or op.attr(table.dropout_attr(op)) == 0
+
+
 def draws_anew(op: Op, flow: Flow | None = None) -> bool:
     """Whether the op may give other values in another process. An unknown op may if it has a seed."""
-    if table.is_gradient(op.type) or op.attr("is_test") or op.attr(table.dropout_attr(op), 1) == 0:
-        return False
-    if table.effect(op) is table.Effect.PURE:
+    if table.is_gradient(op.type) or is_switched_off(op) or table.effect(op) is table.Effect.PURE:
         return False
     random = table.row(op.type).is_random or (not table.is_known(op.type) and "seed" in op.attrs)
     return random and not has_fixed_seed(op, flow)

@@ -17,6 +17,7 @@ from ..ir.program import once_per_program
 from ..ir.variable import SymbolicShape, Unknown
 from ..ops import Numbers, Trait
 from .dataflow import flow_of
+from .liveness import with_inner_ops
 
 W = TypeVar("W", bound="Walk")
 _INTEGERS = frozenset({DType.INT32, DType.INT64})
@@ -87,8 +88,7 @@ class Walk(ABC):
         return name in self.declared and (self.declared[name].persistable or self.declared[name].is_feed)
 
     def _written_within(self, op: Op) -> set[str]:
-        inner = [each for block in op.blocks for each in self.program.blocks[block].ops]
-        return set[str]().union(*[self._written_within(each) if each.blocks else each.writes for each in inner])
+        return {name for inner in with_inner_ops(self.program, [op]) if not inner.blocks for name in inner.writes}
 
     @cached_property
     def _writers(self) -> Counter[str]:

@@ -6,7 +6,7 @@ from enum import IntEnum
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from .attrs import PASS, Attr, make_attr
+from .attrs import PASS, STATE_DICT_KEYS, Attr, make_attr
 from .layout import REPLICATED, Layout, Mapping
 
 Shape = tuple[int, ...]  # -1 is a size that is known only at run time
@@ -107,6 +107,11 @@ class Var:
     def is_state_tensor(self) -> bool:
         """Other persistable variables hold feeds, fetches, readers and the like."""
         return self.persistable and self.kind == VarKind.DENSE
+
+    @property
+    def state_dict_keys(self) -> list[str]:
+        """Those of an exported layer's tensor. A tied weight has several."""
+        return [key for key in str(self.attr(STATE_DICT_KEYS, "")).split(",") if key]
 
     @property
     def mapping(self) -> Mapping:

@@ -222,7 +222,9 @@ class _Update:
 
     def _owners_in_place(self, op: Op) -> ProcessGroup | None:
         """The group whose ranks own the tensors in X, if the op changes them in place."""
-        names = op.inputs.get("X", ()) if op.inputs.get("X") == op.outputs.get("Out") else ()
+        return self._owners_of(op.inputs.get("X", ())) if op.inputs.get("X") == op.outputs.get("Out") else None
+
+    def _owners_of(self, names: Iterable[str]) -> ProcessGroup | None:
         return next((layout.owner.group for layout in map(self._layout, names) if layout.owner), None)
 
     def _zero_own_gradients(self, op: Op, owners: ProcessGroup) -> None:
@@ -235,7 +237,7 @@ class _Update:
 
     def _share_flag(self, op: Op) -> None:
         names, (flag,) = op.inputs["X"], op.outputs["FoundInfinite"]
-        owners = next((layout.owner.group for layout in map(self._layout, names) if layout.owner), None)
+        owners = self._owners_of(names)
         crossed = sorted(self._sharded_over(names)) + ([owners] if owners else [])
         if not crossed:
             return

@@ -10,8 +10,8 @@ from .. import ops as table
 from ..analysis.definitions import state_read_first
 from ..emit.annotations import annotated_sharding
 from ..errors import MeshpassError
-from ..ir import BATCH_AXIS, HALF, Op, Program, Var, dtype_name
-from ..ir.attrs import DIMS_MAPPING, MASTER_OF, MICRO_STEPS, PASS, SLICES, STAND_IN, STATE_DICT_KEYS
+from ..ir import BATCH_AXIS, HALF, Op, Program, dtype_name
+from ..ir.attrs import DIMS_MAPPING, MASTER_OF, MICRO_STEPS, PASS, SLICES, STAND_IN
 from ..ir.manifest import Manifest
 from ..ir.shards import shard_index
 from ..ops import Trait
@@ -35,7 +35,7 @@ class RankState:
         held = {key: [name for name in dict.fromkeys(names) if name in self._vars] for key, names in copies.items()}
         self._copies = {key: names for key, names in held.items() if names}
         self._serial = [declared[name] for name in state if name in declared]
-        in_state_dict = {var.name for var in self._serial if STATE_DICT_KEYS in var.attrs}
+        in_state_dict = {var.name for var in self._serial if var.state_dict_keys}
         self._derived = _derived(programs) - self._needed - in_state_dict
 
     def inventory(self) -> dict[str, Any]:
@@ -61,7 +61,7 @@ class RankState:
         return {
             "tensors": tensors,
             "stand_ins": [SERIAL + var.name for var in self._serial if STAND_IN in var.attrs],
-            "keys": {key: var.name for var in self._serial for key in _state_dict_keys(var)},
+            "keys": {key: var.name for var in self._serial for key in var.state_dict_keys},
             "rates": self._rates(optimizers),
             "masters": {SERIAL + name: SERIAL + master for pairs in masters for name, master in pairs},
         }
@@ -140,10 +140,6 @@ class RankState:
                 seen.add(name := source)
             rates[name] = str(writers[name][-1]) if writers[name] else None if name in self._vars else "a feed"
         return rates
-
-
-def _state_dict_keys(var: Var) -> list[str]:
-    return str(var.attr(STATE_DICT_KEYS)).split(",") if STATE_DICT_KEYS in var.attrs else []
 
 
 def _multiplied(writers: list[Op]) -> str | None:

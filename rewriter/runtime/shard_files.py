@@ -5,9 +5,8 @@ The safetensors package writes only from a dict of all the arrays, which would d
 
 import json
 import math
-import os
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -64,15 +63,10 @@ def write(path: Path, declared: Mapping[str, tuple[str, Shape]], value_of: Calla
 
 def digest(path: Path) -> Digest:
     crc32 = 0
-    for chunk in _chunks(path):
-        crc32 = zlib.crc32(chunk, crc32)
-    return Digest(os.path.getsize(path), crc32)
-
-
-def _chunks(path: Path) -> Iterator[bytes]:
     with path.open("rb") as file:
         while chunk := file.read(_CHUNK_BYTES):
-            yield chunk
+            crc32 = zlib.crc32(chunk, crc32)
+        return Digest(file.tell(), crc32)
 
 
 class Reader:

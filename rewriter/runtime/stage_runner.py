@@ -38,9 +38,9 @@ class StageRunner:
         self._ranges: dict[str, _Range] = {}
         ranges = {name: list(filter(_is_computed, ops)) for name, ops in ops_by_range(main).items()}
         made: set[str] = set()
-        self._takes: dict[str, list[str]] = {}
+        takes: dict[str, list[str]] = {}
         for name, ops in ranges.items():
-            self._takes[name] = sorted(made & _read_first(ops))
+            takes[name] = sorted(made & _read_first(ops))
             made.update(each for op in ops for each in op.writes if self._is_temporary(each))
         # From the last range back, what later ones need: any value, and those of which they read more than the shape.
         needed, with_values = set(fetch), set(fetch)
@@ -48,8 +48,8 @@ class StageRunner:
         for name, ops in reversed(ranges.items()):
             self._kept[name] = set(needed)
             if ops:
-                self._ranges[name] = self._load(ops, self._takes[name], needed, with_values)
-            needed = needed.union(self._takes[name])
+                self._ranges[name] = self._load(ops, takes[name], needed, with_values)
+            needed = needed.union(takes[name])
             with_values.update(each for op in ops for each in (op.reads if op.blocks else table.values_read(op)))
 
     def update(

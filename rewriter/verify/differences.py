@@ -41,9 +41,7 @@ class Difference(NamedTuple):
     rank: int | None = None
 
     def mismatch(self) -> Mismatch:
-        found = Mismatch(f"{self.problem} (relative error {self.error:.2g})", self.tensor, self.rank)
-        found.when = self.when
-        return found
+        return Mismatch(f"{self.problem} (relative error {self.error:.2g})", self.tensor, self.rank, when=self.when)
 
 
 def differences(step: Step, serial: Recording, ranks: Sequence[Recording], limits: Limits) -> Iterator[Difference]:

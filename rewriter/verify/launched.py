@@ -10,7 +10,7 @@ from pathlib import Path
 
 from .. import ops as table
 from ..analysis.memory import Timeline
-from ..analysis.randomness import draws_anew
+from ..analysis.randomness import draws_anew, is_switched_off
 from ..analysis.step import step_of
 from ..errors import MeshpassError
 from ..files.load import Ranks
@@ -129,8 +129,7 @@ def _judge(
 
 
 def _draws(op: Op) -> bool:
-    is_off = op.attr(table.dropout_attr(op)) == 0 or op.attr("is_test")
-    return draws_anew(op) or (table.row(op.type).is_random and not is_off)
+    return draws_anew(op) or (table.row(op.type).is_random and not is_switched_off(op))
 
 
 def _serial_run(spec: RunSpec, updates: int, folder: Path, feeds: Feeds) -> tuple[RunSpec, Recording]:

@@ -13,12 +13,12 @@ import numpy as np
 
 from ..errors import MeshpassError
 from ..simulate.samples import Batch
+from ..simulate.single import Values
 from . import launcher
 from .feeds import joined
 from .reference import Jitter
 from .result import UnfitBatchError
 from .tolerance import NOISY_RUNS, gradient_scales
-from .whole import Values
 
 if TYPE_CHECKING:
     from ..runtime import Trainer

@@ -13,11 +13,12 @@ from ..ir.numbers import Array
 from ..simulate.machine import Hook, Machine, RunError
 from ..simulate.ranks import run_together
 from ..simulate.samples import Batch
+from ..simulate.single import Values
 from .draws import Draws
 from .feeds import Feeds, joined
 from .result import UnfitBatchError
 from .split import Split
-from .whole import MicroBatch, Values, WholeBatch, is_batch_norm
+from .whole import MicroBatch, WholeBatch, is_batch_norm
 
 
 class Expected(NamedTuple):

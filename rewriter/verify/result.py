@@ -24,10 +24,11 @@ class ZeroGradientsError(UnfitBatchError):
 class Mismatch(Exception):
     """The first place at which the job differs from the serial program."""
 
-    def __init__(self, problem: str, tensor: str | None = None, rank: int | None = None, op: Op | None = None) -> None:
+    def __init__(
+        self, problem: str, tensor: str | None = None, rank: int | None = None, op: Op | None = None, when: str = ""
+    ) -> None:
         super().__init__(problem)
-        self.problem, self.tensor, self.rank, self.op = problem, tensor, rank, op
-        self.when = ""
+        self.problem, self.tensor, self.rank, self.op, self.when = problem, tensor, rank, op, when
 
 
 class Outcome(Enum):

@@ -9,10 +9,10 @@ from ..ir.attrs import PARTIAL_AXES, RECOMPUTED
 from ..ir.shards import shard_index
 from ..ops import Trait
 from ..simulate.machine import Machine
+from ..simulate.single import Values
 from .result import Mismatch
 from .subject import Subject
 from .tolerance import describe, distance, norm
-from .whole import Values
 
 
 class Tracer:

@@ -15,6 +15,7 @@ from ..ir.identity import final_gradients
 from ..ir.numbers import Array
 from ..ir.shards import shard_index, shard_number
 from ..simulate.machine import Hook, Machine, RunError
+from ..simulate.single import Values
 from . import tolerance as measure
 from .reference import Expected, Jitter, Reference
 from .result import Mismatch, UnfitBatchError, Verdict, ZeroGradientsError
@@ -22,7 +23,6 @@ from .scaling import LossScale
 from .subject import LocalTensor, Subject
 from .tolerance import Tolerance, distance, finite_norm, norm
 from .trace import Tracer
-from .whole import Values
 
 Noisy = Callable[[int], Expected]  # the serial run with jitter, by seed
 

@@ -9,9 +9,8 @@ from .. import ops as table
 from ..ir import Op, Shape
 from ..ir.numbers import Array
 from ..simulate.machine import Machine
+from ..simulate.single import Values
 from .tolerance import distance
-
-Values = dict[str, Array]  # by variable
 
 
 class MicroBatch(NamedTuple):
