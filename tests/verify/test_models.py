@@ -270,3 +270,9 @@ def test_half_precision_never_passes_beyond_its_limit(tmp_path):
     found = verdict(a, rewritten(a, tmp_path, "amp"))
     assert 0.02 < found["outputs"][0]["error"] < 0.05
     assert "past the limit of 0.02" in found["reason"]
+
+
+def test_a_single_number_in_another_shape_differs(tmp_path):
+    scalar = save(tmp_path / "a", lambda x: layers(x).sum(), ROWS)
+    matrix = save(tmp_path / "b", lambda x: layers(x).sum(keepdim=True), ROWS)
+    assert verdict(scalar, matrix)["mismatch"]["problem"] == "its shape is [1, 1], not []"

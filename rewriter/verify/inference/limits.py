@@ -13,9 +13,14 @@ CEILINGS = {DType.FLOAT32: 1e-2, DType.FLOAT16: 5e-2, DType.BFLOAT16: 2.5e-1}  #
 _ONE_ELEMENT = 5  # may be off by this many times the limit, measured against the largest element
 
 
+def _same_shape(found: Array, expected: Array) -> bool:
+    """Paddle before 2.5 gave a scalar the shape [1]."""
+    return (found.shape or (1,)) == (expected.shape or (1,))
+
+
 def error_of(found: Array, expected: Array, least: float = 0.0) -> float:
     """Relative to the expected value's size, or to `least` if that is more. For integers, the share that differs."""
-    if found.shape != expected.shape and not found.size == expected.size <= 1:  # Paddle before 2.5 had no scalars
+    if not _same_shape(found, expected) and (found.size or expected.size):
         return math.inf
     found, expected = found.ravel(), expected.ravel()
     if expected.dtype.kind in "iub":
@@ -35,7 +40,7 @@ def error_of(found: Array, expected: Array, least: float = 0.0) -> float:
 
 def difference(found: Array, expected: Array, dtype: int | None) -> str:
     """In words. `dtype` is that of the variable in which it was found."""
-    if found.shape != expected.shape and not found.size == expected.size == 1:
+    if not _same_shape(found, expected):
         return f"its shape is {list(found.shape)}, not {list(expected.shape)}"
     if expected.dtype.kind != "f" and found.size > 1:
         return f"{np.count_nonzero(found != expected)} of its {found.size} elements differ"
