@@ -1,6 +1,6 @@
 """Where the weights of a saved program lie: in one combined file, or in a file each."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple
@@ -9,7 +9,7 @@ from meshpass.proto.near_misses import lookalike
 from meshpass.proto.weights import Record, chunks, records
 
 from ..errors import MeshpassError
-from ..ir import Var, dtype_name
+from ..ir import DType, Var, dtype_name
 from ..ops import shapes_agree
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ def weight_files(model: Path, variables: Mapping[str, Var]) -> dict[Path, list[V
     return {} if missing else {inside[name]: [var] for name, var in variables.items()}
 
 
-def stored_tensors(path: Path, variables: list[Var]) -> dict[str, TensorInFile]:
+def stored_tensors(path: Path, variables: list[Var], quantized: Container[str]) -> dict[str, TensorInFile]:
     """The file has no names, so every tensor must be what its place in the order says."""
     wrong = "these are not this program's weights: {}. Put the right ones there, or move them away"
     found: dict[str, TensorInFile] = {}
@@ -68,14 +68,22 @@ def stored_tensors(path: Path, variables: list[Var]) -> dict[str, TensorInFile]:
             raise MeshpassError(f"not Paddle's weights, but {what}")
         tensors = records(stream)
         for var, record in zip(variables, tensors):
-            if record.dtype != var.dtype or not shapes_agree(record.shape, var.shape):
+            if not _fits(record, var, is_quantized=var.name in quantized):
                 has, wanted = (f"{dtype_name(side.dtype)}{list(side.shape)}" for side in (record, var))
-                raise MeshpassError(wrong.format(f"in the place of {var.name}, {wanted}, stands a {has}"))
+                raise MeshpassError(wrong.format(f"in the place of {var.name}, {wanted}, stands {has}"))
             found[var.name] = TensorInFile(path, record)
         if len(found) < len(variables) or next(tensors, None) is not None:
             count = len(found) if len(found) < len(variables) else "more"
             raise MeshpassError(wrong.format(f"it has {len(variables)} tensors, and the file {count}"))
     return found
+
+
+def _fits(record: Record, var: Var, *, is_quantized: bool) -> bool:
+    """Paddle's quantiser stores int8 weights under a float declaration, and adds or drops its scales' sizes of 1."""
+    if not is_quantized:
+        return record.dtype == var.dtype and shapes_agree(record.shape, var.shape)
+    stored, declared = (tuple(size for size in side.shape if size != 1) for side in (record, var))
+    return record.dtype in (var.dtype, DType.INT8) and shapes_agree(stored, declared)
 
 
 @contextmanager

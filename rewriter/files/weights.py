@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING
 
 from meshpass.proto.weights import header
 
+from .. import ops as table
 from ..analysis.interface import is_training, stored_variables
 from ..diffing import elided
 from ..ir import HALF, DType, Program, Var
+from ..ops import Trait
 from .locate import read_bytes
 from .weight_files import SUFFIX, TensorInFile, stored_tensors, weight_files
 
@@ -38,7 +40,9 @@ class SavedWeights:
 
     @cached_property
     def _stored(self) -> dict[str, TensorInFile]:
-        return {name: found for entry in self._files.items() for name, found in stored_tensors(*entry).items()}
+        quantized = {name for op in table.having(self._program.all_ops(), Trait.QUANTIZES) for name in op.reads}
+        files = (stored_tensors(path, variables, quantized) for path, variables in self._files.items())
+        return {name: found for file in files for name, found in file.items()}
 
     def tensors(self) -> "dict[str, LazyTensor]":
         return {name: stored.lazy() for name, stored in self._stored.items()} | self._made
@@ -99,8 +103,10 @@ class SavedWeights:
             stored = self._stored.get(name)
             if stored is None or name in self._made:
                 yield from _encoded(self._made[name], var)
+            elif var.dtype == self._variables[name].dtype:
+                yield from stored.as_it_is()
             else:
-                yield from stored.as_it_is() if stored.record.dtype == var.dtype else _encoded(stored.lazy(), var)
+                yield from _encoded(stored.lazy(), var)
 
 
 def _listed(variables: Mapping[str, Var]) -> bytes:

@@ -7,9 +7,11 @@ import numpy as np
 import paddle
 import pytest
 
-from meshpass.proto.weights import CHUNK_BYTES
+from meshpass.ir import DType
+from meshpass.proto.weights import CHUNK_BYTES, header
 from support.commands import contents, refusal, run
 from support.inference import batch, saved, serve
+from support.served import save
 
 HALF = "-p", "amp:level=o2"
 
@@ -110,3 +112,23 @@ def test_they_are_streamed(tmp_path):
     finally:
         tracemalloc.stop()
     assert peak < 8 * CHUNK_BYTES <= (tmp_path / "big.pdiparams").stat().st_size / 2
+
+
+def test_quantised_weights_are_kept_as_paddle_saves_them(tmp_path):
+    def forward(x):
+        weight, scale, zero = (
+            paddle.static.create_parameter(shape, "float32", name=name)
+            for name, shape in {"w": [4, 3], "scale": [3], "zero": [3]}.items()
+        )
+        block = x.block
+        real = block.create_var(name="real", shape=[4, 3], dtype="float32")
+        inputs = {"X": weight, "Scale": scale, "ZeroPoint": zero}
+        block.append_op(type="dequantize_linear", inputs=inputs, outputs={"Y": real}, attrs={"quant_axis": 1})
+        return paddle.matmul(x, real)
+
+    source = save(tmp_path / "a", forward, {"x": [-1, 4]})
+    tensors = {DType.FLOAT32: np.array([[1, 2, 3]], "float32"), DType.INT8: np.arange(12, dtype="int8").reshape(4, 3)}
+    data = b"".join(header(dtype, values.shape) + values.tobytes() for dtype, values in tensors.items())
+    source.with_suffix(".pdiparams").write_bytes(data := data + header(DType.FLOAT32, (3,)) + bytes(12))
+    run("apply", source, "-p", "fold", "--verify", "-o", tmp_path / "b.pdmodel")
+    assert (tmp_path / "b.pdiparams").read_bytes() == data
