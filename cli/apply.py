@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     from .render.progress import Progress
     from .render.report import Report
 
+_MOST_STALE = 10
+
 
 @click.command(short_help="Run passes on a program, and write a job.")
 @click.argument("program")
@@ -166,16 +168,18 @@ class _Apply:
         if not self.check and not failures:
             notes += save_job(lowered, out, force=self.force, rank=self.rank)
         elif self.check and (stale := stale_files(lowered, out, self.rank)):
-            failures.append(
-                "\n".join([f"{out} is out of date. Run this with --force in place of --check", *stale[:10]])
-            )
+            if rest := stale[_MOST_STALE:]:
+                stale[_MOST_STALE:] = [f"and {len(rest):,} more"]
+            failures.append("\n".join([f"{out} is out of date. Run this with --force in place of --check", *stale]))
         elif self.check:
             passed.append(f"{out} is up to date")
 
     def _show(self, report: "Report", with_costs: bool, verdict: "Verdict | None") -> None:
+        from meshpass.diffing import printable
+
         from .render.report import print_report, say_notes
         from .report_file import write_report
-        from .verify import print_verdict, verdict_json, verdict_line
+        from .verify import print_verdict, verdict_details, verdict_json, verdict_line
 
         document = report
         if verdict is not None:  # a document is read away from the terminal, so it holds the outcome itself
@@ -184,6 +188,12 @@ class _Apply:
         if self.report is not None:
             write_report(document, self.report, self.force)
         listed = self.output_format != "terminal" or self.show_diff or self.full or not (self.out or self.report)
+        if verdict is not None and self.output_format == "terminal" and report.passed:
+            # The head has this verdict, so its details go there too, and nothing is left to say of it at the end.
+            details = {verdict_line(verdict): [*map(printable, verdict_details(verdict))]}
+            passed = tuple("\n".join([text, *details.get(text, ())]) for text in report.passed)
+            document = report = replace(report, passed=passed, notes=(*report.notes, *verdict.notes))
+            verdict = None
         print_report(document, self.output_format, ops=listed and not self.stat, tables=with_costs)
         say_notes(report, self.output_format)
         if verdict is not None and self.output_format == "terminal":
@@ -233,17 +243,21 @@ class _Apply:
         return Report(self.program, after, difference, rank, lowered.manifest, added, costs, tuple(notes), self.full)
 
     def _conclude(self, failures: list[str], ranks: int) -> None:
-        shown = f"rank {self.rank or 0} of {ranks}"
+        from .render.report import head_is_in_view
+
+        shown, in_view = f"rank {self.rank or 0} of {ranks}", head_is_in_view(self.output_format)
         if self.report is not None:
             say("wrote", str(self.report))
-        for failure in failures:
+        for whole in failures:
+            failure = whole.partition("\n")[0] if in_view else whole
             say("error", failure if self.check or self.out is None else f"{failure}, so {self.out} was not written")
         if failures:
             return
         if self.out is None:
             say("note", f"no job was written; add -o OUT{f'. This is {shown}' if ranks > 1 else ''}")
         elif self.check:
-            say("note", f"{self.out} is up to date")
+            if not in_view:
+                say("note", f"{self.out} is up to date")
         elif ranks == 1 or self.rank is not None:
             say("wrote", f"{self.out}{f', {shown}' if ranks > 1 else ''}")
         else:

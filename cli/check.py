@@ -72,13 +72,14 @@ def _entry(finding: "Finding") -> dict[str, Any]:
 
 def _print(report: "CheckResult", findings: "list[Finding]", ranks: int, repeated: int) -> None:
     """`repeated` counts the warnings that the job was written with."""
-    from meshpass.diffing import counted, elided
+    from meshpass.diffing import counted
 
     from .render.lines import Page
+    from .render.ranges import ranges_text
 
     page = Page()
     for entry in map(_entry, findings[:_MOST_SHOWN]):
-        where = f"{'ranks' if entry['ranks'][1:] else 'rank'} {elided(entry['ranks'])}, {entry['program']}"
+        where = f"{'ranks' if entry['ranks'][1:] else 'rank'} {ranges_text(entry['ranks'])}, {entry['program']}"
         style = "old" if entry["severity"] == "error" else "changed"
         page.line(f"{entry['severity']} [{entry['rule']}] {where}: {entry['message']}", style)
         for detail in filter(None, (entry["op"], entry["source"])):

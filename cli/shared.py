@@ -73,6 +73,14 @@ def say(kind: str, message: str) -> None:
     click.echo(f"{label} {text}", err=True, color=False if os.environ.get("NO_COLOR") else None)
 
 
+def is_one_stream() -> bool:
+    """Whether stdout and stderr go to one terminal, pipe or file, as with 2>&1."""
+    try:
+        return os.path.sameopenfile(sys.stdout.fileno(), sys.stderr.fileno())
+    except OSError:  # a stream in memory has no file
+        return False
+
+
 def say_all(notes: Iterable[str], warnings: Iterable[str]) -> None:
     """The warnings come last, where they stay in view."""
     for note in notes:

@@ -157,37 +157,38 @@ def verdict_json(verdict: "Verdict") -> dict[str, Any]:
     } | ({"devices": verdict.devices} if verdict.devices else {})
 
 
+def verdict_details(verdict: "Verdict") -> list[str]:
+    """The lines under the verdict. They are not yet printable."""
+    from meshpass.verify.inference.result import ModelVerdict
+
+    if (mismatch := verdict_json(verdict)["mismatch"]) is not None:
+        facts = {key: mismatch[key] for key in ("tensor", "rank", "op", "source", "problem")}
+        facts["ran on"] = verdict.devices or None
+        return [f"{key:8} {value}" for key, value in facts.items() if value is not None]
+    lines = [f"ran on {verdict.devices}"] if verdict.devices else []
+    if isinstance(verdict, ModelVerdict) and verdict.runs:
+        inputs = ", ".join(f"{name} {shape}" for name, shape in verdict.inputs.items()) or "no inputs"
+        lines.append(f"{verdict.runs} run{'s' * (verdict.runs > 1)} on {inputs}")
+        lines += [f"{each.b}: relative error {each.error:.1e}, limit {each.limit:.0e}" for each in verdict.outputs]
+    if verdict.updates:
+        lines.append(f"compared {verdict.updates} updates of {verdict.tensors} tensors")
+        lines.append(
+            f"largest relative error: loss {verdict.loss_error:.1e}, gradient {verdict.gradient_error:.1e}, "
+            f"state {verdict.state_error:.1e}"
+        )
+        if verdict.overflows and not verdict.doubt:
+            lines.append("a step that overflows changes nothing, and training goes on after it")
+    return lines
+
+
 def print_verdict(verdict: "Verdict") -> None:
     from meshpass.diffing import printable
-    from meshpass.verify.inference.result import ModelVerdict
 
     from .render.lines import Page
 
     for note in verdict.notes:
         say("note", note)
-    page, mismatch = Page(), verdict_json(verdict)["mismatch"]
-    if mismatch is not None:
-        page.line(printable(verdict_line(verdict)), "old")
-        for key in ("tensor", "rank", "op", "source", "problem"):
-            if mismatch[key] is not None:
-                page.line(printable(f"  {key:8} {mismatch[key]}"))
-        if verdict.devices:
-            page.line(f"  ran on   {verdict.devices}")
-        return
-    page.line(printable(verdict_line(verdict)), "old" if verdict.doubt else "new")
-    if verdict.devices:
-        page.line(f"  ran on {verdict.devices}")
-    if isinstance(verdict, ModelVerdict) and verdict.runs:
-        inputs = ", ".join(f"{name} {shape}" for name, shape in verdict.inputs.items()) or "no inputs"
-        page.line(printable(f"  {verdict.runs} run{'s' * (verdict.runs > 1)} on {inputs}"))
-        for output in verdict.outputs:
-            page.line(printable(f"  {output.b}: relative error {output.error:.1e}, limit {output.limit:.0e}"))
-    if not verdict.updates:
-        return
-    page.line(f"  compared {verdict.updates} updates of {verdict.tensors} tensors")
-    page.line(
-        f"  largest relative error: loss {verdict.loss_error:.1e}, gradient {verdict.gradient_error:.1e}, "
-        f"state {verdict.state_error:.1e}"
-    )
-    if verdict.overflows and not verdict.doubt:
-        page.line("  a step that overflows changes nothing, and training goes on after it")
+    page = Page()
+    page.line(printable(verdict_line(verdict)), "old" if verdict.mismatch is not None or verdict.doubt else "new")
+    for line in verdict_details(verdict):
+        page.line(f"  {printable(line)}")

@@ -1,7 +1,6 @@
 """Everything that a report of a rewrite can show, and the formats that it comes in."""
 
 import json
-import sys
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,7 +14,7 @@ from meshpass.diffing.settings import Setting, what_is_left
 from meshpass.ir.manifest import Manifest
 
 from ..comparable import Measured
-from ..shared import say_all
+from ..shared import is_one_stream, say_all
 from .counts import count_table, totals
 from .lines import Page, paged
 from .tables import Table, cost_table, settings_table, stage_table
@@ -145,7 +144,11 @@ def print_report(report: Report, output_format: str, *, ops: bool, tables: bool)
             print_diff(page, report.diff, full=report.full)
 
 
+def head_is_in_view(output_format: str) -> bool:
+    """Whether a reader of stderr has also seen the report's head."""
+    return output_format == "terminal" and is_one_stream()
+
+
 def say_notes(report: Report, output_format: str) -> None:
-    """On stderr. The warnings are repeated there, unless the screen already shows them at the report's head."""
-    on_screen = output_format == "terminal" and sys.stdout.isatty()
-    say_all(report.other_notes, () if on_screen else report.warnings)
+    """On stderr. The warnings are repeated there, unless the report's head has just put them in the same place."""
+    say_all(report.other_notes, () if head_is_in_view(output_format) else report.warnings)

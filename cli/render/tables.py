@@ -6,16 +6,19 @@ from typing import NamedTuple
 from meshpass.costs import Costs
 from meshpass.costs.rank import RankCosts
 from meshpass.costs.time import StepTime
-from meshpass.diffing import elided, printable
+from meshpass.diffing import printable
 from meshpass.diffing.settings import Setting
 from meshpass.ir.manifest import Manifest
 from meshpass.ir.schedule import BACKWARD, FORWARD, in_flight
 from meshpass.syntax import format_size
 
+from .ranges import ranges_text
+
 Figure = Callable[[RankCosts], int]
 
 PEAK, WORSE = "memory: peak", "worse"
 INDENT = "  "  # opens the title of a row that is part of the one above
+_NOT_AT_ONCE = "memory: not held at once"
 _MOST_TURNS = 16
 _TRAINING_MEMORY: dict[str, Figure] = {
     "parameters": lambda rank: rank.parameter_bytes,
@@ -42,7 +45,9 @@ def trains(*sides: Costs) -> bool:
 
 
 def memory_kinds(*sides: Costs) -> dict[str, Figure]:
-    return _TRAINING_MEMORY if trains(*sides) else _INFERENCE_MEMORY
+    kinds = _TRAINING_MEMORY if trains(*sides) else _INFERENCE_MEMORY
+    has_buckets = any(rank.bucket_bytes for costs in sides for rank in costs.ranks)
+    return kinds | {"buckets": lambda rank: rank.bucket_bytes} if has_buckets else kinds
 
 
 def settings_table(settings: Sequence[Setting]) -> Table:
@@ -69,10 +74,9 @@ def cost_table(before: Costs, after: Costs, *, same_size: bool = True, brief: bo
         for title, figure in kinds.items():
             add(f"memory: {title}", [figure(costs.fullest) for costs in sides], whose)
         # Each kind is at its own most, which need not be at the peak.
-        rest = [costs.fullest.peak_bytes - sum(figure(costs.fullest) for figure in kinds.values()) for costs in sides]
-        if any(rest):
-            title = "memory: not held at once" if max(rest) <= 0 else "memory: the rest"
-            rows.append([title, *("-" * (size < 0) + format_size(abs(size)) for size in rest), "", whose])
+        excess = [sum(figure(costs.fullest) for figure in kinds.values()) - costs.fullest.peak_bytes for costs in sides]
+        if any(excess):
+            rows.append([_NOT_AT_ONCE, *("-" * bool(size) + format_size(size) for size in excess), "", whose])
     add_most(PEAK, lambda rank: rank.peak_bytes)
     if all(costs.fullest_at_startup.startup_peak_bytes is not None for costs in sides):
         add_most(f"{PEAK} in startup", lambda rank: rank.startup_peak_bytes or 0)
@@ -150,7 +154,7 @@ def stage_table(manifest: Manifest) -> Table:
             ranks = [rank for rank in range(manifest.mesh.ranks) if manifest.stage_of(rank) == stage]
             passes = [f"{name[0].upper()}{index}" for name, index in turns if name in (FORWARD, BACKWARD)]
             shown = passes if len(passes) <= _MOST_TURNS else [*passes[: _MOST_TURNS - 2], "...", passes[-1]]
-            rows.append([str(stage), elided(ranks), printable(end), str(in_flight(turns)), " ".join(shown)])
+            rows.append([str(stage), ranges_text(ranks), printable(end), str(in_flight(turns)), " ".join(shown)])
     return Table(header, rows, range(3, 4))
 
 
@@ -160,7 +164,7 @@ def _by_rank(costs: Costs, rows_of: Callable[[RankCosts], list[tuple[str, ...]]]
     for rank in costs.ranks:
         for row in rows_of(rank):
             ranks.setdefault(row, []).append(rank.rank)
-    return [["all" if len(own) == costs.mesh.ranks > 1 else elided(own), *row] for row, own in ranks.items()]
+    return [["all" if len(own) == costs.mesh.ranks > 1 else ranges_text(own), *row] for row, own in ranks.items()]
 
 
 def period(*sides: Costs) -> str:

@@ -54,6 +54,7 @@ class RankCosts:
     gradient_bytes: int
     optimizer_bytes: int
     activation_bytes: int
+    bucket_bytes: int
     peak_bytes: int
     startup_peak_bytes: int | None  # None if there is no startup program, or it was not asked for
     flops: int  # of one update
@@ -118,11 +119,11 @@ class Meter:
                 self.clock.add(op, mask, cost or 0, is_once=op in once)
 
         trained = line.state.keys() | manifest.state.keys()
-        buckets = table.fused_buffers(line.ops)
+        self.buckets = frozenset(table.fused_buffers(line.ops))
         self.gradients = frozenset(
             name for name in line.temporaries if line.variables[name].identity.gradient_of in trained
         )
-        self.activations = frozenset(line.temporaries).difference(self.gradients, buckets)
+        self.activations = frozenset(line.temporaries).difference(self.gradients, self.buckets)
         self.model, self.accumulators, self.optimizer = (
             _Held({name: line.state[name] for name in names}, spmd.optional) for names in _roles_of_state(line)
         )
@@ -154,6 +155,7 @@ class Meter:
             accumulators + max(line.alive(masks, self.gradients), default=0),
             optimizer,
             max(line.alive(masks, self.activations), default=0),
+            max(line.alive(masks, self.buckets), default=0) if self.buckets else 0,
             state + max(total),
             self._startup_peak(rank),
             sum(self.flops[mask] for mask in masks),

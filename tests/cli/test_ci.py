@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -117,3 +118,14 @@ def test_a_closed_pipe_is_quiet_and_keeps_the_exit_code():
     with open(writer, "wb") as closed:
         done = subprocess.run([*command, "--exit-code"], stdout=closed, stderr=subprocess.PIPE)
     assert (done.returncode, done.stderr) == (1, b"")
+
+
+def test_check_counts_the_files_that_it_does_not_list(model, job):
+    failed = run("apply", model("mlp"), "--mesh", "dp=12", *PARALLEL[2:], "-o", job, "--check", status=1).stderr
+    assert re.search(r"\n  and 1\d more\n", failed)
+
+
+def test_verify_gives_its_verdict_once_and_first(model):
+    output = run("apply", model("mlp"), *PARALLEL, "--verify", "--stat").output
+    assert re.match(r"passed: verified: .*\n  compared \d+ updates", output)
+    assert output.count("verified") == 1

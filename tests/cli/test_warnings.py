@@ -1,7 +1,10 @@
 """A warning says that a job may not train as the serial program does. It is shown apart, and stays with the job."""
 
 import json
+import os
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -110,3 +113,10 @@ def test_replicas_without_a_startup_are_a_warning(model):
     [text] = report("apply", main, "--mesh", "dp=2", "-p", "data-parallel")["warnings"]
     assert "cannot make the replicas equal" in text
     assert report("apply", main, *MERGE)["warnings"] == []
+
+
+def test_one_log_of_both_streams_has_it_once(normed, warning):
+    command = [sys.executable, "-c", "from meshpass.cli.main import main; main()", "apply", normed, *MERGE, "--stat"]
+    log = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True, env=os.environ | {"COLUMNS": ""})
+    assert log.startswith(f"warning: {warning}\n")
+    assert log.count(warning) == 1

@@ -133,6 +133,12 @@ def _variable(change: VariableChange, group: int) -> dict[str, Any]:
     return entry | {"left" if change.kind == "removed" else "right": [_PLAIN + variable_text(change.var)]}
 
 
+def _common_text(reasons: list[str]) -> str:
+    """Of reasons that differ only in their numbers. Each number that differs is written N."""
+    numbers = iter(zip(*map(_SERIAL_NUMBER.findall, reasons)))
+    return _SERIAL_NUMBER.sub(lambda match: match[0] if len(set(next(numbers))) == 1 else "N", reasons[0])
+
+
 def _steps(report: Report, origins: dict[Origin, int]) -> list[dict[str, Any]]:
     """The pipeline's passes, then any other that the diff names, then what no pass answers for."""
     tallies = report.diff.by_pass()
@@ -143,14 +149,14 @@ def _steps(report: Report, origins: dict[Origin, int]) -> list[dict[str, Any]]:
         options[name] += [printable(given)] if given else []
 
     # Reasons that differ only in a layer's or a rank's number are one.
-    alike = {origin: Origin(origin.pass_name, _SERIAL_NUMBER.sub("#", origin.reason)) for origin in origins}
+    alike = {origin: Origin(origin.pass_name, _SERIAL_NUMBER.sub("0", origin.reason)) for origin in origins}
     members = defaultdict[Origin, list[Origin]](list)
     for origin, like in alike.items():
         members[like].append(origin)
     counts = Counter(like for each in report.diff.changes for like in dict.fromkeys(map(alike.get, each.origins)))
     reasons = defaultdict[str | None, list[dict[str, Any]]](list)
     for like, own in sorted(members.items(), key=lambda item: -counts[item[0]]):
-        text = printable((like if len(own) > 1 else own[0]).reason)
+        text = printable(_common_text([origin.reason for origin in own]))
         reasons[like.pass_name].append({"text": text, "count": counts[like], "origins": [origins[o] for o in own]})
 
     return [

@@ -8,6 +8,7 @@ import shutil
 import pytest
 
 from meshpass.cli import sides
+from meshpass.cli.render.html.changes import _common_text
 from support.commands import ROOT, passes, report, rewrite, run
 from support.tamper import Tampered
 
@@ -189,3 +190,18 @@ def test_equal_ranks_are_compared_once(monkeypatch, tmp_path):
     shutil.copy(ROOT / "examples/programs/mlp/main.pdmodel", other / "rank1000")
     assert "this is rank 1000" in run("diff", job, other, "--exit-code", status=1).stderr
     assert len(compared) == 3
+
+
+def test_buckets_and_what_is_not_held_at_once_have_a_row_each():
+    command = "apply", "example:gpt", "--mesh", "dp=2", "-p", "sharding:stage=2", "--stat"
+    rows, ranks = costs(run(*command).stdout), report(*command)["costs"]["after"]["ranks"]
+    fullest = max(ranks, key=lambda rank: rank["peak_bytes"])
+    assert [*map(number, rows["memory: buckets"][:2])] == [0, pytest.approx(fullest["bucket_bytes"], rel=0.01)]
+    assert fullest["bucket_bytes"] > 0
+    assert all(number(cell) < 0 for cell in rows["memory: not held at once"][:2])
+    assert "buckets" not in run("apply", "example:mlp", "-p", "amp", "--stat").stdout
+
+
+def test_reasons_that_differ_in_a_number_keep_the_numbers_that_they_share():
+    assert _common_text(["add 2 parts on stage 1", "add 10 parts on stage 1"]) == "add N parts on stage 1"
+    assert _common_text(["cast layer3.w to float16"]) == "cast layer3.w to float16"
