@@ -98,10 +98,12 @@ def cost_table(before: Costs, after: Costs, *, same_size: bool = True, brief: bo
 
 
 def _change(was: int, now: int, show: Callable[[int], str]) -> str:
-    """In per cent, unless that would round to nothing."""
+    """In per cent, unless that would round to nothing or run into thousands."""
     if not was or now == was:
         return ""
     share = now / was - 1
+    if share >= 10:
+        return f"{now / was:,.0f} times"
     return f"{share:+.0%}" if abs(share) >= 0.01 else f"{'+' if now > was else '-'}{show(abs(now - was))}"
 
 

@@ -1,6 +1,8 @@
 """Whether a stored output is what a rewrite would write today."""
 
 import json
+import pickletools
+from collections import Counter
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,9 @@ from ..emit.lowered import Lowered
 from ..errors import MeshpassError
 from .locate import MANIFEST, read_bytes
 from .save import holds, is_program_desc, output_files
+from .weights import NAMES_SUFFIX
+
+_FRAMING = {"PROTO", "FRAME", "MARK", "SETITEM", "SETITEMS", "STOP"}  # a pickle's opcodes that hold no value
 
 
 def stale_files(lowered: Lowered, out: Path, rank: int | None) -> list[str]:
@@ -31,6 +36,8 @@ def stale_files(lowered: Lowered, out: Path, rank: int | None) -> list[str]:
             is_current = stored == program or _without_stacks(stored) == _without_stacks(program)
         elif path.name == MANIFEST:
             is_current = _essence(read_bytes(path)) == _essence(b"".join(content))
+        elif path.name.endswith(NAMES_SUFFIX):
+            is_current = _entries(read_bytes(path)) == _entries(b"".join(content))
         else:
             is_current = holds(path, content)
         if not is_current:
@@ -45,6 +52,28 @@ def _without_stacks(data: bytes) -> bytes | None:
         return write_program(read_program(data).map_ops(without_stack))
     except MeshpassError:
         return None
+
+
+def _entries(data: bytes) -> Counter[tuple[Any, ...]] | bytes:
+    """Each weight's name and facts in paddle.jit.save's pickle, which lists them in another order at every export.
+
+    It is parsed and not loaded, since loading a pickle runs its code.
+    """
+    entries: list[list[Any]] = [[None]]
+    memo: dict[Any, Any] = {}
+    try:
+        for opcode, value, _ in pickletools.genops(data):
+            if opcode.name == "EMPTY_DICT":  # it follows the weight's name
+                entries.append([entries[-1].pop(), opcode.name])
+            elif opcode.name == "MEMOIZE" or opcode.name.endswith("PUT"):
+                memo[len(memo) if value is None else value] = entries[-1][-1]
+            elif opcode.name.endswith("GET"):
+                entries[-1].append(memo[value])
+            elif opcode.name not in _FRAMING:
+                entries[-1].append((opcode.name, repr(value)))
+    except (ValueError, LookupError):
+        return data
+    return Counter(map(tuple, entries))
 
 
 def _essence(data: bytes) -> Any:

@@ -20,7 +20,7 @@ from .weight_files import SUFFIX, TensorInFile, stored_tensors, weight_files
 if TYPE_CHECKING:
     from ..ir.tensor import LazyTensor
 
-_NAMES_SUFFIX = ".pdiparams.info"
+NAMES_SUFFIX = ".pdiparams.info"
 
 
 class SavedWeights:
@@ -60,9 +60,9 @@ class SavedWeights:
             return {}
         found = {SUFFIX: self._rewritten(program)}
         # paddle.jit.save's pickle about each weight. paddle.jit.load needs it to list them all, and allows more.
-        if (names := self._model.with_name(self._model.stem + _NAMES_SUFFIX)).is_file():
+        if (names := self._model.with_name(self._model.stem + NAMES_SUFFIX)).is_file():
             stored = stored_variables(program)
-            found[_NAMES_SUFFIX] = iter(
+            found[NAMES_SUFFIX] = iter(
                 [read_bytes(names) if stored.keys() <= self._variables.keys() else _listed(stored)]
             )
         return found

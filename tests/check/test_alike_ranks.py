@@ -72,3 +72,19 @@ def test_a_copy_without_links_is_checked_and_replaced_alike(tmp_path):
     run("apply", "example:mlp", *PLAIN, "-o", job, "--check")
     (job / "rank7/startup.pdmodel").write_bytes(b"")
     assert run("apply", "example:mlp", *PLAIN, "-o", job, "--check", status=1).stderr.count("differs") == 1
+
+
+@pytest.mark.parametrize("order", [(1, 0, 2), (0, 3, 1, 2)], ids=["writers swapped", "a reader between them"])
+def test_a_variable_with_two_shapes_is_followed_on_every_rank(order, tmp_path):
+    job = Tampered(rewrite("example:mlp", *PLAIN), tmp_path / "job")
+    steps = ("fc1.weight", "reused"), ("fc1.bias", "reused"), ("reused", "late"), ("reused", "early")
+    for rank in range(12):
+        (block,) = [program.blocks[0] for program in job.each([rank])]
+        (bias,) = [each for each in block.vars if each.name == "fc1.bias"]
+        for name in ("reused", "late", "early"):
+            block.vars.add(name=name, type=bias.type)
+        for source, result in [steps[at] for at in (order if rank == 9 else range(3))]:
+            op = block.ops.add(type="relu")
+            op.inputs.add(parameter="X", arguments=[source])
+            op.outputs.add(parameter="Out", arguments=[result])
+    assert findings(job.save()) == {("shape", 9)}

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import re
 import shutil
 import subprocess
@@ -9,6 +10,7 @@ import sys
 
 import pytest
 
+from support import inference
 from support.commands import contents, refusal, report, run
 from support.tamper import Tampered
 
@@ -129,3 +131,21 @@ def test_verify_gives_its_verdict_once_and_first(model):
     output = run("apply", model("mlp"), *PARALLEL, "--verify", "--stat").output
     assert re.match(r"passed: verified: .*\n  compared \d+ updates", output)
     assert output.count("verified") == 1
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_check_ignores_the_order_in_which_paddle_lists_the_weights(tmp_path, protocol):
+    source = inference.saved("masked")
+    source = shutil.copytree(source.parent, tmp_path / "model") / source.name
+    command = "apply", source, "-p", "dead-code", "-o", tmp_path / "out.pdmodel"
+
+    def listed(**trainable):
+        entries = {name: {"structured_name": name, "trainable": value} for name, value in trainable.items()}
+        source.with_suffix(".pdiparams.info").write_bytes(pickle.dumps(entries, protocol))
+
+    listed(first=True, second=False)
+    run(*command)
+    listed(second=False, first=True)
+    run(*command, "--check")
+    listed(first=False, second=True)
+    assert "out.pdiparams.info differs" in run(*command, "--check", status=1).stderr
