@@ -1,6 +1,8 @@
 """Write a job folder, or one program."""
 
+import filecmp
 import re
+from collections import deque
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -20,6 +22,7 @@ from .weight_files import OLD_MODEL, OLD_WEIGHTS, SUFFIX
 
 _JSON = ".json"
 _WRITERS = {".pdmodel": pdmodel_of, ".pbtxt": write_text, _JSON: json_of}
+_MOST_COMPARED = 32  # files of one size, so that the work stays linear in the ranks
 _JOB_ENTRY = re.compile(r"meshpass\.json|main\.pdiparams(\.info)?|rank\d+|(rank\d+/)?(main|startup)\.pdmodel")
 
 Content = Iterable[bytes] | Path  # a file's bytes in pieces, or an earlier file of the output that has them
@@ -164,19 +167,31 @@ def _is_one_file(out: Path) -> bool:
 def _save_folder(files: Iterable[tuple[Path, Content]], out: Path, force: bool, has_weights: bool) -> None:
     def require() -> None:
         require_writable(out, force)
-        if not has_weights and (earlier := out / f"main{SUFFIX}").exists():
-            raise MeshpassError(f"{out} also holds {earlier}, which would be lost. Move it, or choose another name")
+        if not has_weights and (weights := out / f"main{SUFFIX}").exists():
+            raise MeshpassError(f"{out} also holds {weights}, which would be lost. Move it, or choose another name")
 
     with staged(out, require) as folder:
         folder.mkdir()
-        drafts = []
+        drafts, earlier = [], dict[tuple[str, int], deque[Path]]()  # by name and size
         for path, content in files:
             draft = folder / path.relative_to(out)
             draft.parent.mkdir(exist_ok=True)
             _write(draft, folder / content.relative_to(out) if isinstance(content, Path) else content)
+            if not isinstance(content, Path):
+                # Ranks with other fingerprints may still come out equal, as do those that own nothing under sharding.
+                alike = earlier.setdefault((draft.name, draft.stat().st_size), deque(maxlen=_MOST_COMPARED))
+                _link_or_remember(draft, alike)
             drafts.append(draft)
         for draft in drafts:
             draft.stat()  # fails if something deleted it meanwhile, so that a part never replaces a whole job
+
+
+def _link_or_remember(draft: Path, alike: deque[Path]) -> None:
+    if equal := next((path for path in alike if filecmp.cmp(path, draft, shallow=False)), None):
+        draft.unlink()
+        _write(draft, equal)
+    else:
+        alike.appendleft(draft)
 
 
 def _save_files(files: dict[Path, Content], out: Path, force: bool) -> None:

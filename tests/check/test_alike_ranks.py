@@ -29,6 +29,11 @@ def test_equal_ranks_are_one_file_on_disk():
     assert (len(files), len({path.stat().st_ino for path in files})) == (24, 2)
 
 
+def test_ranks_that_own_nothing_share_their_files_too():
+    files = list(rewrite("example:gpt", "--mesh", "dp=48", "-p", "sharding:stage=1").glob("rank*/*.pdmodel"))
+    assert len({path.stat().st_ino for path in files}) == len({path.read_bytes() for path in files}) < len(files)
+
+
 @pytest.mark.parametrize("arguments", [PLAIN, SHARDED, MIXED], ids=["plain", "sharded", "mixed"])
 def test_each_rank_gets_what_it_would_get_alone(arguments, tmp_path):
     job = rewrite("example:gpt", *arguments)
