@@ -58,7 +58,7 @@ def compare_sides(
     assert found is not None
     difference, pair = found
     if difference and len(pairs) > 1:
-        notes.append(f"this is rank {max(pair)}, the first of {len(pairs)} that differs. --rank picks another")
+        notes.append(f"this is rank {max(pair)} of {len(pairs):,}, the first that differs. --rank picks another")
     return difference, pair, notes
 
 

@@ -131,7 +131,7 @@ def print_report(report: Report, output_format: str, *, ops: bool, tables: bool)
     if output_format != "terminal":
         click.echo(as_text(report, output_format, ops).encode(), nl=False)  # UTF-8, whatever the locale
         return
-    shown = report.tables() if tables else [stage_table(report.manifest)] if ops else []
+    shown = report.tables() if tables else [stage_table(report.manifest)] if ops and report.diff else []
     has_tables, has_ops = any(table.rows for table in shown), ops and bool(report.diff)
     with paged() if ops else nullcontext(Page()) as page:
         print_head(page, report.head)

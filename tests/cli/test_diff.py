@@ -126,7 +126,7 @@ def test_a_filter_narrows_the_exit_code_and_looks_at_every_rank(model, tmp_path)
 
 def test_the_json_says_when_it_shows_one_rank_of_several(model):
     job = rewrite(model("mlp"), "--mesh", "dp=2", "-p", "data-parallel")
-    assert "rank 0, the first of 2" in report("diff", model("mlp"), job)["notes"][0]
+    assert "rank 0 of 2, the first that differs" in report("diff", model("mlp"), job)["notes"][0]
     assert report("diff", model("mlp"), job, "--rank", 1)["notes"] == []
     assert [report("diff", job, job)[key] for key in ("rank", "notes")] == [0, []]
 

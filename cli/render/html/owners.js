@@ -1,15 +1,23 @@
 // The search for a tensor's ranks.
 
-// Runs of ranks, or of every n-th rank, are written by their ends.
+const FEWEST_REPEATS = 5;
+
+// Runs of ranks are written by their ends, and so are runs that repeat at an even spacing.
 function listText(numbers) {
+  const runs = [];
+  for (const rank of numbers) {
+    if (runs.at(-1)?.last === rank - 1) runs.at(-1).last = rank;
+    else runs.push({ first: rank, last: rank });
+  }
+  const text = ({ first, last }) => (last > first ? `${first}\u2013${last}` : first);
   const parts = [];
-  for (let from = 0; from < numbers.length; ) {
-    const step = numbers[from + 1] - numbers[from];
+  for (let from = 0; from < runs.length; ) {
+    const step = runs[from + 1]?.first - runs[from].first;
+    const repeats = (at) => runs[at + 1]?.first === runs[at].first + step && runs[at + 1].last === runs[at].last + step;
     let to = from;
-    while (to + 1 < numbers.length && numbers[to + 1] - numbers[to] === step) to++;
-    if (to - from < (step === 1 ? 2 : 4)) to = from;
-    const [first, last] = [numbers[from], numbers[to]];
-    parts.push(to === from ? first : step === 1 ? `${first}\u2013${last}` : `${first}, ${first + step}, \u2026, ${last}`);
+    while (repeats(to)) to++;
+    if (to - from + 1 < FEWEST_REPEATS) to = from;
+    parts.push(text(runs[from]), ...(to > from ? [text(runs[from + 1]), "\u2026", text(runs[to])] : []));
     from = to + 1;
   }
   return parts.join(", ");

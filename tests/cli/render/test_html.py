@@ -128,7 +128,7 @@ def test_the_mesh_and_the_chart(browse, job, page):
     )
     assert seen["peers"] == ["rank 1", "rank 2", "rank 3"]
     assert "(dp): 1, 3" in seen["rank"]
-    assert "(mp): 2, 3" in seen["rank"]
+    assert "(mp): 2\u20133" in seen["rank"]
     state = manifest_of(job)["state"].values()
     shares = {title: int(count) for count, title, _ in seen["shares"]}
     assert sum(shares.values()) == len(state)

@@ -206,8 +206,14 @@ seen.across = texts(".axis").slice(0, seen.column.length);
             "ranks 3, 11, \u2026, 1019 (mp 3)",
             (["dp 124-127"], ["dp", "mp"], ["+3", "3"]),
         ),
+        (
+            {"dp": 8, "pp": 2, "mp": 2},
+            [rank for rank in range(32) if rank % 4 > 1],
+            "ranks 2-3, 6-7, \u2026, 30-31 (pp 1)",
+            (["dp 7"], ["pp", "mp"], ["1", "1"]),
+        ),
     ],
-    ids=["64", "134", "1024"],
+    ids=["64", "134", "1024", "32"],
 )
 def test_a_search_gives_a_tensors_ranks_in_a_labelled_grid(browse, axes, ranks, said, labels):
     mesh = Mesh(tuple(axes), tuple(axes.values()))
