@@ -194,7 +194,7 @@ def test_the_diff_shows_the_stages_and_the_schedule(model):
     assert "F0 B0 F1 B1" in shown
 
 
-@pytest.mark.parametrize(("stages", "micro_batches"), itertools.product([2, 3, 4, 7], [1, 2, 5, 16]))
+@pytest.mark.parametrize(("stages", "micro_batches"), list(itertools.product([2, 3, 4, 7], [1, 2, 5, 16])))
 def test_the_schedule_ends_with_blocking_transfers_and_wastes_only_the_bubble(stages, micro_batches):
     turns = schedule.one_forward_one_backward(stages, micro_batches)
     assert [schedule.in_flight(each) for each in turns] == [min(stages - s, micro_batches) for s in range(stages)]

@@ -9,7 +9,7 @@ from ...analysis.phases import Phase
 from ...analysis.step import Step
 from ...diffing import elided
 from ...errors import MeshpassError
-from ...ir import Op, VarKind, dtype_name
+from ...ir import Op, dtype_name
 from ...ir.attrs import RECOMPUTED
 from ...ir.edit import Edit
 from ...ir.job import Job
@@ -54,7 +54,7 @@ def _state(edit: Edit, used: set[str]) -> Values:
     """The saved weights, and for any others what startup gives."""
     job = edit.job
     saved = {} if job.weights is None else job.weights.tensors()
-    needed = {v.name for v in job.main.all_vars() if v.persistable and v.kind == VarKind.DENSE and v.name in used}
+    needed = {v.name for v in job.main.all_vars() if v.is_state_tensor and v.name in used}
     state, unsaved = {name: saved[name].whole() for name in needed & saved.keys()}, needed - saved.keys()
     if unsaved:
         state = run_once(job.startup, ops_for(job.startup, unsaved), {}, keep=unsaved) | state

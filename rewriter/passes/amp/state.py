@@ -3,9 +3,8 @@
 A step may move such state by less than half precision can show, so rounding would add up or stop it altogether.
 """
 
-from collections.abc import Iterator, Sequence
-
 from ... import ops as table
+from ...analysis.liveness import with_inner_ops
 from ...analysis.step import Step
 from ...ir import DType, Op, Program
 from ...ops import Precision
@@ -16,7 +15,7 @@ def state_ops(program: Program, step: Step) -> set[Op]:
     state = {var.name for var in program.all_vars() if var.persistable and var.dtype == DType.FLOAT32}
     serves: dict[str, set[str]] = {}  # for each value on the way, the state that it goes into
     found: set[Op] = set()
-    for op in reversed([*_in_order(program, program.ops)]):
+    for op in reversed([op for op in with_inner_ops(program, program.ops) if not op.blocks]):
         if state.isdisjoint(op.writes) and serves.keys().isdisjoint(op.writes):
             continue
         row = table.row(op.type)
@@ -33,12 +32,3 @@ def state_ops(program: Program, step: Step) -> set[Op]:
         for name in table.operands_read(op):
             serves.setdefault(name, set()).update(targets)
     return found
-
-
-def _in_order(program: Program, ops: Sequence[Op]) -> Iterator[Op]:
-    """With each op of control flow replaced by the ops of its blocks."""
-    for op in ops:
-        if not op.blocks:
-            yield op
-        for index in op.blocks:
-            yield from _in_order(program, program.blocks[index].ops)

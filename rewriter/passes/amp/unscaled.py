@@ -4,11 +4,12 @@ A gradient is divided by the scale, in place, before such an op reads it. What f
 until the backward pass takes it up again, where it is multiplied by the scale.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from ... import ops as table
 from ...analysis.definitions import state_read_first
 from ...analysis.linearity import LinearValues
+from ...analysis.liveness import with_inner_ops
 from ...analysis.phases import Phase
 from ...analysis.step import Step
 from ...errors import MeshpassError
@@ -70,7 +71,7 @@ class _Walk:
             self.true.difference_update(writes)
         else:
             self.true.update(writes)
-            self.ops.update(self._with_inner_ops(op))
+            self.ops.update(with_inner_ops(self.edit.job.main, [op]))
             if stores:
                 self._protect_state(op)
 
@@ -148,12 +149,6 @@ class _Walk:
             ]
             self._insert(op, [build.assign(name, old, role)], "keep the state in case a gradient overflows")
             main.after(op, choose, "restore the state if a gradient has overflowed")
-
-    def _with_inner_ops(self, op: Op) -> Iterator[Op]:
-        yield op
-        for index in op.blocks:
-            for inner in self.edit.job.main.blocks[index].ops:
-                yield from self._with_inner_ops(inner)
 
     def _temporary(self, hint: str) -> str:
         return self.edit.main.temporary(hint, _SCALAR).name

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 
 from ... import ops as table
-from ...analysis.liveness import live_ops, names_changed
+from ...analysis.liveness import names_changed
 from ...diffing import elided
 from ...errors import MeshpassError
-from ...ir import Op, Program, Shape, Var, dtype_name
-from ...ir.attrs import STATE_DICT_KEYS
+from ...ir import Program, Var, dtype_name
 from ...ir.job import Job
 from ...ir.numbers import NUMPY_TYPES, Array
 from ...ir.tensor import LazyTensor, in_memory
-from ...simulate.machine import Machine, RunError
+from ...simulate.machine import RunError
+from ...simulate.single import ops_for, run_once
 from ...syntax import suggestion
 
 _IN_CHECKPOINT = "state/"  # Trainer.save puts it before each name
@@ -45,8 +45,7 @@ def weights_from(path: Path, job: Job, variables: list[Var]) -> dict[str, LazyTe
 
 
 def _keys(var: Var) -> list[str]:
-    """A tied weight has several in the state_dict of its layer."""
-    return list(dict.fromkeys([var.name, *filter(None, str(var.attr(STATE_DICT_KEYS, "")).split(","))]))
+    return list(dict.fromkeys([var.name, *var.state_dict_keys]))
 
 
 def _require_fit(var: Var, values: Array) -> None:
@@ -85,23 +84,19 @@ def _opened(path: Path) -> Iterator[Any]:
 
 def _constants(job: Job, variables: list[Var]) -> dict[str, LazyTensor]:
     """An exported layer may read tensors that its state_dict lacks, such as a mask. Its startup has their values."""
-    if not any(STATE_DICT_KEYS in var.attrs for var in job.main.vars.values()):
+    if not any(var.state_dict_keys for var in job.main.vars.values()):
         return {}
     changed = {name for op in job.main.ops for name in names_changed(job.main, op)}
-    constant = [var for var in variables if not (STATE_DICT_KEYS in var.attrs or var.name in changed)]
+    constant = [var for var in variables if not (var.state_dict_keys or var.name in changed)]
     values = _initial_values(job.startup, [var.name for var in constant])
     return {v.name: in_memory(values[v.name], v.dtype) for v in constant if v.name in values and v.dtype is not None}
 
 
 def _initial_values(startup: Program, names: list[str]) -> dict[str, Array]:
-    def draw(machine: Machine, op: Op, shape: Shape) -> Array:
-        raise AssertionError("no pure op draws")
-
-    live, machine = live_ops(startup, startup.ops, names), Machine(0, draw, rounds=True)
-    if any(table.effect(op) is not table.Effect.PURE for op in live):
+    ops = ops_for(startup, names)
+    if any(table.effect(op) is not table.Effect.PURE for op in ops):
         return {}
     try:
-        list(machine.play(startup, [op for op in startup.ops if op in live]))
+        return run_once(startup, ops, {}, rounds=True)
     except RunError as error:
         raise MeshpassError(f"the startup fails at {error.op}: {error}") from error
-    return machine.values

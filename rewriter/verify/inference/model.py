@@ -81,8 +81,7 @@ class Model:
 
     def state_behind(self, names: Collection[str]) -> dict[str, Var]:
         read = {name for op in self.behind(names) for name in names_read(op)}.union(names)
-        stored = (var for var in self.program.all_vars() if var.persistable and var.kind == VarKind.DENSE)
-        return {var.name: var for var in stored if var.name in read}
+        return {var.name: var for var in self.program.all_vars() if var.is_state_tensor and var.name in read}
 
     def weight(self, name: str) -> Array:
         if name not in self._loaded:

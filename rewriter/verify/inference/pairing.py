@@ -78,6 +78,4 @@ class Pairing:
 
 
 def _fault(problem: str, name: str, kind: str) -> Mismatch:
-    mismatch = Mismatch(problem, name)
-    mismatch.when = f"the {kind}s"
-    return mismatch
+    return Mismatch(problem, name, when=f"the {kind}s")

@@ -155,9 +155,7 @@ class Sides:
             if isinstance(error, MeshpassError):
                 raise UndecidedError(_failure(runner.model, error)) from error
             written = next(iter(error.op.writes), None) if error.op else None
-            mismatch = Mismatch(f"{runner.model.title} cannot run: {error}", written, op=error.op)
-            mismatch.when = when
-            raise mismatch from error
+            raise Mismatch(f"{runner.model.title} cannot run: {error}", written, op=error.op, when=when) from error
         return values
 
     def _first_inputs(self, batch: Batch, manner: Manner) -> Batch:
