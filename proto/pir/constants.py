@@ -8,6 +8,7 @@ from typing import Any
 from meshpass.errors import MeshpassError
 from meshpass.ir import FLOATS, Attr, AttrKind, DType
 from meshpass.ir.attrs import make_attr
+from meshpass.ir.build import LISTED_DTYPES
 
 from ..validate import MOST_DIMENSIONS
 from .graph import Value, Values
@@ -73,13 +74,7 @@ _LISTS: dict[str, tuple[AttrKind, Callable[[Number], Number]]] = {
 }
 LIST_KINDS = frozenset(_LISTS)
 # Paddle 2.6 lists the values of a tensor under a name for each dtype, and Paddle 3 as scalars.
-TYPED_LISTS: dict[int | None, tuple[str, AttrKind]] = {
-    DType.BOOL: ("bool_values", AttrKind.INTS),
-    DType.INT32: ("int32_values", AttrKind.INTS),
-    DType.INT64: ("int64_values", AttrKind.LONGS),
-    DType.FLOAT32: ("fp32_values", AttrKind.FLOATS),
-    DType.FLOAT64: ("fp64_values", AttrKind.FLOAT64S),
-}
+TYPED_LISTS = {dtype: next(iter(lists.items())) for dtype, lists in LISTED_DTYPES.items()}
 
 
 def attributes(name: str, kind: str, value: Any, dtype: int | None) -> list[Attr]:

@@ -1,7 +1,7 @@
 """What Paddle 2.6's loaders expect of a translated inference model."""
 
 from meshpass.errors import MeshpassError
-from meshpass.ir import Op, Role, Var, VarKind, make_op
+from meshpass.ir import Op, Var, VarKind, build
 from meshpass.ir.attrs import FROM_PADDLE3, PADDLE3_ONLY
 
 from .graph import PirOp
@@ -19,11 +19,11 @@ def inference_ops(variables: dict[str, Var], ops: dict[PirOp, Op], fetches: list
     fed = [name for name, var in variables.items() if var.is_feed]
     variables[FEED] = Var(FEED, persistable=True, kind=VarKind.FEED_MINIBATCH)
     variables[FETCH] = Var(FETCH, persistable=True, kind=VarKind.FETCH_LIST)
-    feeds = [make_op(FEED, {"X": FEED}, {"Out": name}, Role.FORWARD, col=i) for i, name in enumerate(fed)]
+    feeds = [build.feed(FEED, name, i) for i, name in enumerate(fed)]
     return [
         *reversed(feeds),  # paddle.jit.load takes its arguments in the reverse order of these ops
         *(_loadable(node, op) for node, op in ops.items()),
-        *(make_op(FETCH, {"X": name}, {"Out": FETCH}, Role.FORWARD, col=i) for i, name in enumerate(fetches)),
+        *(build.fetch(FETCH, name, i) for i, name in enumerate(fetches)),
     ]
 
 

@@ -2,13 +2,13 @@
 
 from .. import ops as table
 from ..ir import AttrKind, Op, Program, Role, Var, VarKind
+from ..ir.attrs import VAR_KINDS
 from ..ir.program import once_per_program
 from ..ops import Trait
 from .dataflow import flow_of
 
 MARKED_OUTPUT = "save_infer_model/scale_"  # how the name of an output starts that Paddle 2 has marked
-_NAMING = (AttrKind.VAR, AttrKind.VARS)
-_NAMING_FOR_BLOCKS = (*_NAMING, AttrKind.STRING, AttrKind.STRINGS)
+_NAMING_FOR_BLOCKS = (*VAR_KINDS, AttrKind.STRING, AttrKind.STRINGS)
 _NO_WEIGHTS = (VarKind.FEED_MINIBATCH, VarKind.FETCH_LIST, VarKind.READER, VarKind.RAW, VarKind.STEP_SCOPES)
 
 
@@ -59,6 +59,6 @@ def is_training(program: Program) -> bool:
 
 def named_in_attributes(op: Op) -> list[str]:
     """Variables that an op reads by way of attributes. One that runs a block may name them in plain strings too."""
-    kinds = _NAMING_FOR_BLOCKS if op.blocks else _NAMING
+    kinds = _NAMING_FOR_BLOCKS if op.blocks else VAR_KINDS
     values = [attr.value for attr in op.attrs.values() if attr.kind in kinds]
     return [name for value in values for name in (value if isinstance(value, tuple) else (value,))]

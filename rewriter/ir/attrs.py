@@ -52,6 +52,9 @@ class AttrKind(IntEnum):
     SCALARS = 17
 
 
+VAR_KINDS = (AttrKind.VAR, AttrKind.VARS)  # since Paddle 2.4, an attribute may name the tensors that give its value
+
+
 @dataclass(slots=True, unsafe_hash=True)
 class Attr:
     """A named value. Lists are tuples. Equal attributes are shared between ops, and so are their bytes."""

@@ -14,7 +14,7 @@ SEED = Var("", DType.INT32, (1,))
 HOLDERS: dict[int, str] = {VarKind.FEED_MINIBATCH: "feed", VarKind.FETCH_LIST: "fetch"}  # the names that Paddle expects
 LISTED_DTYPES: dict[int | None, dict[str, AttrKind]] = {  # with the attributes that list such a tensor's values
     DType.FLOAT32: {"fp32_values": AttrKind.FLOATS},
-    DType.FLOAT64: {"fp64_values": AttrKind.FLOAT64S, "values": AttrKind.SCALARS},  # for Paddle 2.6, and for 3
+    DType.FLOAT64: {"fp64_values": AttrKind.FLOAT64S, "values": AttrKind.SCALARS},  # for Paddle 2.6 first, then 3
     DType.INT32: {"int32_values": AttrKind.INTS},
     DType.INT64: {"int64_values": AttrKind.LONGS},
     DType.BOOL: {"bool_values": AttrKind.INTS},

@@ -33,6 +33,7 @@ from .queries import (
     shape_only,
     values_read,
     values_written,
+    with_float32_attrs,
 )
 from .row import GRAD, Dims, Effect, Factors, Numbers, Operands, Precision, Row, Slot
 from .samples import BatchUse, average_of, batch_use, divisor_slot, keeps_samples_apart, mask_slot, sample_factors

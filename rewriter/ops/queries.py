@@ -6,7 +6,7 @@ from functools import lru_cache
 from itertools import islice
 from typing import Any
 
-from ..ir import NO_VARIABLE, Op, Shape, Var
+from ..ir import HALF, NO_VARIABLE, AttrKind, DType, Op, Shape, Var
 from ..ir.variable import elements
 from .attention import unfilled_slots
 from .norms import is_frozen
@@ -91,6 +91,13 @@ def in_test_mode(op: Op) -> Op:
     """With its dropout off, and its running statistics in place of the batch's. Any other op comes back as it is."""
     changes = {name: value for name, value in _TEST_MODE.items() if name in op.attrs and op.attr(name) != value}
     return op.with_attrs(changes) if changes and not (is_gradient(op.type) or op.blocks) else op
+
+
+def with_float32_attrs(op: Op) -> Op:
+    """The op with float32 in each attribute that names a half dtype."""
+    named = (attr for attr in op.attrs.values() if attr.name.endswith("dtype") and attr.kind == AttrKind.INT)
+    widened = {attr.name: DType.FLOAT32 for attr in named if attr.value in HALF}
+    return op.with_attrs(widened) if widened else op
 
 
 def is_quantized(op: Op) -> bool:

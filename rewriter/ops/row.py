@@ -8,6 +8,7 @@ from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from ..ir import FLOATS, AttrKind, DType, Op, Shape, Var
+from ..ir.attrs import VAR_KINDS
 from .traits import Trait
 
 GRAD = "@GRAD"  # ends the name of a slot that holds the gradient of another
@@ -66,7 +67,7 @@ class Operands:
         """An attribute whose value is in the file, not in a tensor. Without a default it must be present."""
         value = self.attr(name, default)
         found = self.op.attrs.get(name)
-        if value is None or (found is not None and found.kind in (AttrKind.VAR, AttrKind.VARS)):
+        if value is None or (found is not None and found.kind in VAR_KINDS):
             raise UnsureError(name)
         return value
 
@@ -76,7 +77,7 @@ class Operands:
             if self.has(slot):
                 return tuple(None if number is None else int(number) for number in self.numbers(slot))
         found = self.op.attrs.get(name)
-        if found is not None and found.kind in (AttrKind.VAR, AttrKind.VARS):
+        if found is not None and found.kind in VAR_KINDS:
             names = found.value if found.kind == AttrKind.VARS else (found.value,)
             return tuple(None if n is None else int(n) for each in names for n in self.numbers_of(each))
         value = self.static(name, default)

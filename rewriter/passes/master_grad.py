@@ -92,8 +92,7 @@ def _refreshes(op: Op, step: Step) -> bool:
 
 
 def _in_float32(op: Op) -> Op:
-    dtypes = {name: DType.FLOAT32 for name in ("dtype", "in_dtype", "out_dtype") if op.attr(name) in HALF}
     if not op.inputs.get("MasterParam"):
-        return op.with_attrs(dtypes)
+        return table.with_float32_attrs(op)
     plain = op.replace(inputs={**op.inputs, "MasterParam": ()}, outputs={**op.outputs, "MasterParamOut": ()})
     return plain.with_attrs({"multi_precision": False})

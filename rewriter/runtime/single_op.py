@@ -9,8 +9,8 @@ import numpy as np
 from ..analysis.interface import named_in_attributes
 from ..errors import MeshpassError
 from ..ir import HALF, NO_VARIABLE, Block, DType, Op, Program, Var
+from ..ops import with_float32_attrs
 from .backend import Array, core, failures, loaded, paddle, static_mode
-from .device.half import with_float32_attrs
 
 
 def run_op(op: Op, variables: Mapping[str, Var], values: Mapping[str, Array]) -> dict[str, list[Array | None]]:

@@ -8,6 +8,7 @@ import numpy as np
 from .. import ops as table
 from ..errors import MeshpassError
 from ..ir import NO_VARIABLE, AttrKind, Op, Program, Shape, Var, VarKind
+from ..ir.attrs import VAR_KINDS
 from ..ir.identity import final_gradients
 from ..ir.numbers import NUMPY_TYPES, Array, rounded
 from ..ops import Trait
@@ -105,7 +106,7 @@ class Machine:
     def compute(self, op: Op) -> None:
         inputs = {slot: self._read_slot(op, slot, names) for slot, names in op.inputs.items() if names}
         for attr in op.attrs.values():
-            if attr.kind in (AttrKind.VAR, AttrKind.VARS):
+            if attr.kind in VAR_KINDS:
                 names = (attr.value,) if attr.kind == AttrKind.VAR else attr.value
                 inputs[f"attr:{attr.name}"] = [self.read(name, op) for name in names]
         function, from_paddle = kernel_for(op.type), False

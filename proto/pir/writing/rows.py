@@ -5,6 +5,7 @@ from typing import Any
 
 from meshpass.errors import MeshpassError
 from meshpass.ir import AttrKind, DType, Op
+from meshpass.ir.attrs import VAR_KINDS
 from meshpass.ir.variable import ITEM_BYTES
 
 from ..constants import LIST_KINDS, TYPED_LISTS, Number, in_dtype
@@ -19,7 +20,6 @@ _NARROWER = {"assign_out_", "full_int_array", "mv"}  # special cases of other ro
 _JSON_TYPES = {"int": "i32", "ints": "i32", "long": "i64", "longs": "i64", "float": "f32", "double": "f64"}
 _SCALAR_DTYPES = {"int": DType.INT32, "long": DType.INT64, "float": DType.FLOAT32}
 _UNUSED = TensorType(DType.UINT8, (-1,))  # as Paddle declares a mask or scratch space
-_NAMING = (AttrKind.VAR, AttrKind.VARS)  # since Paddle 2.4, an attribute may name the tensors that give its value
 
 ROWS: dict[str, dict[str, Translation]] = defaultdict(dict)  # for each type in ProgramDesc, its rows by PIR's type
 for _name, _row in TRANSLATIONS.items():
@@ -90,7 +90,7 @@ class _Inverse:
     def _operand(self, rule: OperandRule) -> Operand:
         bindings, document = self._bindings, self._bindings.document
         whole, listed = (self._op.inputs.get(slot, ()) for slot in (rule.slot, rule.list_slot))
-        if (attr := self._op.attrs.get(rule.attr)) and attr.kind in _NAMING and not whole and not listed:
+        if (attr := self._op.attrs.get(rule.attr)) and attr.kind in VAR_KINDS and not whole and not listed:
             whole, listed = ((attr.value,), ()) if attr.kind == AttrKind.VAR else ((), attr.value)
         if rule.slot in self._row.list_operands:
             return [*map(bindings.read, whole)] or None
@@ -126,7 +126,7 @@ class _Inverse:
             if default is None:
                 raise MeshpassError(f"no attribute {name}")
             return default
-        if attr.kind in _NAMING:
+        if attr.kind in VAR_KINDS:
             raise MeshpassError(f"a computed {name}")
         # Old files have integers for some flags and floats.
         return type(default)(attr.value) if isinstance(default, bool | float) else attr.value

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from ... import ops as table
-from ...ir import HALF, AttrKind, Block, DType, Op, Program, Var, VarKind, build
+from ...ir import HALF, Block, DType, Op, Program, Var, VarKind, build
 from ...ir.edit import Names
 from ...ops import Trait
 
@@ -24,18 +24,11 @@ def emulate_half(program: Program) -> Program:
     return Program(tuple(blocks), program.extra)
 
 
-def with_float32_attrs(op: Op) -> Op:
-    """The op with float32 in each attribute that names a half dtype."""
-    named = (attr for attr in op.attrs.values() if attr.name.endswith("dtype") and attr.kind == AttrKind.INT)
-    widened = {attr.name: DType.FLOAT32 for attr in named if attr.value in HALF}
-    return op.with_attrs(widened) if widened else op
-
-
 def _emulated(block: Block, visible: Mapping[str, Var], names: Names) -> Block:
     variables = block.vars | {n: var.replace(dtype=DType.FLOAT32) for n, var in block.vars.items() if var.dtype in HALF}
     ops: list[Op] = []
     for op in block.ops:
-        ops += _updating_masters(with_float32_attrs(op))
+        ops += _updating_masters(table.with_float32_attrs(op))
         for name in _computed(op):
             var = visible.get(name)
             if var is not None and var.dtype in HALF and var.kind == VarKind.DENSE:
