@@ -125,7 +125,7 @@ class _Apply:
             require_rank(lowered.ranks, self.rank)
             progress.stage("measuring")
             costs, notes = self._costs(before, lowered), list(lowered.notes)
-            failures, passed = self._gates(costs, lowered)
+            failures, passed = self._judged(costs, lowered)
             verdict = _verified(before, lowered, self.out, progress) if self.verify else None
             if verdict is not None:
                 _record(verdict, before, failures, passed)
@@ -146,7 +146,7 @@ class _Apply:
         undecided = verdict is not None and verdict.mismatch is None and verdict.doubt is not None
         raise SystemExit(2 if undecided and len(failures) == 1 else 1 if failures else 0)
 
-    def _gates(self, costs: "Measured", lowered: "Lowered") -> tuple[list[str], list[str]]:
+    def _judged(self, costs: "Measured", lowered: "Lowered") -> tuple[list[str], list[str]]:
         """What failed, and what passed."""
         from .budget import over_budget, within_budget
 
@@ -175,7 +175,7 @@ class _Apply:
             passed.append(f"{out} is up to date")
 
     def _show(self, report: "Report", with_costs: bool, verdict: "Verdict | None") -> None:
-        from meshpass.diffing import printable
+        from meshpass.text import printable
 
         from .render.report import print_report, say_notes
         from .report_file import write_report

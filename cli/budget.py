@@ -2,9 +2,9 @@
 
 from meshpass.analysis.sizes import require_known
 from meshpass.costs import Costs
-from meshpass.diffing import elided
 from meshpass.errors import MeshpassError
 from meshpass.syntax import format_size
+from meshpass.text import elided
 
 
 def cost_notes(costs: Costs, batch: int | None) -> list[str]:
@@ -24,8 +24,7 @@ def cost_notes(costs: Costs, batch: int | None) -> list[str]:
 
 
 def within_budget(costs: Costs, budget: int) -> str:
-    needed = max(costs.fullest.peak_bytes, costs.fullest_at_startup.startup_peak_bytes or 0)
-    return f"the fullest rank needs about {format_size(needed)}, within the {format_size(budget)} allowed"
+    return f"the fullest rank needs about {format_size(costs.needed_bytes)}, within the {format_size(budget)} allowed"
 
 
 def over_budget(costs: Costs, batch: int | None, budget: int | None) -> str | None:

@@ -24,9 +24,9 @@ def check(program: str, startup: str | None, rank: int | None, output_format: st
     Repeats the warnings that a job was written with. Exits with 1 if there is an error.
     """
     from meshpass.check import check as find_faults
-    from meshpass.diffing import printable
     from meshpass.files.load import Stored
     from meshpass.files.save import require_rank
+    from meshpass.text import printable
 
     from .render.progress import Progress
 
@@ -55,7 +55,8 @@ def check(program: str, startup: str | None, rank: int | None, output_format: st
 
 def _entry(finding: "Finding") -> dict[str, Any]:
     from meshpass.analysis.source import source_line
-    from meshpass.diffing import op_text, printable
+    from meshpass.diffing import op_text
+    from meshpass.text import printable
 
     diagnostic, op = finding.diagnostic, finding.diagnostic.op
     source = None if op is None else source_line(op)
@@ -72,7 +73,7 @@ def _entry(finding: "Finding") -> dict[str, Any]:
 
 def _print(report: "CheckResult", findings: "list[Finding]", ranks: int, repeated: int) -> None:
     """`repeated` counts the warnings that the job was written with."""
-    from meshpass.diffing import counted
+    from meshpass.text import counted
 
     from .render.lines import Page
     from .render.ranges import ranges_text

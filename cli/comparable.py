@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from meshpass.analysis.interface import feed_names
 from meshpass.costs import Costs
-from meshpass.diffing import elided
 from meshpass.files.load import Ranks
 from meshpass.ir import Program, Shape
 from meshpass.ir.manifest import Manifest
+from meshpass.text import elided
 
 Shapes = Mapping[str, Shape]  # by feed
 

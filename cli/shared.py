@@ -65,7 +65,7 @@ def require_stat_alone(stat: bool, output_format: str, listings: dict[str, bool]
 
 def say(kind: str, message: str) -> None:
     """A message on stderr. It may quote a user's file, so it is made printable."""
-    from meshpass.diffing import printable
+    from meshpass.text import printable
 
     sys.stdout.flush()  # so that the two streams keep their order in one log
     label = click.style(f"{kind}:", fg=_COLOURS.get(kind, "cyan"), bold=True)

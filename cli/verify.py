@@ -182,7 +182,7 @@ def verdict_details(verdict: "Verdict") -> list[str]:
 
 
 def print_verdict(verdict: "Verdict") -> None:
-    from meshpass.diffing import printable
+    from meshpass.text import printable
 
     from .render.lines import Page
 

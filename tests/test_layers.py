@@ -12,24 +12,10 @@ from meshpass.registry import SHARED_BY_PASSES
 from support.commands import ROOT
 
 # A layer may import itself and those before it.
-LAYERS = [
-    *("version", "errors", "ir", "proto", "diffing", "ops", "analysis", "simulate", "syntax", "passes", "registry"),
-    *(
-        "partition",
-        "emit",
-        "files",
-        "outputs",
-        "pass_manager",
-        "budget",
-        "driver",
-        "costs",
-        "planner",
-        "check",
-        "runtime",
-        "verify",
-    ),
-    *("api", "cli"),
-]
+LAYERS = """
+version errors text ir proto diffing ops analysis simulate syntax passes registry partition emit files outputs
+pass_manager budget driver costs planner check runtime verify api cli
+""".split()  # noqa: SIM905
 FOLDERS = {"rewriter": (), "cli": ("cli",), "proto": ("proto",)}
 KNOW_OP_TYPES = ("ops",), ("simulate", "kernels"), ("ir", "build"), ("proto", "pir")
 # Op types that are also the names of attributes, keys and calls.
@@ -98,7 +84,7 @@ def test_no_pass_imports_another():
 
 
 def test_diffing_knows_the_ir_alone():
-    assert {name[0] for module, name in own_imports() if module[0] == "diffing"} == {"diffing", "ir"}
+    assert {name[0] for module, name in own_imports() if module[0] == "diffing"} == {"diffing", "ir", "text"}
 
 
 def test_protobuf_and_paddle_stay_in_their_folders():

@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from meshpass.diffing import CHANGE_KINDS, Diff, Kind, Tally, printable
+from meshpass.diffing import CHANGE_KINDS, Diff, Kind, Tally
 from meshpass.diffing.comparison import PROGRAMS
+from meshpass.text import printable
 
 from .tables import INDENT, Table
 

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from meshpass.diffing import counted, facts, op_pieces, op_text, printable, role_name, variable_text
+from meshpass.diffing import facts, op_pieces, op_text, role_name, variable_text
 from meshpass.diffing.outline import walk
 from meshpass.ir import Block, Op, Program, Role
+from meshpass.text import counted, printable
 
 from .lines import Page
 

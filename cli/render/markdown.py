@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from meshpass.diffing import counted, printable
+from meshpass.text import counted, printable
 
 from .report import Report
 from .rows import MARKS, DiffRow, rows

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from meshpass.diffing import printable
 from meshpass.planner import Finalist, SearchResult
 from meshpass.planner.candidates import Request
 from meshpass.syntax import format_size
+from meshpass.text import printable
 
 from .lines import Page
 from .tables import Table, format_seconds

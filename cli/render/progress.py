@@ -7,7 +7,7 @@ from itertools import pairwise
 from rich.console import Console
 from rich.text import Text
 
-from meshpass.diffing import printable
+from meshpass.text import printable
 
 
 class Progress:

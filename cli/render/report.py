@@ -8,10 +8,11 @@ from typing import Any
 import click
 
 from meshpass.costs import Costs
-from meshpass.diffing import CHANGE_KINDS, Diff, printable
+from meshpass.diffing import CHANGE_KINDS, Diff
 from meshpass.diffing.selection import Selection
 from meshpass.diffing.settings import Setting, what_is_left
 from meshpass.ir.manifest import Manifest
+from meshpass.text import printable
 
 from ..comparable import Measured
 from ..shared import is_one_stream, say_all

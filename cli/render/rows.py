@@ -4,12 +4,13 @@ from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
-from meshpass.diffing import Change, Diff, VariableChange, counted, elided, op_text, printable, role_name
+from meshpass.diffing import Change, Diff, VariableChange, op_text, role_name
 from meshpass.diffing.comparison import PROGRAMS
 from meshpass.diffing.folding import repeats, variable_groups
 from meshpass.diffing.op_text import arrow_pieces, op_pieces
 from meshpass.diffing.variable_text import facts, variable_text
 from meshpass.ir import Role
+from meshpass.text import counted, elided, printable
 
 from .lines import Piece
 

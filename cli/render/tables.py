@@ -6,11 +6,11 @@ from typing import NamedTuple
 from meshpass.costs import Costs
 from meshpass.costs.rank import RankCosts
 from meshpass.costs.time import StepTime
-from meshpass.diffing import printable
 from meshpass.diffing.settings import Setting
 from meshpass.ir.manifest import Manifest
 from meshpass.ir.schedule import BACKWARD, FORWARD, in_flight
 from meshpass.syntax import format_size
+from meshpass.text import printable
 
 from .ranges import ranges_text
 

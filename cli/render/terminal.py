@@ -9,7 +9,8 @@ from rich.table import Table as Grid
 from rich.text import Text
 
 from meshpass.costs import Costs
-from meshpass.diffing import Diff, counted, printable
+from meshpass.diffing import Diff
+from meshpass.text import counted, printable
 
 from .lines import Page, encodable
 from .rows import MARKS, rows

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from .. import ops as table
-from ..diffing import elided
 from ..ir import Op, Program, dtype_name
 from ..ir.manifest import Rings, group_of
 from ..ops import Trait, exchange_of
+from ..text import elided
 
 
 class CollectiveCall(NamedTuple):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..analysis.sizes import UnknownSize
-from ..diffing import printable, role_name
+from ..diffing import role_name
 from ..emit.blocks import unfold
 from ..emit.lowered import Lowered
 from ..emit.spmd import SpmdProgram
@@ -14,6 +14,7 @@ from ..files.load import Ranks, alike_ranks
 from ..ir import Mesh, Program, Role
 from ..ir.manifest import Manifest
 from ..ir.schedule import bubble, with_ranges
+from ..text import printable
 from .cluster import Cluster
 from .rank import Meter, RankCosts
 from .time import StepTime, step_time
@@ -40,6 +41,11 @@ class Costs:
     @property
     def fullest_at_startup(self) -> RankCosts:
         return max(self.ranks, key=lambda rank: rank.startup_peak_bytes or 0)
+
+    @property
+    def needed_bytes(self) -> int:
+        """On the fullest rank, in a step or in startup."""
+        return max(self.fullest.peak_bytes, self.fullest_at_startup.startup_peak_bytes or 0)
 
     def to_json(self) -> dict[str, Any]:
         def counts(counter: Counter[str]) -> dict[str, int]:

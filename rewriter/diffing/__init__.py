@@ -4,5 +4,4 @@ from .attributes import role_name
 from .comparison import compare
 from .op_text import FieldChange, op_pieces, op_text
 from .result import CHANGE_KINDS, Cause, Change, Diff, Kind, Tally, VariableChange
-from .text import counted, elided, printable
 from .variable_text import facts, variable_text

@@ -7,7 +7,7 @@ from typing import Any
 from ..ir import Attr, AttrKind, Op, Role
 from ..ir.attrs import CALL_STACK, PREFIX
 from ..ir.variable import ITEM_BYTES, dtype_name
-from .text import elided
+from ..text import elided
 
 _BOOKKEEPING = frozenset({CALL_STACK, "op_namescope", "op_role_var"})
 _BLOCK_KINDS = (AttrKind.BLOCK, AttrKind.BLOCKS)

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 from ..ir import Op
+from ..text import elided, printable
 from .attributes import value_text, worth_showing
-from .text import elided, printable
 
 Part = Literal["type", "input", "output", "attribute"]
 Piece = tuple[Literal["plain", "type", "old", "new"], str]

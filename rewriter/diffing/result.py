@@ -7,9 +7,9 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from ..ir import Op, Origin, Var
+from ..text import printable
 from .attributes import role_name
 from .op_text import FieldChange, op_text
-from .text import printable
 from .variable_text import variable_text
 
 Kind = Literal["inserted", "removed", "changed", "moved", "same", "hidden"]  # hidden: by a filter

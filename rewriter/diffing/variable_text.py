@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ..ir import Mapping, Shape, Var, VarKind, dtype_name
 from ..ir.attrs import DIMS_MAPPING, MESH_AXES, MESH_SHAPE, SECTIONS
 from ..ir.layout import parse_sections, split_along
-from .text import printable
+from ..text import printable
 
 _KIND_NAMES = {kind.value: kind.name.lower() for kind in VarKind}
 

@@ -11,9 +11,9 @@ from meshpass.proto.weights import header
 
 from .. import ops as table
 from ..analysis.interface import is_training, stored_variables
-from ..diffing import elided
 from ..ir import HALF, DType, Program, Var
 from ..ops import Trait
+from ..text import elided
 from .locate import read_bytes
 from .weight_files import SUFFIX, TensorInFile, stored_tensors, weight_files
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from .. import ops as table
 from ..analysis.interface import feed_names, fetch_names, named_in_attributes
 from ..analysis.shapes import Walk, covering, named
-from ..diffing import counted, elided
 from ..errors import MeshpassError
 from ..ir import FLOATS, Op, Program, Role, Shape, VarKind
 from ..ir.edit import Edit
@@ -15,6 +14,7 @@ from ..ir.identity import gradients_in
 from ..ir.job import Job
 from ..ops import Trait
 from ..syntax import matching
+from ..text import counted, elided
 from .base import Pass, option
 
 _ANY_BATCH = 1009  # stands for an open batch size: a prime, which no size of a model is likely to equal or divide

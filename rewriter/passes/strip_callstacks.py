@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from ..analysis.source import without_stack
-from ..diffing import counted
 from ..ir.attrs import CALL_STACK
 from ..ir.edit import Edit
 from ..ir.job import Job
 from ..syntax import format_size
+from ..text import counted
 from .base import Pass
 
 

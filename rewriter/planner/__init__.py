@@ -100,8 +100,7 @@ def try_in_full(job: Job, request: Request, candidate: Candidate) -> Finalist:
     costs = costs_of(lowered, candidate.batch, cluster=request.cluster)
     require_known(costs.unknown, "a plan")
     assert costs.time is not None
-    peak, at_startup = costs.fullest.peak_bytes, costs.fullest_at_startup.startup_peak_bytes or 0
-    return Finalist(candidate, costs, costs.time, max(peak, at_startup), lowered.job.warnings)
+    return Finalist(candidate, costs, costs.time, costs.needed_bytes, lowered.job.warnings)
 
 
 def _candidates(request: Request, fixed: int | None) -> list[Candidate]:

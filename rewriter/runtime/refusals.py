@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 
 from .. import ops as table
-from ..diffing import elided
 from ..errors import MeshpassError
 from ..ir import Mesh, Program
 from ..ir.manifest import Rings, group_of
 from ..ops import exchange_of
+from ..text import elided
 from .launch import LAUNCHER, Process
 
 

@@ -1,8 +1,10 @@
 """A user's samples, from an .npz file."""
 
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -19,15 +21,24 @@ def feed_variables(program: Program) -> list[Var]:
     return [var for var in needed_inputs(program) if var.dtype in NUMPY_TYPES]
 
 
-def read_arrays(path: Path) -> dict[str, Array]:
+@contextmanager
+def opened_arrays(path: Path, doing: str, way_out: str = "") -> Iterator[Any]:
+    """An .npz archive. `doing` completes "cannot", and `way_out` is for a file of another kind."""
     try:
+        if not path.is_file():
+            raise MeshpassError("it is not a file" if path.exists() else "there is no such file")
         if not zipfile.is_zipfile(path):
-            raise ValueError("it is not an .npz archive" if path.is_file() else "there is no such file")
+            raise MeshpassError(f"it is not an .npz archive{way_out}")
         with np.load(path, allow_pickle=False) as archive:
-            return {name: np.asarray(array) for name, array in archive.items()}
+            yield archive
     except Exception as error:  # zipfile, zlib and the parser of numpy's headers each raise kinds of their own
         cause = str(error).partition("\n")[0] or "it is damaged"
-        raise MeshpassError(f"cannot read the feeds in {path}: {cause}") from error
+        raise MeshpassError(f"cannot {doing} {path}: {cause}") from error
+
+
+def read_arrays(path: Path) -> dict[str, Array]:
+    with opened_arrays(path, "read the feeds in") as archive:
+        return {name: np.asarray(array) for name, array in archive.items()}
 
 
 def in_dtype_of(var: Var, array: Array, path: Path) -> Array:

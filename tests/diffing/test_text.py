@@ -1,7 +1,8 @@
 import pytest
 
-from meshpass.diffing import op_text, printable, variable_text
+from meshpass.diffing import op_text, variable_text
 from meshpass.ir import Layout, Var, VarKind, make_op
+from meshpass.text import printable
 from support.sketch import annotated, op, tensor
 
 

@@ -6,14 +6,14 @@ from itertools import chain, groupby
 from typing import Any
 
 from meshpass.analysis.source import source_line
-from meshpass.diffing import Change, FieldChange, VariableChange, op_pieces, printable, role_name
+from meshpass.diffing import Change, FieldChange, VariableChange, op_pieces, role_name
 from meshpass.diffing.attributes import value_text, worth_showing
 from meshpass.diffing.comparison import PROGRAMS
 from meshpass.diffing.folding import repeats, variable_groups
-from meshpass.diffing.text import LONGEST_LIST
 from meshpass.diffing.variable_text import facts, variable_text
 from meshpass.ir import Attr, Op, Origin, Role, Var
 from meshpass.ir.attrs import PASS
+from meshpass.text import LONGEST_LIST, printable
 
 from ..report import Report
 from .peaks import own_kind, peaks

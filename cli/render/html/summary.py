@@ -3,10 +3,10 @@
 from typing import Any
 
 from meshpass.costs.rank import RankCosts
-from meshpass.diffing import printable
 from meshpass.diffing.folding import pattern
 from meshpass.ir.schedule import BACKWARD, FORWARD, bubble, end_times
 from meshpass.syntax import format_size
+from meshpass.text import printable
 
 from ..report import Report
 from ..tables import Figure, Table, memory_kinds, settings_table, stage_table

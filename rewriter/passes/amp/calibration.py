@@ -7,7 +7,6 @@ import numpy as np
 from ...analysis.liveness import names_used, with_inner_ops
 from ...analysis.phases import Phase
 from ...analysis.step import Step
-from ...diffing import elided
 from ...errors import MeshpassError
 from ...ir import Op, dtype_name
 from ...ir.attrs import RECOMPUTED
@@ -16,6 +15,7 @@ from ...ir.job import Job
 from ...simulate.machine import RunError
 from ...simulate.samples import Batch, batches_of, feed_variables, read_arrays
 from ...simulate.single import Values, foreign_types, ops_for, run_once
+from ...text import elided
 from .gauge import Gauge
 from .policy import Policy
 

@@ -10,11 +10,11 @@ from ...analysis.definitions import state_read_first
 from ...analysis.interface import fetch_names, is_training, stored_variables
 from ...analysis.liveness import names_changed, with_inner_ops
 from ...analysis.randomness import draws_anew
-from ...diffing import elided
 from ...errors import MeshpassError
 from ...ir import HALF, Op, Program, build, dtype_name
 from ...ir.edit import Edit
 from ...ir.job import Job
+from ...text import elided
 from ..base import Pass, option
 from ..pruning import prune
 from .ends import new_names, rename_outputs, rewire, shield_inputs

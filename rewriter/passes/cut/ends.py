@@ -5,12 +5,12 @@ from collections.abc import Collection
 from ... import ops as table
 from ...analysis.dataflow import flow_of
 from ...analysis.interface import MARKED_OUTPUT, named_in_attributes
-from ...diffing import counted, elided
 from ...errors import MeshpassError
 from ...ir import Op, Role, Var, VarKind, build
 from ...ir.edit import ProgramEdit
 from ...ops import Trait
 from ...syntax import suggestion
+from ...text import counted, elided
 
 
 def shield_inputs(edit: ProgramEdit, kept: Collection[Op], inputs: list[str]) -> None:

@@ -6,11 +6,11 @@ from ... import ops as table
 from ...analysis.dataflow import flow_of
 from ...analysis.interface import feed_names
 from ...analysis.liveness import names_changed, slice_between, with_inner_ops
-from ...diffing import elided
 from ...errors import MeshpassError
 from ...ir import Op, Program, VarKind
 from ...ops import Trait
 from ...syntax import matching
+from ...text import elided
 
 
 def named_tensors(program: Program, patterns: tuple[str, ...]) -> list[str]:

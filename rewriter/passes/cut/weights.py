@@ -1,26 +1,26 @@
 """The weights of a cut, from an .npz file of arrays by name."""
 
-import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from ... import ops as table
 from ...analysis.liveness import names_changed
-from ...diffing import elided
 from ...errors import MeshpassError
 from ...ir import Program, Var, dtype_name
 from ...ir.job import Job
 from ...ir.numbers import NUMPY_TYPES, Array
 from ...ir.tensor import LazyTensor, in_memory
 from ...simulate.machine import RunError
+from ...simulate.samples import opened_arrays
 from ...simulate.single import ops_for, run_once
 from ...syntax import suggestion
+from ...text import elided
 
 _IN_CHECKPOINT = "state/"  # Trainer.save puts it before each name
+_CONVERT = ". To convert a .pdparams file: numpy.savez('weights.npz', **paddle.load(FILE, return_numpy=True))"
+_opened = partial(opened_arrays, doing="take the weights from", way_out=_CONVERT)
 
 
 def weights_from(path: Path, job: Job, variables: list[Var]) -> dict[str, LazyTensor]:
@@ -63,23 +63,6 @@ def _lazy(path: Path, member: str, var: Var) -> LazyTensor:
 
     assert var.dtype is not None
     return LazyTensor(var.dtype, var.shape, pieces)
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    try:
-        if not path.is_file():
-            raise MeshpassError("it is not a file" if path.exists() else "there is no such file")
-        if not zipfile.is_zipfile(path):
-            raise MeshpassError(
-                "it is not an .npz archive. To convert a .pdparams file: "
-                "numpy.savez('weights.npz', **paddle.load(FILE, return_numpy=True))"
-            )
-        with np.load(path, allow_pickle=False) as archive:
-            yield archive
-    except Exception as error:  # zipfile, zlib and the parser of numpy's headers each raise kinds of their own
-        cause = str(error).partition("\n")[0] or "it is damaged"
-        raise MeshpassError(f"cannot take the weights from {path}: {cause}") from error
 
 
 def _constants(job: Job, variables: list[Var]) -> dict[str, LazyTensor]:

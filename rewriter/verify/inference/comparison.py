@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from ...diffing import elided
 from ...ir import dtype_name
 from ...ir.numbers import Array
 from ...simulate.samples import Batch
 from ...simulate.single import Values
+from ...text import elided
 from .. import Settings, ShowProgress
 from ..tolerance import NOISE_MARGIN, NOISY_RUNS
 from .divergence import Divergence

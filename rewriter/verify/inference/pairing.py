@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from ...diffing import elided
 from ...ir import FLOATS, dtype_name
 from ...ops import Trait
+from ...text import elided
 from ..result import Mismatch
 from .model import Model
 

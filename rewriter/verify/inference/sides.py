@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...diffing import elided
 from ...errors import MeshpassError
 from ...ir import DType, Op, Var, dtype_name
 from ...ir.numbers import Array
@@ -13,6 +12,7 @@ from ...ops import shapes_agree
 from ...simulate.machine import Machine, RunError
 from ...simulate.samples import Batch, batches_of, read_arrays
 from ...simulate.single import Values
+from ...text import elided
 from .. import Settings
 from ..result import Mismatch
 from ..size import require_feasible_runs

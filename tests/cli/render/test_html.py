@@ -7,9 +7,9 @@ import pytest
 
 from meshpass.cli.render.html import html
 from meshpass.cli.render.report import Report
-from meshpass.diffing import printable
 from meshpass.ir import Mesh
 from meshpass.ir.manifest import Manifest, StateEntry
+from meshpass.text import printable
 from support.commands import manifest_of, passes, report, rewrite, run
 from support.sketch import changed, diff_of, inserted, op, program
 

@@ -1,4 +1,4 @@
-"""Text from a file, made safe to show."""
+"""Text for messages and reports: safe to show, and short."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
