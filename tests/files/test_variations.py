@@ -63,7 +63,7 @@ def test_spellings_of_a_pass(typed, clean):
 def test_spellings_of_a_mesh_an_example_and_a_size():
     assert parse_mesh(" DP = 2, mp=2, ") == parse_mesh("dp=2,mp=2")
     assert report("stats", "Example:MLP", "--batch", 1, "--max-memory", "40 GB") == report(
-        "stats", "example:mlp", "--batch", 1
+        "stats", "example:mlp", "--batch", 1, "--max-memory", "40GB"
     )
 
 
