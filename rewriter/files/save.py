@@ -34,7 +34,7 @@ def save_job(lowered: Lowered, out: Path, *, force: bool = False, rank: int | No
     job, weights = lowered.job, _weights(lowered, out)
     if _is_one_file(out):
         files = dict(output_files(lowered, out, rank))
-        if _shares_weights(lowered, out):
+        if _shares_weights(weights, out):
             files = {out: files[out]}
         _save_files(files, out, force)
         notes = [f"the weights that match are in {next(iter(weights))}"] if weights else []
@@ -88,11 +88,11 @@ def _twin(out: Path) -> Path | None:
     return twin if is_pir(twin := out.with_suffix(_JSON)) else None
 
 
-def _shares_weights(lowered: Lowered, out: Path) -> bool:
-    """Whether the twin's weights are the very ones that `out` needs, as after a plain conversion."""
-    content = _weights(lowered, out).get(path := out.with_suffix(SUFFIX))
+def _shares_weights(weights: dict[Path, Iterator[bytes]], out: Path) -> bool:
+    """Whether the twin's weights are the very ones that `out` needs, as after a plain conversion. It uses them up."""
+    path = out.with_suffix(SUFFIX)
     with os_failures(f"write {out}"):
-        return content is not None and _twin(out) is not None and path.is_file() and holds(path, content)
+        return path in weights and _twin(out) is not None and path.is_file() and holds(path, weights[path])
 
 
 def holds(path: Path, content: Iterable[bytes]) -> bool:

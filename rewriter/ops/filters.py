@@ -7,7 +7,8 @@ from typing import NamedTuple
 from ..ir import Op, Var
 from .factoring import factors
 from .images import channels_last
-from .row import Operands, UnsureError
+from .linear import transposes
+from .row import Operands
 from .rules import UNCOVERED
 from .table import by_type, has
 from .traits import Trait
@@ -43,9 +44,8 @@ def _transposed_convolution(o: Operands) -> Filter:
 
 def _matrix_product(o: Operands) -> Filter:
     (rows, columns), axis = o.shape("Y"), len(o.shape("Out")) - 1
-    if o.static("head_number", 1) != 1:
-        raise UnsureError("head_number")
-    if o.static("trans_y", False) or o.static("transpose_Y", False):
+    _, swap_y = transposes(o)
+    if swap_y:
         return Filter("Y", axis, 1, 1, rows, columns)
     return Filter("Y", axis, 1, rows, columns, 1)
 

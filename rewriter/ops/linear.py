@@ -13,7 +13,7 @@ from .sizes import broadcast, leading, own_dims, product, same_size, shapes_agre
 T = TypeVar("T")
 
 
-def _transposes(o: Operands) -> tuple[bool, bool]:
+def transposes(o: Operands) -> tuple[bool, bool]:
     if o.static("head_number", 1) != 1:
         raise UnsureError("head_number")
     swap_x = o.static("trans_x", False) or o.static("transpose_X", False)
@@ -27,7 +27,7 @@ def _swapped(items: Sequence[T], swap: bool) -> tuple[T, ...]:
 
 def _matrices(o: Operands) -> tuple[Shape, Shape]:
     """The shapes of X and Y after the transposes."""
-    swap_x, swap_y = _transposes(o)
+    swap_x, swap_y = transposes(o)
     x, y = o.shape("X"), o.shape("Y")
     if (swap_x and len(x) == 1) or (swap_y and len(y) == 1):  # Paddle's versions disagree on what that means
         raise UnsureError("a transposed vector")
@@ -36,7 +36,7 @@ def _matrices(o: Operands) -> tuple[Shape, Shape]:
 
 def _matmul(o: Operands) -> Factors:
     x, y = _matrices(o)
-    swap_x, swap_y = _transposes(o)
+    swap_x, swap_y = transposes(o)
     stacked = max(len(x), len(y), 2) - 2
     rows = (stacked,) if len(x) > 1 else ()
     columns = (stacked + 1,) if len(y) > 1 else ()

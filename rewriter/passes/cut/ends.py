@@ -85,5 +85,5 @@ def rewire(edit: ProgramEdit, names: list[str], *, feeding: bool) -> list[Op]:
         edit.append(made, f"an {'input' if feeding else 'output'} of the cut")
     for name in names:
         if feeding and not edit.vars[name].is_feed and (name,) not in ends:
-            edit.declare(edit.vars[name].replace(is_feed=True, persistable=False, is_parameter=False))
+            edit.declare(edit.vars[name].as_temporary().replace(is_feed=True))
     return []
